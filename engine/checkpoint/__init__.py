@@ -1,0 +1,1 @@
+"""Finding a checkpoint, interpreting its config, and reading slices of its weights."""

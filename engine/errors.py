@@ -1,0 +1,17 @@
+"""Errors whose message is meant for a user, as it stands."""
+
+
+class SetupError(Exception):
+    """The checkpoint, the settings or the machine keep the model from starting."""
+
+
+class DoesNotFit(SetupError):
+    """There is too little memory."""
+
+
+class RequestError(ValueError):
+    """One request cannot be served. `param` names the field at fault, if there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

@@ -1,0 +1,1 @@
+"""From messages and image bytes to a `Request`, and from tokens back to text."""

@@ -1,0 +1,40 @@
+"""Turning tokens into text as they arrive."""
+
+import codecs
+
+from engine.inputs.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back an unfinished character, and text that may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = ()) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token_id: int) -> str:
+        data = self._tokenizer.token_bytes(token_id)
+        if not self._tokenizer.is_special(token_id):
+            return self._release(self._utf8.decode(data))
+        if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
+            text, self.stopped = self.flush(), True
+            return text
+        return ""
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        text = self._release(self._utf8.decode(b"", final=True))
+        held, self._held = self._held, ""
+        return text + held
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)), len(text))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,59 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from engine.checkpoint.files import read_json
+from engine.errors import RequestError, SetupError
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        # Imported here because it takes seconds, and many processes need only this module's types.
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+            raise SetupError(f"{folder} has no tokenizer.json.")
+        try:
+            self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise SetupError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+        self._backend = self._pretrained.backend_tokenizer
+        self._backend.no_truncation()  # fine-tunes are often saved with their training settings on
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        # The processor's template comes first: some tokenizers keep a text-only one.
+        processor_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
+        self._template = processor_template or self._pretrained.chat_template
+        if not self._template:
+            raise SetupError(f"{folder} has no chat template.")
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        try:
+            return self._pretrained.apply_chat_template(
+                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+
+    def encode(self, text: str) -> list[int]:
+        # The batch form releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._added and self._added[token_id].special
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """May be part of a character. Ids that only pad the model's vocabulary have no bytes."""
+        if token_id in self._added:
+            return self._added[token_id].content.encode()
+        return (self._backend.id_to_token(token_id) or "").translate(_BYTE_OF_LETTER).encode("latin-1")
+
+
+# Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_LETTER = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}

@@ -1,0 +1,34 @@
+"""The elementwise kernels in plain torch: those of the CPU, and the measure of all others."""
+
+import torch
+import torch.nn.functional as F
+
+
+def add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return F.rms_norm(residual.add_(x), list(weight.shape), weight, eps)
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """[T, heads, head_size], turned in float32."""
+    wide = x.float()
+    return wide.roll(x.shape[-1] // 2, dims=-1).mul_(sin).addcmul_(wide, cos).to(x.dtype)
+
+
+def rope_and_cache(
+    qkv: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    key_pages: torch.Tensor,
+    value_pages: torch.Tensor,
+    slots: torch.Tensor,
+) -> torch.Tensor:
+    kv_heads = key_pages.shape[2]
+    rotated = rotate(qkv[:, :-kv_heads], cos, sin)
+    key_pages.flatten(0, 1).index_copy_(0, slots, rotated[:, -kv_heads:])
+    value_pages.flatten(0, 1).index_copy_(0, slots, qkv[:, -kv_heads:])
+    return rotated[:, :-kv_heads]
+
+
+def silu_mul(gate_up: torch.Tensor) -> torch.Tensor:
+    width = gate_up.shape[1] // 2
+    return F.silu(gate_up[:, :width]).mul_(gate_up[:, width:])

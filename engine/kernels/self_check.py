@@ -1,0 +1,120 @@
+"""Comparing a kernel, on a small input of this rank's own shapes, with plain torch in float32 on the CPU."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from engine.kernels.contract import PagedLayout
+from engine.types import pages_for
+
+# Several times the rounding of each dtype. A misplaced key or position is off by far more.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+class Mismatch(Exception):
+    pass
+
+
+class Shapes(NamedTuple):
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vision_heads: int
+    vision_head_size: int
+    page_size: int
+
+
+def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises `Mismatch`, or whatever the kernel raises."""
+    actual = TRIALS[role](kernel, shapes, Inputs(dtype, device, dtype))
+    expected = TRIALS[role](plain, shapes, Inputs(dtype, torch.device("cpu"), torch.float32))
+    for got, wanted in zip(actual, expected, strict=True):
+        require_close(got, wanted, _TOLERANCE[dtype])
+
+
+def attempt(action: Callable[[], object]) -> str | None:
+    """What went wrong, in one line: an import, a compiler, a library's own checks, or a mismatch."""
+    try:
+        action()
+    except Exception as error:
+        message = " ".join(str(error).split())
+        return f"{type(error).__name__}: {message if len(message) < 400 else f'{message[:200]} ... {message[-200:]}'}"
+    return None
+
+
+def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Each row's error against its own size, so that one wrong row among many is seen."""
+    if actual.shape != expected.shape:
+        raise Mismatch(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
+    actual, expected = actual.cpu().float(), expected.cpu().float()
+    error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+    if not error <= tolerance:  # also if it is NaN
+        raise Mismatch(f"its relative error is {error:.2g}, and at most {tolerance:g} is rounding")
+
+
+class Inputs:
+    """The same seeded values for both sides: rounded to `rounding`, then given in `dtype` on `device`."""
+
+    def __init__(self, rounding: torch.dtype, device: torch.device, dtype: torch.dtype) -> None:
+        self._rounding, self.device, self._dtype = rounding, device, dtype
+        self._random = torch.Generator().manual_seed(0)
+
+    def values(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._random).to(self._rounding).to(self.device, self._dtype)
+
+    def shuffled(self, count: int) -> torch.Tensor:
+        return torch.randperm(count, generator=self._random).to(self.device)
+
+    def integers(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+Trial = Callable[[Any, Shapes, Inputs], list[torch.Tensor]]
+
+
+def attention_trial(query_lengths: list[int], kv_lengths: list[int]) -> Trial:
+    def trial(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+        width = pages_for(max(kv_lengths), s.page_size)
+        table = make.shuffled(len(kv_lengths) * width).int().view(-1, width)
+        query_starts, kv_starts = (make.integers([0, *accumulate(n)]) for n in (query_lengths, kv_lengths))
+        bounds = (max(query_lengths), max(kv_lengths), s.page_size)
+        layout = PagedLayout(query_starts, kv_starts, make.integers(kv_lengths), table, *bounds)
+        key_pages, value_pages = make.values(2, table.numel(), s.page_size, s.kv_heads, s.head_size)
+        return [kernel(layout)(make.values(sum(query_lengths), s.heads, s.head_size), key_pages, value_pages)]
+
+    return trial
+
+
+def _images(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    lengths = [16, 140, 4]
+    qkv = make.values(sum(lengths), 3, max(1, s.vision_heads), s.vision_head_size)
+    return [kernel(lengths, make.device)(*qkv.unbind(1))]
+
+
+def _add_rms_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    residual = make.values(3, s.hidden_size)
+    return [kernel(make.values(3, s.hidden_size), residual, make.values(s.hidden_size), 1e-2), residual]
+
+
+def _rope_and_cache(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    qkv, (cos, sin) = make.values(5, s.heads + 2 * s.kv_heads, s.head_size), make.values(2, 5, 1, s.head_size).float()
+    cache = make.values(2, 2, s.page_size, s.kv_heads, s.head_size)
+    return [kernel(qkv, cos, sin, cache[0], cache[1], make.shuffled(2 * s.page_size)[:5]), cache]
+
+
+def _silu_mul(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    return [kernel(make.values(3, 2 * (s.mlp_size or 8)))]
+
+
+TRIALS: dict[str, Trial] = {
+    "decode": attention_trial([1, 1, 1], [1, 256, 700]),
+    "prefill": attention_trial([70, 1, 5], [70, 30, 259]),  # a first chunk, a decode, and a chunk across two pages
+    "images": _images,
+    "add_rms_norm": _add_rms_norm,
+    "rope_and_cache": _rope_and_cache,
+    "silu_mul": _silu_mul,
+}

@@ -1,0 +1,95 @@
+"""The whole engine in one process, without Ray."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.config import EngineConfig
+from engine.errors import RequestError
+from engine.inputs.images import ImageFile
+from engine.inputs.options import Options
+from engine.inputs.prompt import Message, RequestBuilder
+from engine.inputs.text_stream import TextStream
+from engine.inputs.tokenizer import Tokenizer
+from engine.runtime.ranks import ProcessRanks, ThreadRanks
+from engine.scheduling.scheduler import Scheduler
+from engine.types import Output, Request
+
+__all__ = ["Completion", "Engine", "EngineConfig", "Options"]
+
+Chat = Sequence[Mapping[str, Any]]  # each with a "role", and a "content" of text or a list of text and image bytes
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt_tokens: int
+    outputs: list[Output]
+
+    @property
+    def text(self) -> str:
+        return "".join(output.text for output in self.outputs)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [output.token_id for output in self.outputs if output.token_id is not None]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.outputs[-1].finish_reason
+
+
+class Engine:
+    """The server's scheduler and runners, driven by the caller."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.spec = config.read_spec()
+        self.tokenizer = Tokenizer(config.checkpoint.metadata_folder())
+        self._builder = RequestBuilder(self.spec, self.tokenizer)
+        self.ranks = ProcessRanks(config) if config.device == "cuda" and config.num_shard > 1 else ThreadRanks(config)
+        self.limits = self.ranks.limits
+        self.scheduler = Scheduler(self.limits)
+
+    def chat(self, messages: Chat, options: Options | None = None) -> Completion:
+        return self.generate([self.request(messages, options)])[0]
+
+    def request(self, messages: Chat, options: Options | None = None) -> Request:
+        parsed = []
+        for i, message in enumerate(messages):
+            content = [message["content"]] if isinstance(message["content"], str) else message["content"]
+            if not all(isinstance(part, str | bytes) for part in content):
+                raise RequestError(f"Each part of messages[{i}] must be text, or an image file's bytes.", "messages")
+            parts = [
+                part if isinstance(part, str) else ImageFile(part, self.spec.vision, f"messages[{i}].content[{j}]")
+                for j, part in enumerate(content)
+            ]
+            parsed.append(Message(message["role"], parts))
+        return self._builder.build(parsed, options or Options(), self.limits)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """Run requests to their ends, batched."""
+        completions = {request.id: Completion(len(request.token_ids), []) for request in requests}
+        if len(completions) < len(requests):
+            raise RequestError("A request is listed twice. Make one with `request` for each answer.")
+        if self.scheduler.waiting or self.scheduler.running:
+            raise RuntimeError("Requests that were given to `add` are still in progress.")
+        try:
+            for request in requests:
+                self.add(request)
+            while self.scheduler.has_work:
+                for request_id, output in self.step().items():
+                    completions[request_id].outputs.append(output)
+        finally:
+            for request in requests:
+                self.scheduler.cancel(request.id)
+        return list(completions.values())
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request, TextStream(self.tokenizer, request.sampling.stop))
+
+    def step(self) -> dict[str, Output]:
+        """Run one step. Returns the new tokens, by request id."""
+        return self.scheduler.finish_step(self.ranks.step(self.scheduler.plan()))
+
+    def close(self) -> None:
+        """Free the model's memory, and end any threads or processes."""
+        self.ranks.close()

@@ -1,0 +1,1 @@
+"""One rank's slice of the vision encoder and the text decoder."""

@@ -1,0 +1,1 @@
+"""Which rank owns what, and how ranks combine their results."""

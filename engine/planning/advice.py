@@ -1,0 +1,90 @@
+"""When a setup does not fit: the smallest changes that would."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+
+from engine.checkpoint.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.errors import DoesNotFit
+from engine.planning.fit import GIB, Hardware, fits, fullest_rank
+
+_LEAST_USEFUL_TOKENS = 256  # of an image, or of a step
+_LONGEST_SEARCHED = 2**24
+
+
+def require_fit(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> None:
+    if not fits(config, spec, hardware):
+        raise DoesNotFit(" ".join([shortfall(config, spec, hardware), *changes(config, spec, hardware)]))
+
+
+def shortfall(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> str:
+    plan, length = fullest_rank(config, spec, hardware), config.least_length(spec)
+    needed = hardware.memory - plan.room + length * plan.kv_bytes_per_token
+    taken = f", of which other programs hold {hardware.taken / GIB:.1f}" if hardware.taken > GIB // 10 else ""
+    return (
+        f"It does not fit: with a request of {length} tokens, the fullest of {config.num_shard} shard(s) needs "
+        f"{needed / GIB:.1f} GiB{taken}, and has {hardware.memory / GIB:.1f}."
+    )
+
+
+def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[str]:
+    """Sentences. Each is enough alone."""
+    found = []
+    if hardware.gpu:  # the server goes by what it measures, so advise nothing that only just fits
+        hardware = replace(hardware, taken=hardware.taken + hardware.memory // 100)
+    more_shards = range(config.num_shard + 1, spec.text.num_heads + 1) if hardware.gpu else ()
+    if shards := next((n for n in more_shards if fits(replace(config, num_shard=n), spec, hardware)), None):
+        found.append(f"It fits on more GPUs: --num-shard {shards}.")
+    if smaller := _smaller_steps(config, spec, hardware):
+        found.append(f"It fits with smaller images and steps: {smaller}.")
+    if (longest := longest_context(config, spec, hardware)) >= _LEAST_USEFUL_TOKENS:
+        lower_input = f" --max-input-tokens {longest - 1}" if config.max_input_tokens else ""
+        found.append(f"It fits with a shorter context: --max-total-tokens {longest}{lower_input}.")
+    batch = _highest(1, config.max_batch_size, lambda n: fits(replace(config, max_batch_size=n), spec, hardware))
+    if batch:
+        found.append(f"It fits with fewer requests at once: --max-batch-size {batch}.")
+    if hardware.gpu and fits(replace(config, cuda_memory_fraction=1), spec, hardware):
+        found.append("It fits on the whole card: --cuda-memory-fraction 1.")
+    if hardware.itemsize > 2 and fits(config, spec, replace(hardware, itemsize=2)):
+        found.append(f"It fits in 16 bits: --dtype {'auto' if hardware.gpu else 'bfloat16'}.")
+    if bits := _quantized_bits(config, spec, hardware):
+        found.append(f"It would fit with {bits}-bit decoder weights, but quantized weights are not supported.")
+    return found or ["No one change is enough. It needs more memory for each shard, or a smaller model."]
+
+
+def longest_context(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> int:
+    """The highest --max-total-tokens that memory allows, or 0. A shorter context also bounds the largest image."""
+    free = replace(config, max_input_tokens=None, max_batch_total_tokens=None)
+    return _highest(2, _LONGEST_SEARCHED, lambda n: fits(replace(free, max_total_tokens=n), spec, hardware))
+
+
+def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> str | None:
+    """The vision budget is the prefill budget, so below that size fewer pixels help only if it falls too."""
+    token_pixels, budget = spec.vision.token_side**2, config.max_batch_prefill_tokens
+
+    def fits_with(tokens: int) -> bool:
+        vision = replace(spec.vision, max_pixels=min(spec.vision.max_pixels, tokens * token_pixels))
+        return fits(
+            replace(config, max_batch_prefill_tokens=min(budget, tokens)), replace(spec, vision=vision), hardware
+        )
+
+    tokens = _highest(_LEAST_USEFUL_TOKENS, max(budget, spec.vision.max_pixels // token_pixels), fits_with)
+    flags = [f"--max-pixels {tokens * token_pixels}"] if tokens * token_pixels < spec.vision.max_pixels else []
+    flags += [f"--max-batch-prefill-tokens {tokens}"] if tokens < budget else []
+    return " ".join(flags) if tokens else None
+
+
+def _quantized_bits(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> int | None:
+    """An estimate: the decoder's matrices at this many bits, and half a bit more for their scales."""
+    for bits in (8, 4):
+        saved = int(spec.text.layer_matrix_parameters / config.num_shard * (hardware.itemsize - (bits + 0.5) / 8))
+        if hardware.gpu and fits(config, spec, replace(hardware, taken=hardware.taken - saved)):
+            return bits
+    return None
+
+
+def _highest(low: int, high: int, holds: Callable[[int], bool]) -> int:
+    """The highest value in a range for which `holds`, given that it holds for all lower ones. 0 if for none."""
+    count = bisect_left(range(low, high + 1), True, key=lambda value: not holds(value))
+    return low + count - 1 if count else 0

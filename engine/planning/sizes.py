@@ -1,0 +1,97 @@
+"""The bytes that one rank holds. The tests compare each figure with what the model really allocates."""
+
+import math
+from typing import NamedTuple
+
+from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes
+from engine.checkpoint.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.parallel.plan import Slice
+
+_FLOAT = 4
+
+
+class LargestStep(NamedTuple):
+    """The most that the scheduler can ask of one step."""
+
+    image_tokens: int
+    prefill_tokens: int
+    sequences: int
+
+
+class Peaks(NamedTuple):
+    """The activations that are alive at once in each part of a step. The parts do not overlap."""
+
+    vision: int
+    prefill: int
+    sampling: int
+
+
+def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
+    length = config.max_input_tokens or config.wanted_length(spec)
+    largest_image = min(spec.vision.max_pixels // spec.vision.token_side**2, length)
+    prefill = min(config.max_batch_prefill_tokens, config.wanted_length(spec) * config.max_batch_size)
+    return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size)
+
+
+def model_parameters(spec: ModelSpec) -> int:
+    shapes = expected_shapes(spec)
+    if spec.text.tied_embeddings:
+        del shapes[OUTPUT_HEAD]
+    return sum(map(math.prod, shapes.values()))
+
+
+def rank_parameters(spec: ModelSpec, mine: Slice, rank: int) -> int:
+    text, vision = spec.text, spec.vision
+    adds_bias = rank == 0
+
+    def column_then_row(width: int, channels: int, out: int) -> int:
+        return channels * (width + 1) + out * (channels + adds_bias)
+
+    width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
+    key_and_value = 2 * attention * (width + 1)
+    block = (
+        column_then_row(width, attention, width) + key_and_value + column_then_row(width, len(mine.vision_mlp), width)
+    )
+    norms = 2 * width * (2 * vision.num_layers + 1)
+    patch_embed = width * 3 * vision.temporal_patch_size * vision.patch_size**2
+    merger = column_then_row(vision.merged_size, len(mine.merger), text.hidden_size)
+    encoder = patch_embed + vision.num_layers * block + norms + merger
+
+    width, q, kv = text.hidden_size, len(mine.heads) * text.head_size, len(mine.kv_heads) * text.head_size
+    layer = (q + 2 * kv) * (width + 1) + q * width + 3 * len(mine.mlp) * width + 2 * width
+    tables = len(mine.vocab) * width * (1 if text.tied_embeddings else 2)
+    return encoder + text.num_layers * layer + width + tables
+
+
+def kv_bytes_per_token(spec: ModelSpec, kv_heads: int, itemsize: int) -> int:
+    return 2 * spec.text.num_layers * kv_heads * spec.text.head_size * itemsize
+
+
+def feature_bytes(spec: ModelSpec, step: LargestStep, itemsize: int) -> int:
+    return step.image_tokens * spec.text.hidden_size * itemsize
+
+
+def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, itemsize: int) -> Peaks:
+    text, vision, size = spec.text, spec.vision, itemsize
+    features = feature_bytes(spec, step, size)
+
+    # Bytes for each patch. The pixels pass through float32, and so does the rotation of queries and keys.
+    width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
+    pixels = 3 * vision.patch_size**2 * max(_FLOAT + (2 + vision.temporal_patch_size) * size, 4 * size)
+    branch = max(width * size + attention * (5 * size + 2 * _FLOAT), 2 * len(mine.vision_mlp) * size, 2 * width * size)
+    merger = (vision.merged_size + len(mine.merger) + max(len(mine.merger), text.hidden_size)) * size
+    per_patch = max(
+        pixels, width * size + 2 * vision.head_size * _FLOAT + max(branch, merger // vision.patches_per_token)
+    )
+    encode = step.image_tokens * vision.patches_per_token * per_patch
+
+    # Bytes for each token: the residual, the layer's input and a norm, beside the MLP's channels.
+    tokens = step.prefill_tokens + step.sequences - 1
+    branch = max(3 * len(mine.mlp), (len(mine.heads) + 2 * len(mine.kv_heads)) * text.head_size * 2)
+    prefill = tokens * ((3 * text.hidden_size + branch) * size + 2 * text.head_size * _FLOAT)
+
+    # Rank 0 holds whole rows of logits, and several float32 copies of them if every request uses top-p.
+    per_sequence = text.vocab_size * (size + 5 * _FLOAT + 1) if rank == 0 else 2 * len(mine.vocab) * size
+    sampling = step.sequences * per_sequence + tokens * text.hidden_size * size
+    return Peaks(encode, features + prefill, features + sampling)

@@ -1,0 +1,1 @@
+"""Running a `StepPlan` on one rank."""

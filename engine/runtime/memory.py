@@ -1,0 +1,75 @@
+"""Finding out what memory there is, and how many tokens of KV cache it leaves."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from engine.checkpoint.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.kernels.dtypes import select_dtype
+from engine.kernels.linear import packs_weights
+from engine.planning import sizes
+from engine.planning.fit import GIB, Hardware, RankPlan, runtime_bytes, withheld_bytes
+
+logger = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES = 2 * GIB  # the default for one model copy, if a full-length request needs less
+
+
+def find_hardware(config: EngineConfig, device: torch.device, sharers: int, in_use: bool = True) -> Hardware:
+    """One of `sharers` equal shares of a card or the host. Unless `in_use`, this takes no memory on the card."""
+    dtype = select_dtype(config.dtype, device)
+    if device.type == "cpu":
+        copies = packs_weights(device, dtype)
+        return Hardware(False, host_memory() // sharers, dtype.itemsize, copies_tied_head=copies)
+    total, taken = torch.cuda.get_device_properties(device).total_memory, 0
+    if in_use and sharers == 1:
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        taken = max(0, total - free - runtime_bytes(config))
+    return Hardware(True, total // sharers, dtype.itemsize, taken)
+
+
+def cuda_cache_tokens(
+    config: EngineConfig, spec: ModelSpec, plan: RankPlan, itemsize: int, run_largest_step: Callable[[], None]
+) -> int:
+    """What is free on the current card, less the measured peak of the largest step."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    peak = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    logger.info("The largest step took %.2f GiB, and %.2f was predicted.", peak / GIB, max(plan.peaks) / GIB)
+    free, total = torch.cuda.mem_get_info()
+    # Features of an image that is still being consumed outlive the step that encoded them.
+    features = sizes.feature_bytes(spec, sizes.largest_step(config, spec), itemsize)
+    tokens = (free - peak - features - withheld_bytes(config, total)) // plan.kv_bytes_per_token
+    return max(0, tokens)
+
+
+def cpu_cache_tokens(config: EngineConfig, spec: ModelSpec, plan: RankPlan) -> int:
+    """A modest cache that holds a full-length request. The largest step would take minutes, so it is computed."""
+    token_bytes, length = plan.kv_bytes_per_token, config.wanted_length(spec)
+    if plan.room < plan.step + length * token_bytes:
+        logger.warning(
+            "The largest image and the longest request together would need %.1f GiB per shard, and %.1f GiB is left. "
+            "Lower --max-pixels or --max-total-tokens to be safe.",
+            (plan.step + length * token_bytes) / GIB,
+            plan.room / GIB,
+        )
+    modest = min(_CPU_CACHE_BYTES // (config.num_shard * token_bytes), config.max_batch_size * length)
+    wanted = config.max_batch_total_tokens or max(length, min(modest, (plan.room - plan.step) // token_bytes))
+    return min(wanted, plan.cache_tokens)
+
+
+def host_memory() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -1,0 +1,170 @@
+"""`Runner`: one rank's weights, KV cache and image features, and the steps that it runs on them."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from engine.checkpoint.weights import Weights
+from engine.config import EngineConfig
+from engine.errors import DoesNotFit
+from engine.kernels.dtypes import select_dtype
+from engine.kernels.select import PLAIN, describe, select_kernels
+from engine.kernels.self_check import Shapes
+from engine.model.loader import Loader
+from engine.model.text import Batch, TextDecoder
+from engine.model.vision import VisionEncoder
+from engine.parallel.group import Group
+from engine.parallel.plan import plan_shards
+from engine.planning.advice import require_fit
+from engine.planning.fit import plan_rank
+from engine.planning.sizes import LargestStep, largest_step
+from engine.runtime import memory
+from engine.runtime.batch import BatchBuilder
+from engine.runtime.graphs import DecodeGraphs, captures
+from engine.runtime.sampler import Sampler
+from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
+from engine.types import InUse, Limits, StepPlan, StepResult
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """Loading makes no collective call, so it can fail on one rank alone. `start` and `step` need every rank."""
+
+    @torch.inference_mode()
+    def __init__(self, config: EngineConfig, group: Group, device: torch.device, sharers: int = 1) -> None:
+        """`sharers` counts the ranks, of every model copy, that share this rank's card or host."""
+        self.config, self.group, self.device, self._sharers = config, group, device, sharers
+        self.spec = config.read_spec()
+        self.dtype = select_dtype(config.dtype, device)
+        plan = plan_shards(self.spec, group.size)
+        self.slice = plan[group.rank]
+        hardware = memory.find_hardware(config, device, sharers)
+        require_fit(config, self.spec, hardware)
+        self.budget = plan_rank(config, self.spec, hardware, self.slice, group.rank)
+
+        load = Loader(Weights(config.checkpoint.weight_files(), self.spec), group, device, self.dtype)
+        started = time.monotonic()
+        with _explaining_out_of_memory("loading the weights"):
+            self.vision = VisionEncoder(load, self.spec.vision, self.slice)
+            self.text = TextDecoder(load, self.spec.text, plan)
+        logger.info("Loaded %.0f MiB of weights in %.1f s", self.budget.weights / 2**20, time.monotonic() - started)
+
+        self.features: dict[str, torch.Tensor] = {}
+        self.sampler = Sampler()
+        self.graphs: DecodeGraphs | None = None
+        self.allocate_cache(num_pages=0)
+
+    @torch.inference_mode()
+    def start(self) -> Limits:
+        """Choose kernels, warm up, size the cache and capture graphs."""
+        config, device = self.config, self.device
+        self.kernels = select_kernels(config.attention_backend, self._shapes(), device, self.dtype, self._everyone)
+        with _explaining_out_of_memory("trying the largest step"):
+            self.rehearse(LargestStep(image_tokens=4, prefill_tokens=8, sequences=2))
+            cache_tokens = self.group.minimum(self._room_for_cache(), device)
+        limits = config.limits(self.spec, cache_tokens)
+        with _explaining_out_of_memory("allocating the KV cache"):
+            self.allocate_cache(limits.num_pages)
+            self.graphs = DecodeGraphs(self._decode, self.cache, self.builder, limits)
+            self.graphs.prepare(self._graph_sizes(), self._everyone)
+        if self.group.rank == 0:
+            config.warn_about(limits, self.spec)
+            logger.info("Kernels: %s. Decode graphs: %s.", describe(self.kernels), self.graphs.sizes or "none")
+            logger.info(
+                "Model ready: %d %s shard(s), %s, KV cache of %d tokens, requests of up to %d",
+                *(self.group.size, device.type, str(self.dtype).removeprefix("torch.")),
+                *(limits.num_pages * limits.page_size, limits.max_total_tokens),
+            )
+        return limits
+
+    @torch.inference_mode()
+    def step(self, plan: StepPlan) -> StepResult:
+        """Only rank 0's result holds the tokens."""
+        if self.group.rank == 0:
+            self.sampler.update(plan.released, plan.admitted)
+        for key in plan.free_images:
+            del self.features[key]
+        if plan.encode_images:
+            keys = [image.key for image in plan.encode_images]
+            self.features.update(zip(keys, self.vision(plan.encode_images, self.kernels), strict=True))
+        if not plan.chunks:
+            return {}
+
+        if self.graphs and self.graphs.covers(plan):
+            hidden = self.graphs.run(plan)
+        else:
+            hidden = self._decode(self.builder.build(plan, self.features, self.device))
+
+        ends = accumulate(chunk.length for chunk in plan.chunks)
+        rows = {chunk.request_id: end - 1 for chunk, end in zip(plan.chunks, ends, strict=True) if chunk.samples}
+        if not rows:
+            return {}
+        logits = self.text.logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
+        return {} if logits is None else self.sampler.sample(logits, list(rows))
+
+    def in_use(self) -> InUse:
+        assert self.graphs
+        return InUse(describe(self.kernels), self.graphs.sizes, self.kernels.fell_back or self.graphs.fell_back)
+
+    def rehearse(self, size: LargestStep) -> None:
+        """Run a made-up step of this size, and leave nothing behind."""
+        lengths = [size.prefill_tokens] + [1] * (size.sequences - 1)
+        plan = synthetic_plan(lengths, self.config.page_size, [blank_image(size.image_tokens, self.spec.vision)])
+        self.step(plan)
+        self.step(clean_up(plan))
+
+    def allocate_cache(self, num_pages: int) -> None:
+        text, page_size = self.spec.text, self.config.page_size
+        shape = (text.num_layers, 2, num_pages + 1, page_size, len(self.slice.kv_heads), text.head_size)
+        # A CPU commits memory only as pages are written. GPU kernels may read past a sequence's end.
+        allocate = torch.empty if self.device.type == "cpu" else torch.zeros
+        self.cache = allocate(shape, dtype=self.dtype, device=self.device)
+        self.builder = BatchBuilder(text.vocab_size, num_pages, page_size)
+
+    def _decode(self, batch: Batch) -> torch.Tensor:
+        return self.text(batch, self.cache, self.kernels)
+
+    def _everyone(self, passed: bool) -> bool:
+        return bool(self.group.minimum(passed, self.device))
+
+    def _shapes(self) -> Shapes:
+        text, mine = self.spec.text, self.slice
+        attention = (len(mine.heads), len(mine.kv_heads), text.head_size)
+        vision = (len(mine.vision_heads), self.spec.vision.head_size)
+        return Shapes(text.hidden_size, len(mine.mlp), *attention, *vision, self.config.page_size)
+
+    def _room_for_cache(self) -> int:
+        config, spec = self.config, self.spec
+        if self.device.type == "cpu":
+            return memory.cpu_cache_tokens(config, spec, self.budget)
+        run = partial(self.rehearse, largest_step(config, spec))
+        measured = memory.cuda_cache_tokens(config, spec, self.budget, self.dtype.itemsize, run)
+        return measured // self._sharers
+
+    def _graph_sizes(self) -> list[int]:
+        sizes = self.config.graph_sizes()
+        if (
+            sizes
+            and captures(self.device)
+            and not (self.group.capturable and self.kernels.back_ends["decode"] != PLAIN)
+        ):
+            logger.warning("Decoding without graphs, which cannot hold plain torch attention or gloo's collectives.")
+            return []
+        return sizes
+
+
+@contextmanager
+def _explaining_out_of_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DoesNotFit(
+            f"The GPU ran out of memory while {doing}. Raise --num-shard, or lower --max-pixels, "
+            "--max-batch-prefill-tokens or --cuda-memory-fraction."
+        ) from None

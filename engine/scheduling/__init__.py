@@ -1,0 +1,1 @@
+"""Deciding what each step computes, and who owns which KV pages."""

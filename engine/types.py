@@ -1,0 +1,166 @@
+"""The plain data that flows between the ingress, the scheduler and the shards."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import RequestError
+
+IntArray = NDArray[np.int32]
+FinishReason = Literal["stop", "length", "error"]
+
+SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens and when to stop, with every default already filled in."""
+
+    max_tokens: int
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A picture, resized to a whole number of tokens."""
+
+    key: str  # a hash of the pixels and their shape
+    pixels: NDArray[np.uint8]  # [height, width, 3]
+    grid: tuple[int, int]  # rows and columns of tokens
+
+    @property
+    def num_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+class Span(NamedTuple):
+    """The run of prompt tokens that an image fills."""
+
+    start: int
+    image: Image
+
+    @property
+    def end(self) -> int:
+        return self.start + self.image.num_tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    id: str
+    token_ids: IntArray  # [T]
+    positions: IntArray  # [T, 3]: time, row, column
+    spans: tuple[Span, ...]  # in order of `start`
+    sampling: Sampling
+
+
+class Placement(NamedTuple):
+    """Rows `image_row` onward of an image's features replace `length` tokens of a chunk, from `chunk_row`."""
+
+    key: str
+    image_row: int
+    chunk_row: int
+    length: int
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence that a step computes."""
+
+    request_id: str
+    start: int  # how many of the sequence's tokens are already in the cache
+    length: int
+    pages: list[int]
+    placements: list[Placement]
+    samples: bool  # whether the chunk reaches the last known token, so that a new one is drawn
+
+
+class Admission(NamedTuple):
+    """What the sampler needs to know when a sequence starts, or starts again after preemption."""
+
+    request_id: str
+    sampling: Sampling
+    prompt_ids: IntArray
+    output_ids: list[int]
+
+
+@dataclass(eq=False)
+class StepPlan:
+    """One step's work. Every shard gets the same plan, and carries out its fields in this order."""
+
+    released: list[str] = field(default_factory=list)  # sequences that ended or were preempted
+    admitted: list[Admission] = field(default_factory=list)
+    free_images: list[str] = field(default_factory=list)
+    encode_images: list[Image] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    token_ids: IntArray = field(default_factory=lambda: np.empty(0, np.int32))  # [T]: the chunks', end to end
+    positions: IntArray = field(default_factory=lambda: np.empty((0, 3), np.int32))  # [T, 3]
+
+
+class Sampled(NamedTuple):
+    """A drawn token. `token_id` is None if the logits were not finite."""
+
+    token_id: int | None
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+StepResult = dict[str, Sampled]  # by request id
+
+
+class Output(NamedTuple):
+    """One generated token, and the text that became final with it."""
+
+    token_id: int | None  # None only with the finish reason "error"
+    text: str
+    logprob: float | None
+    top_logprobs: tuple[tuple[int, float], ...]
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a started model can hold."""
+
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_size: int
+    num_pages: int
+    page_size: int
+
+    def check(self, prompt_tokens: int, max_tokens: int) -> None:
+        if prompt_tokens > self.max_input_tokens:
+            raise RequestError(
+                f"The prompt has {prompt_tokens} tokens, images included, "
+                f"but the limit is {self.max_input_tokens} (--max-input-tokens).",
+                "messages",
+            )
+        if prompt_tokens + max_tokens > self.max_total_tokens:
+            raise RequestError(
+                f"The prompt's {prompt_tokens} tokens and max_tokens of {max_tokens} make "
+                f"{prompt_tokens + max_tokens}, but the limit is {self.max_total_tokens} (--max-total-tokens).",
+                "max_tokens",
+            )
+
+
+class InUse(NamedTuple):
+    """What a started model runs on."""
+
+    kernels: str
+    graph_sizes: list[int]
+    fell_back: bool  # whether a kernel or a graph failed its check
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)

@@ -1,0 +1,85 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers or anything else imports Triton
+
+from deployments.verify.reference import Reference
+from engine.local import Engine, EngineConfig
+from scripts.standin import write_standin
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """The folder of a stand-in checkpoint, by the name of its shape."""
+
+    @cache
+    def folder(name):
+        out = tmp_path_factory.mktemp(name)
+        write_standin(name, out)
+        return out
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(standin):
+    return standin("tiny")
+
+
+@pytest.fixture(scope="session")
+def references(standin):
+    return cache(lambda name: Reference(standin(name)))
+
+
+@pytest.fixture(scope="session")
+def reference(references):
+    return references("tiny")
+
+
+@pytest.fixture(scope="session")
+def make_engine(standin):
+    def make(name="tiny", **config):
+        return Engine(EngineConfig(str(standin(name)), **{"dtype": "float32"} | config))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture(scope="session")
+def spec(engine):
+    return engine.spec
+
+
+@pytest.fixture(scope="session")
+def pictures():
+    """The address of a picture host that `server` may fetch from, and the paths that it was asked for."""
+    from tests.support.chats import A
+    from tests.support.http import picture_host
+
+    with picture_host({"/a.png": A, "/moved": "/a.png", "/page": b"<html></html>"}) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def server(tiny, pictures):
+    """One real server, shared. Imported late, so that the engine's tests need neither Ray nor an HTTP client."""
+    from deployments.server_process import qwen2vl_serve
+
+    flags = "--num-shard 2 --dtype float32 --max-total-tokens 40960 --cuda-graphs 1,2,4".split()
+    with qwen2vl_serve("--model-id", tiny, "--allowed-media-hosts", pictures[0], *flags) as started:
+        started.wait_until_healthy()
+        yield started

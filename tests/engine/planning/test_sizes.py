@@ -1,0 +1,62 @@
+"""Predicted bytes against those that the real model code allocates."""
+
+import gc
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from engine.config import EngineConfig
+from engine.planning import sizes
+from engine.planning.sizes import LargestStep
+from engine.runtime.synthetic import blank_image, synthetic_plan
+from tests.support.published import SIZES, LiveBytes, weightless_rank, write_config
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_the_whole_model_has_the_parameters_that_transformers_counts(tmp_path, name):
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(write_config(name, tmp_path)))
+    assert sizes.model_parameters(EngineConfig(str(tmp_path)).read_spec()) == model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("name", "num_shard", "rank"), [("2B", 1, 0), ("2B", 3, 2), ("7B", 2, 0), ("7B", 28, 27), ("72B", 8, 1)]
+)
+def test_weights_and_cache_equal_what_is_allocated(monkeypatch, tmp_path, name, num_shard, rank):
+    config = EngineConfig(write_config(name, tmp_path), device="cuda", dtype="bfloat16", num_shard=num_shard)
+    with LiveBytes() as live:
+        runner, *_ = weightless_rank(monkeypatch, config, rank)
+    gc.collect()
+    constants = 2 * 3 * 4 + (64 + 40) * (4 + 8)  # the pixels' mean and deviation; each rope's frequencies and axes
+    assert live.now - runner.cache.nbytes - constants == runner.budget.weights
+    runner.allocate_cache(100)
+    assert runner.cache.nbytes == 101 * 256 * runner.budget.kv_bytes_per_token
+
+
+@pytest.mark.parametrize("step", [LargestStep(16384, 4096, 128), LargestStep(2691, 20000, 16)], ids=["default", "long"])
+@pytest.mark.parametrize(("name", "num_shard"), [("2B", 1), ("2B", 4), ("7B", 1), ("7B", 2), ("72B", 8)])
+def test_each_peak_is_within_15_percent(monkeypatch, tmp_path, name, num_shard, step):
+    config = EngineConfig(write_config(name, tmp_path), device="cuda", dtype="bfloat16", num_shard=num_shard)
+    runner, *_ = weightless_rank(monkeypatch, config, 0)
+    predicted = sizes.step_peaks(runner.spec, runner.slice, 0, step, 2)
+    image = blank_image(step.image_tokens, runner.spec.vision)
+    plan = synthetic_plan([step.prefill_tokens] + [1] * (step.sequences - 1), 256, [image])
+    runner.sampler.update([], plan.admitted)
+
+    measured = []
+    with torch.inference_mode(), LiveBytes() as live:
+
+        def part(run):
+            live.peak = live.now
+            result = run()
+            measured.append(live.peak)
+            return result
+
+        [features] = part(lambda: runner.vision([image], runner.kernels))
+        hidden = part(lambda: runner._decode(runner.builder.build(plan, {image.key: features}, runner.device)))
+        ids = [chunk.request_id for chunk in plan.chunks]
+        part(lambda: runner.sampler.sample(runner.text.logits(hidden[: len(ids)]), ids))
+    assert [p / m for p, m in zip(predicted, measured, strict=True)] == pytest.approx([1, 1, 1], abs=0.15)

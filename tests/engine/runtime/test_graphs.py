@@ -1,0 +1,133 @@
+"""The real capture code, on an imitation of CUDA graphs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.kernels import select
+from engine.model.text import TextDecoder
+from engine.runtime import graphs
+from tests.support.agreement import assert_batch_agrees, greedy
+from tests.support.chats import CHATS, mixed_chats, user
+from tests.support.flash_stand_ins import flash_stand_ins
+from tests.support.tape import Tape, imitate_capture
+
+
+@pytest.fixture
+def start(make_engine, monkeypatch):
+    imitate_capture(monkeypatch)
+    defaults = {"attention_backend": "torch-flash", "cuda_graphs": (1, 2, 4, 8), "max_total_tokens": 1024}
+    with flash_stand_ins(float32=True):
+        yield lambda **config: make_engine(**defaults | config)
+
+
+def graph_sizes(engine):
+    return [runner.graphs.sizes for runner in engine.ranks.runners]
+
+
+@pytest.mark.parametrize("back_end", ["torch-flash", "flash-attn"])
+def test_replays_equal_eager_steps_over_changing_batches(start, back_end):
+    chats = [user("x" * 190), *mixed_chats(9)]  # the first one crosses into a new page as it decodes
+
+    def answers(engine):
+        return engine.generate([engine.request(chat, greedy(24 - 2 * i)) for i, chat in enumerate(chats)])
+
+    captured = start(attention_backend=back_end, max_batch_size=7)
+    assert graph_sizes(captured) == [[1, 2, 4, 7]]
+    before = Tape.replays
+    replayed = answers(captured)
+    assert Tape.replays - before >= 20
+    for ours, eager in zip(replayed, answers(start(attention_backend=back_end, cuda_graphs=(0,))), strict=True):
+        assert ours.token_ids == eager.token_ids
+        assert [o.logprob for o in ours.outputs] == pytest.approx([o.logprob for o in eager.outputs], abs=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_triton_kernels_can_be_captured(start, monkeypatch, reference):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("engine.kernels.triton_attention._BUSY_PROGRAMS", 8)
+    monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"triton", "torch-flash", "torch"})
+    monkeypatch.setattr("engine.config.EngineConfig.page_size", 256)
+    engine = start(attention_backend="auto", cuda_graphs=(2,))
+    assert graph_sizes(engine) == [[2]]
+    assert engine.ranks.runners[0].kernels.back_ends["decode"] == "triton"
+    assert_batch_agrees(engine, [[{"role": "system", "content": "Hi"}]], reference, greedy(4))
+
+
+def host_sync(batch, seen):
+    return replace(batch, layout=replace(batch.layout, max_kv_length=int(batch.layout.kv_lengths.max())))
+
+
+def host_list(batch, seen):
+    return replace(batch, token_ids=torch.tensor(batch.token_ids.tolist()))
+
+
+def baked_in_scalar(batch, seen):
+    """A length that the host knew beforehand, passed as a number. Right in every eager step."""
+    lengths = batch.layout.kv_lengths
+    if id(batch) not in seen:  # in the warm-up, not the capture
+        seen[id(batch)] = batch, int(lengths[0])
+    if batch.layout.max_query_length > 1:
+        return batch
+    lengths = lengths.clone()
+    lengths[:1].fill_(seen[id(batch)][1])
+    return replace(batch, layout=replace(batch.layout, kv_lengths=lengths))
+
+
+def plant(monkeypatch, fault):
+    call, seen = TextDecoder.__call__, {}
+    monkeypatch.setattr(TextDecoder, "__call__", lambda self, batch, *rest: call(self, fault(batch, seen), *rest))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(host_sync, "not permitted"), (host_list, "not permitted"), (baked_in_scalar, "Mismatch")]
+)
+def test_a_planted_fault_is_caught_and_decoding_goes_on_without_graphs(
+    start, monkeypatch, caplog, reference, fault, cause
+):
+    plant(monkeypatch, fault)
+    engine = start()
+    assert graph_sizes(engine) == [[]]
+    assert "FALLBACK: the decode graph for 8 sequences failed" in caplog.text
+    assert cause in caplog.text
+    assert_batch_agrees(engine, [CHATS["one image"]], reference)
+
+
+def test_a_graph_that_writes_to_the_wrong_slots_is_caught(start, monkeypatch, caplog):
+    def baked_in_slots(batch, seen):
+        seen.setdefault(id(batch), (batch, batch.slots.clone()))
+        return replace(batch, slots=seen[id(batch)][1])
+
+    plant(monkeypatch, baked_in_slots)
+    assert start().ranks.in_use[1:] == ([], True)
+    assert "Mismatch" in caplog.text
+
+
+def test_a_rebound_buffer_is_caught(start, monkeypatch, caplog):
+    """The graph goes on reading the old tensor. Python, which looks the name up, would not notice."""
+    monkeypatch.setattr(graphs, "upload_into", lambda buffer, values: buffer.set_(torch.tensor(values)))
+    assert graph_sizes(start()) == [[]]
+    assert "Mismatch" in caplog.text
+
+
+def test_a_failure_on_one_rank_makes_all_ranks_fall_back(make_engine, monkeypatch, caplog, reference):
+    add, failed = graphs.DecodeGraphs._add, {}
+
+    def fail_once(self, size, *args):
+        if size == 2 and failed.setdefault("rank", self) is self:
+            raise RuntimeError("planted")
+        add(self, size, *args)
+
+    monkeypatch.setattr(graphs.DecodeGraphs, "_add", fail_once)
+    engine = make_engine(num_shard=3, cuda_graphs=(1, 2, 4))
+    assert graph_sizes(engine) == [[]] * 3
+    assert (caplog.text.count("planted"), caplog.text.count("it failed on another shard")) == (1, 2)
+    assert_batch_agrees(engine, [CHATS["text"]], reference)
+
+
+@pytest.mark.parametrize("config", [{"attention_backend": "torch"}, {"num_shard": 2}], ids=["plain", "gloo"])
+def test_what_cannot_be_captured_is_not_tried(start, caplog, config):
+    assert not any(graph_sizes(start(**config)))
+    assert "Decoding without graphs" in caplog.text
+    assert "FALLBACK" not in caplog.text

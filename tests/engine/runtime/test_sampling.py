@@ -1,0 +1,116 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from engine.errors import RequestError
+from engine.local import Options
+from engine.runtime.draw import draw
+from engine.runtime.sampler import Sampler
+from engine.types import Admission, Sampling
+from tests.support.agreement import TOLERANCE, gaps, greedy
+from tests.support.chats import CHATS, mixed_chats
+
+CHAT = CHATS["one image"]
+
+
+@pytest.mark.parametrize("vary", ["seed", "position"])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 1), (1, 5, 1), (1.3, 0, 0.6), (0.8, 12, 0.7), (1, 0, 0)]
+)
+def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p, vary):
+    count, logits = 8000, 3 * torch.randn(1, 1300, generator=torch.manual_seed(0))
+    warped = TemperatureLogitsWarper(float(temperature))(None, logits)
+    warped = TopKLogitsWarper(top_k)(None, warped) if top_k else warped
+    expected = count * TopPLogitsWarper(top_p)(None, warped).softmax(-1)[0]
+
+    seeds, positions = (range(count), [0] * count) if vary == "seed" else ([7] * count, range(count))
+    rules = [Sampling(1, temperature, top_p, top_k, seed) for seed in seeds]
+    drawn = draw(logits.expand(count, -1), rules, list(positions)).bincount(minlength=1300)
+    assert drawn[expected == 0].sum() == 0
+    common = expected >= 20
+    assert ((drawn - expected).abs() < 4.5 * expected.sqrt())[common].all()
+    assert abs(drawn[~common].sum() - expected[~common].sum()) <= 4.5 * expected[~common].sum().sqrt()
+
+
+def test_a_seed_gives_the_same_text_in_any_batch_on_any_shards(engine, make_engine):
+    options = Options(max_tokens=40, temperature=1.2, top_p=0.95, seed=5, presence_penalty=0.5, ignore_eos=True)
+    alone = engine.chat(CHAT, options).token_ids
+    crowded = make_engine(num_shard=3, max_batch_total_tokens=272, max_batch_prefill_tokens=33)
+    others = [crowded.request(CHATS["text"], Options(max_tokens=50, temperature=1, top_k=3, ignore_eos=True))]
+    assert crowded.generate([*others, crowded.request(CHAT, options)])[-1].token_ids == alone
+    assert crowded.scheduler.preemptions > 0
+
+
+def test_an_explicit_temperature_drops_the_checkpoints_defaults(engine):
+    def answers(**options):
+        return {tuple(engine.chat(CHAT, Options(max_tokens=12, **options)).token_ids) for _ in range(3)}
+
+    assert answers() == answers(temperature=0) == answers(temperature=1, top_k=1) == answers(temperature=1e-30)
+    assert len(answers()) == 1
+    assert len(answers(temperature=1.5, ignore_eos=True)) == 3
+
+
+def test_defaults_apply_field_by_field_while_temperature_is_unset(spec):
+    assert Options(top_k=7).resolve(spec, 1).top_p == 0.001
+    assert Options(top_k=7).resolve(spec, 1).top_k == 7
+    assert Options(temperature=0.5).resolve(spec, 1).top_p == 1
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.5])
+def test_repetition_penalty_matches_transformers(engine, reference, penalty):
+    chats = [CHAT, *mixed_chats(3)]
+    requests = [engine.request(chat, greedy(24, repetition_penalty=penalty)) for chat in chats]
+    for chat, completion in zip(chats, engine.generate(requests), strict=True):
+        [expected] = reference.generate(chat, max_tokens=24, repetition_penalty=penalty, eos_token_id=None)
+        assert completion.token_ids == expected
+    assert (
+        engine.chat(CHAT, greedy(24)).token_ids != engine.chat(CHAT, greedy(24, repetition_penalty=penalty)).token_ids
+    )
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(1.5, 0), (0, 0.7), (-1, 0.4)])
+def test_bias_and_penalties_follow_openai_and_logprobs_stay_raw(engine, reference, presence, frequency):
+    bias = {40: 7.0, 41: 6.0, 9: -100.0}
+    completion = engine.chat(CHAT, greedy(40, presence_penalty=presence, frequency_penalty=frequency, logit_bias=bias))
+    raw, counts = reference.logprobs(CHAT, completion.token_ids), Counter()
+    assert max(gaps(completion, raw)) < TOLERANCE
+    for token_id, row in zip(completion.token_ids, raw.tolist(), strict=True):
+        scores = [x + bias.get(t, 0) - counts[t] * frequency - (counts[t] > 0) * presence for t, x in enumerate(row)]
+        assert token_id == np.argmax(scores)
+        counts[token_id] += 1
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_fail_their_request_alone(temperature, bad):
+    sampler, logits = Sampler(), torch.zeros(2, 600)
+    logits[0, 17], logits[1, 33] = bad, 50
+    rules = Sampling(1, temperature, top_p=0.9, top_logprobs=2)
+    sampler.update([], [Admission(name, rules, np.zeros(1, np.int32), []) for name in "ab"])
+    result = sampler.sample(logits, ["a", "b"])
+    assert (result["a"].token_id, result["b"].token_id) == (None, 33)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"max_tokens": 0},
+        {"repetition_penalty": 0},
+        {"logit_bias": {1100: 1}},
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {1: 101}},
+        {"stop": ["x"] * 33},
+        {"top_logprobs": 3},
+    ],
+    ids=str,
+)
+def test_options_out_of_range_are_named(engine, options):
+    with pytest.raises(RequestError) as refusal:
+        engine.request(CHAT, Options(**options))
+    assert [refusal.value.param] == list(options)

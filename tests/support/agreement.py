@@ -1,0 +1,59 @@
+"""Comparing answers with transformers."""
+
+import numpy as np
+
+from deployments.verify.reference import Reference
+from engine.local import Options
+from tests.support.chats import CHATS
+
+TOLERANCE = 2e-3
+
+
+def greedy(max_tokens=6, **options):
+    return Options(max_tokens=max_tokens, temperature=0, ignore_eos=True, logprobs=True, top_logprobs=5, **options)
+
+
+def gaps(completion, expected):
+    """How far each reported log-probability is from `expected` [tokens, vocab]."""
+    return [
+        abs(logprob - float(row[token_id]))
+        for output, row in zip(completion.outputs, expected, strict=True)
+        for token_id, logprob in [(output.token_id, output.logprob), *output.top_logprobs]
+    ]
+
+
+def assert_agrees(completion, chat, reference):
+    """For a greedy answer: the same prompt length, the same log-probabilities, and the likeliest tokens."""
+    assert completion.prompt_tokens == reference.inputs(chat)["input_ids"].shape[1]
+    expected = reference.logprobs(chat, completion.token_ids)
+    assert max(gaps(completion, expected)) < TOLERANCE
+    for token_id, row in zip(completion.token_ids, expected, strict=True):
+        assert row[token_id] > row.max() - TOLERANCE
+
+
+def assert_batch_agrees(engine, chats, reference, options=None):
+    completions = engine.generate([engine.request(chat, options or greedy()) for chat in chats])
+    for completion, chat in zip(completions, chats, strict=True):
+        assert_agrees(completion, chat, reference)
+    assert_nothing_is_held(engine)
+
+
+def assert_nothing_is_held(engine):
+    assert engine.scheduler.pool.num_free == engine.limits.num_pages
+    assert not any(runner.features or len(runner.sampler) for runner in engine.ranks.runners)
+
+
+def assert_16_bit_error_is_small(engine, reference):
+    """No further from float32 than twice transformers' own model in the same dtype."""
+    runner = engine.ranks.runners[0]
+    reference_16 = Reference(runner.config.model_id, runner.dtype)
+    completions = engine.generate([engine.request(chat, greedy(16)) for chat in CHATS.values()])
+    ours, theirs = [], []
+    for chat, completion in zip(CHATS.values(), completions, strict=True):
+        exact, rounded = (r.logprobs(chat, completion.token_ids) for r in (reference, reference_16))
+        ours += gaps(completion, exact)
+        for step, output in enumerate(completion.outputs):
+            ids = [output.token_id, *dict(output.top_logprobs)]
+            theirs += (exact[step, ids] - rounded[step, ids]).abs().tolist()
+    assert np.mean(ours) <= 2 * np.mean(theirs)
+    assert max(ours) <= 2 * max(theirs)
