@@ -1,0 +1,17 @@
+# serve run configs/qwen2vl-7b-multi-gpu.yaml
+#
+# Qwen2-VL-7B split over two GPUs. `num_shard` may be anything from 1 to its 28 query heads.
+
+http_options:
+  host: 127.0.0.1  # 0.0.0.0 to serve other machines
+  port: 8000
+
+applications:
+  - name: qwen2vl
+    import_path: deployments.app:build
+    args:
+      model_id: Qwen/Qwen2-VL-7B-Instruct
+      device: cuda
+      num_shard: 2
+      max_total_tokens: 32768
+      max_pixels: 4014080  # 5,120 tokens an image: a 1440p screenshot keeps its size

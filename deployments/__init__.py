@@ -1,0 +1,1 @@
+"""Everything Ray, HTTP and command line. `deployments.app:build` is the Serve application."""

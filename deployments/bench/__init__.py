@@ -1,0 +1,1 @@
+"""`qwen2vl bench`: timing any OpenAI-style chat server from the outside."""

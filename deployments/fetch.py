@@ -1,0 +1,150 @@
+"""Getting the bytes behind a request's image URLs, without letting a client reach private addresses."""
+
+import asyncio
+import base64
+import binascii
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing
+from urllib.parse import unquote_to_bytes
+
+import httpx
+
+from engine.errors import RequestError
+
+MAX_BYTES = 128 * 2**20  # over all the URLs of one request
+MAX_SECONDS = 30.0  # likewise
+MAX_REDIRECTS = 5
+_AT_ONCE = 8
+_HEADERS = {"User-Agent": "qwen2vl-serve", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+Resolver = Callable[[str, int], Awaitable[list[str]]]
+
+
+class _Refused(Exception):
+    """Completes the sentence "The image at ... "."""
+
+
+class _Allowance:
+    """What the downloads of one request share."""
+
+    def __init__(self) -> None:
+        self.bytes_left = MAX_BYTES
+        self.turns = asyncio.Semaphore(_AT_ONCE)
+
+
+async def _resolve(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(info[4][0]) for info in found))
+
+
+class Fetcher:
+    def __init__(
+        self,
+        allowed_hosts: Iterable[str],
+        resolve: Resolver = _resolve,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._allowed = {host.lower() for host in allowed_hosts}
+        self._resolve = resolve
+        # A bare transport keeps no cookies between users. Connections are made to addresses, not names, so one
+        # that was kept open could be reused for a name that its certificate was never checked against.
+        self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+
+    async def fetch_all(self, urls: Mapping[str, str]) -> dict[str, bytes]:
+        """`urls` maps each distinct URL to its place in the request, which is how errors name it."""
+        allowance = _Allowance()
+        deadline = asyncio.get_running_loop().time() + MAX_SECONDS
+
+        async def fetch(url: str, name: str) -> bytes:
+            try:
+                async with allowance.turns:
+                    if url[:5].lower() == "data:":
+                        return await asyncio.to_thread(_decode_data_url, url)
+                    async with asyncio.timeout_at(deadline):
+                        return await self._download(httpx.URL(url), allowance)
+            except _Refused as refusal:
+                problem = str(refusal)
+            except TimeoutError:
+                problem = f"was not fetched within the limit of {MAX_SECONDS:g} seconds"
+            except (httpx.InvalidURL, UnicodeError):
+                problem = "has a URL that is not valid"
+            except (httpx.HTTPError, OSError) as error:
+                problem = f"could not be fetched ({error or type(error).__name__})"
+            raise RequestError(f"The image at {name} {problem}.", name)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = {url: group.create_task(fetch(url, name)) for url, name in urls.items()}
+        except* RequestError as failures:
+            raise failures.exceptions[0] from None
+        return {url: task.result() for url, task in tasks.items()}
+
+    async def _download(self, url: httpx.URL, allowance: _Allowance) -> bytes:
+        for _ in range(MAX_REDIRECTS + 1):
+            async with aclosing(await self._get(url)) as response:
+                if response.has_redirect_location:
+                    url = url.join(response.headers["location"])
+                    continue
+                if response.status_code != 200:
+                    raise _Refused(f"could not be fetched: its host answered {response.status_code}")
+                parts = []
+                async for part in response.aiter_bytes():
+                    allowance.bytes_left -= len(part)
+                    if allowance.bytes_left < 0:
+                        raise _Refused(f"takes the request's downloads past the limit of {MAX_BYTES} bytes")
+                    parts.append(part)
+                return b"".join(parts)
+        raise _Refused(f"redirects more than {MAX_REDIRECTS} times")
+
+    async def _get(self, url: httpx.URL) -> httpx.Response:
+        """Connects to the very address that was checked, so that a second DNS answer cannot differ."""
+        if url.scheme not in ("http", "https") or not url.host:
+            raise _Refused("must have an http, https or data URL")
+        host, port = url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
+        if not 0 < port < 2**16:
+            raise httpx.InvalidURL("port")
+        addresses = await self._resolve(host, port)
+        spellings = {host, f"[{host}]", f"{host}:{port}", f"[{host}]:{port}"}
+        if not spellings & self._allowed and not all(map(is_public, addresses)):
+            raise _Refused(f"is on {host}, a private or loopback address that --allowed-media-hosts does not name")
+        headers = _HEADERS | {"Host": url.netloc.decode()}
+        if url.userinfo:
+            headers["Authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        extensions = {"sni_hostname": host, "timeout": {"connect": MAX_SECONDS / 3}}
+        for address in addresses:
+            request = httpx.Request("GET", url.copy_with(host=address), headers=headers, extensions=extensions)
+            try:
+                return await self._transport.handle_async_request(request)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                if address == addresses[-1]:
+                    raise
+        raise _Refused(f"is on {host}, which has no address")
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):  # some are only wrappers for an IPv4 address
+        wrapped = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour
+        if wrapped is None and (ip.is_site_local or ip.is_reserved):
+            return False
+        ip = wrapped or ip
+    return ip.is_global and not ip.is_multicast
+
+
+def _decode_data_url(url: str) -> bytes:
+    """The media type is not read: the bytes say what they are."""
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise _Refused("has a data URL without a comma")
+    data = unquote_to_bytes(payload)
+    if not header.strip().lower().endswith("base64"):
+        return data
+    data = data.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except binascii.Error:
+        raise _Refused("has a data URL that is not valid base64") from None

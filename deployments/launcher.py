@@ -1,0 +1,96 @@
+"""`qwen2vl serve`: check the setup, start Ray and the application, and stop them again."""
+
+import logging
+import re
+import socket
+import time
+
+import ray
+import torch
+from ray import serve
+
+from deployments.app import DRAIN_SECONDS, bind, engine_config, reserved_cpus, visible_gpus
+from deployments.local_ray import local_ray
+from deployments.settings import Settings
+from engine.checkpoint.weights import Weights
+from engine.config import EngineConfig
+from engine.errors import SetupError
+from engine.planning.advice import require_fit
+from engine.runtime.memory import find_hardware
+
+logger = logging.getLogger(__name__)
+
+_APPLICATION = "qwen2vl"
+
+
+def run_server(settings: Settings) -> None:
+    """Runs until interrupted. All that can be checked without Ray is checked first."""
+    _check_port(settings.hostname, settings.port)
+    gpus = visible_gpus()
+    config = engine_config(settings, gpus)
+    check_hardware(config, gpus)
+    Weights(config.checkpoint.weight_files(), config.read_spec())
+
+    with local_ray() as ray_is_alive:
+        _check_reservations(settings, config)
+        serve.start(http_options={"host": settings.hostname, "port": settings.port})
+        try:
+            serve.run(bind(settings, config), name=_APPLICATION)
+        except RuntimeError as error:
+            raise SetupError(_cause(error)) from None
+        host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
+        logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
+        try:
+            while ray_is_alive():
+                time.sleep(1)
+        except KeyboardInterrupt:
+            logger.info(
+                "Stopping. Open requests have %d seconds to finish; interrupt again to cut them.", DRAIN_SECONDS
+            )
+            serve.delete(_APPLICATION)  # serve.shutdown() would stop the proxy first, and cut them at once
+            raise
+        raise SetupError("Ray's own processes ended, so the server cannot go on.")
+
+
+def check_hardware(config: EngineConfig, gpus: int) -> None:
+    """Refuse what cannot fit on this machine, from the config alone."""
+    if config.device == "cpu":
+        hardware = find_hardware(config, torch.device("cpu"), sharers=config.num_shard)
+    else:
+        _check_gpus(config, gpus)
+        # Ray picks the cards. Each shard checks its own again, so the largest is the one to judge by here.
+        cards = (find_hardware(config, torch.device("cuda", index), 1, in_use=False) for index in range(gpus))
+        hardware = max(cards, key=lambda card: card.memory)
+    require_fit(config, config.read_spec(), hardware)
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+
+
+def _check_gpus(config: EngineConfig, gpus: int) -> None:
+    if config.num_shard > gpus:
+        raise SetupError(f"{config.num_shard} shard(s) need as many GPUs, but {gpus} can be used.")
+
+
+def _check_reservations(settings: Settings, config: EngineConfig) -> None:
+    """Ray would wait for ever for bundles that cannot fit."""
+    resources, cpus = ray.cluster_resources(), reserved_cpus(settings, config)
+    if config.device == "cuda":
+        _check_gpus(config, int(resources.get("GPU", 0)))
+    if cpus > resources.get("CPU", 0):
+        raise SetupError(
+            f"The server would reserve {cpus:g} CPUs of {resources.get('CPU', 0):g}. Lower --cpus-per-shard."
+        )
+
+
+def _cause(error: RuntimeError) -> str:
+    """Serve keeps a replica's traceback, as text, in its status. One of our own errors says all that is needed."""
+    application = serve.status().applications.get(_APPLICATION)
+    deployments = application.deployments.values() if application else []
+    failure = "\n".join([str(error), *(deployment.message for deployment in deployments if deployment.message)])
+    ours = re.findall(r"^engine\.errors\.(?:SetupError|DoesNotFit): (.*)$", failure, re.MULTILINE)
+    return ours[-1] if ours else failure

@@ -1,0 +1,61 @@
+"""The `Shard` actor: one rank of a model replica."""
+
+import os
+import pickle
+
+import psutil
+import ray
+
+from deployments.logs import configure_logging
+from engine.config import EngineConfig
+from engine.types import Limits, StepResult
+
+
+class Shard:
+    """torch is imported inside the methods, so that a process which only names this class need not load it."""
+
+    def __init__(self, config: EngineConfig, rank: int) -> None:
+        configure_logging()
+        self._config, self._rank = config, rank
+        self._host = ray.util.get_node_ip_address()
+
+    @ray.method(concurrency_group="probe")
+    def ping(self) -> None:
+        """Returns if this process is alive and running, even during a step."""
+
+    def host(self) -> tuple[str, int]:
+        """This node's id, and its cores without hyperthreads, from which matrix products gain nothing."""
+        return ray.get_runtime_context().get_node_id(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+    def host_store(self) -> tuple[str, int]:
+        """On rank 0: open the meeting point of the ranks, and say where it is."""
+        from engine.parallel.group import host_store
+
+        self._store = host_store(self._host)
+        return self._host, self._store.port
+
+    def load(self, store_address: tuple[str, int], threads: int, ranks_on_host: int) -> None:
+        import torch
+
+        from engine.parallel.group import Group
+        from engine.runtime.runner import Runner
+
+        torch.set_num_threads(threads)
+        device = torch.device("cpu")
+        if self._config.device == "cuda":
+            device = torch.device("cuda", cuda_index(str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")))
+            torch.cuda.set_device(device)
+        store = torch.distributed.TCPStore(*store_address)
+        group = Group.connect(store, self._rank, self._config.num_shard, device, self._host)
+        self._runner = Runner(self._config, group, device, sharers=ranks_on_host if device.type == "cpu" else 1)
+
+    def start(self) -> Limits:
+        return self._runner.start()
+
+    def step(self, pickled_plan: bytes) -> StepResult:
+        return self._runner.step(pickle.loads(pickled_plan))
+
+
+def cuda_index(gpu_id: str, visible_devices: str | None) -> int:
+    """torch's index for the GPU that Ray assigned. Ray may have narrowed the visible devices to it, or not."""
+    return visible_devices.split(",").index(gpu_id) if visible_devices else int(gpu_id)

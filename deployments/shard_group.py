@@ -1,0 +1,68 @@
+"""Starting a replica's shards in its placement group, and calling them as one."""
+
+import asyncio
+import math
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deployments.shard import Shard
+from engine.config import EngineConfig
+from engine.errors import SetupError
+from engine.types import Limits, StepPlan, StepResult
+
+
+class ShardGroup:
+    def __init__(self, config: EngineConfig) -> None:
+        group = ray.util.get_current_placement_group()
+        assert group is not None, "the scheduler deployment always has bundles"
+        actor_class = ray.remote(concurrency_groups={"probe": 1})(Shard)  # type: ignore[call-overload]
+        self._shards: list[Any] = [
+            actor_class.options(
+                num_cpus=bundle["CPU"],
+                num_gpus=bundle.get("GPU", 0),
+                enable_task_events=False,  # or Ray would record every step
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank + 1),
+            ).remote(config, rank)
+            for rank, bundle in enumerate(group.bundle_specs[1:])
+        ]
+
+    async def start(self, replicas: int, cpus_per_shard: float | None) -> Limits:
+        """Load the model. Shards share their host's cores and memory with those of the other `replicas`."""
+        nodes, cores = zip(*await self._on_each(lambda shard, _: shard.host.remote()), strict=True)
+        hosts = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+        # Serve spreads replicas evenly over the nodes.
+        replicas_per_host = math.ceil(replicas / max(1, sum(cpus > 0 for cpus in hosts.values())))
+        ranks = {node: count * replicas_per_host for node, count in Counter(nodes).items()}
+        threads = [
+            max(1, int(cpus_per_shard or min(hosts[node], cores[rank]) / ranks[node]))
+            for rank, node in enumerate(nodes)
+        ]
+        try:
+            store = await self._shards[0].host_store.remote()
+            await self._on_each(lambda shard, rank: shard.load.remote(store, threads[rank], ranks[nodes[rank]]))
+            return (await self._on_each(lambda shard, _: shard.start.remote()))[0]
+        except RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, SetupError) else error) from None
+
+    async def step(self, plan: StepPlan) -> StepResult:
+        # Serialized once for all shards. Pixels go through the object store, so that a node gets one copy.
+        pickled = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
+        argument = ray.put(pickled) if plan.encode_images else pickled
+        return (await self._on_each(lambda shard, _: shard.step.remote(argument)))[0]
+
+    async def ping(self) -> None:
+        await self._on_each(lambda shard, _: shard.ping.remote())
+
+    def kill(self) -> None:
+        for shard in self._shards:
+            ray.kill(shard)
+
+    async def _on_each(self, call: Callable[[Any, int], Any]) -> list[Any]:
+        """Raises as soon as one shard does: the others may be waiting for it in a collective."""
+        return await asyncio.gather(*(call(shard, rank) for rank, shard in enumerate(self._shards)))

@@ -1,0 +1,106 @@
+"""Deciding whether answers agree with transformers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from deployments.verify.reference import Reference
+from engine.checkpoint.spec import ModelSpec
+from engine.local import Chat, Completion, Engine, Options
+
+FLOAT32_TOLERANCE = 2e-3
+ANSWER_TOKENS = 16
+TOP_LOGPROBS = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    chat: Chat
+    prompt_tokens: int
+    token_ids: list[int]
+    logprobs: list[dict[int, float]]  # at each step, of the chosen token and of the likeliest
+
+
+@dataclass(frozen=True)
+class Row:
+    check: str
+    result: Literal["pass", "FAIL", "not run"]
+    note: str = ""
+    gap: float | None = None
+    allowed: float | None = None
+
+
+def ask_engine(engine: Engine, chats: list[Chat]) -> list[Answer]:
+    """In one batch, which shrinks by a sequence a step towards its end."""
+    options = [
+        Options(max_tokens=ANSWER_TOKENS + i, temperature=0, ignore_eos=True, logprobs=True, top_logprobs=TOP_LOGPROBS)
+        for i in range(len(chats))
+    ]
+    completions = engine.generate(list(map(engine.request, chats, options)))
+    return list(map(_answer, chats, completions))
+
+
+def _answer(chat: Chat, completion: Completion) -> Answer:
+    if completion.finish_reason == "error":
+        raise RuntimeError("The model's output was not finite.")
+    logprobs = [dict(output.top_logprobs) for output in completion.outputs]
+    return Answer(chat, completion.prompt_tokens, completion.token_ids, logprobs)
+
+
+def judge(groups: dict[str, list[Answer]], folder: Path, spec: ModelSpec, dtype: torch.dtype, device: str) -> list[Row]:
+    """A row for each group. transformers is made to give the same tokens, so that one near-tie spoils nothing.
+
+    In float32 the largest gap counts. In 16 bits the mean gap does, against twice that of transformers itself.
+    """
+
+    def run(dtype: torch.dtype) -> dict[str, np.ndarray | Row]:
+        limits = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
+        reference = Reference(folder, dtype, device, streamed=True, **limits)
+        return {check: _expected(reference, check, answers) for check, answers in groups.items()}
+
+    exact = run(torch.float32)
+    rounded = run(dtype) if dtype != torch.float32 else exact
+    ours, theirs, rows = {}, {}, []
+    for check, answers in groups.items():
+        wide, narrow = exact[check], rounded[check]
+        if isinstance(wide, Row) or isinstance(narrow, Row):
+            rows += [row for row in (wide, narrow) if isinstance(row, Row)][:1]
+            continue
+        ours[check] = np.abs(
+            [value for answer in answers for step in answer.logprobs for value in step.values()] - wide
+        )
+        theirs[check] = np.abs(narrow - wide)
+    for check, gaps in ours.items():
+        if dtype == torch.float32:
+            gap, allowed = gaps.max(), FLOAT32_TOLERANCE
+        else:  # one group's own mean is of few values, and may be low by chance
+            gap, allowed = gaps.mean(), 2 * max(theirs[check].mean(), np.concatenate(list(theirs.values())).mean())
+        rows.append(Row(check, "pass" if gap <= allowed else "FAIL", gap=float(gap), allowed=float(allowed)))
+    return sorted(rows, key=lambda row: list(groups).index(row.check))
+
+
+def _expected(reference: Reference, check: str, answers: list[Answer]) -> np.ndarray | Row:
+    values = []
+    for answer in answers:
+        length = reference.inputs(answer.chat)["input_ids"].shape[1]
+        if length != answer.prompt_tokens:
+            return Row(check, "FAIL", f"the prompt has {answer.prompt_tokens} tokens, and {length} in transformers")
+        try:
+            logprobs = reference.logprobs(answer.chat, answer.token_ids)
+        except torch.OutOfMemoryError:
+            return Row(check, "not run", "it was served, but transformers ran out of memory on it")
+        values += [logprobs[step, list(ids)].numpy() for step, ids in enumerate(answer.logprobs)]
+    return np.concatenate(values)
+
+
+def table(rows: Iterable[Row]) -> str:
+    lines = [("Check", "Result", "Gap", "Allowed", "Note")]
+    for row in rows:
+        gap, allowed = ("" if value is None else f"{value:.1e}" for value in (row.gap, row.allowed))
+        lines.append((row.check, row.result, gap, allowed, row.note))
+    widths = [max(len(line[i]) for line in lines) for i in range(4)] + [0]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

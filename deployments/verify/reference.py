@@ -1,0 +1,121 @@
+"""transformers' own Qwen2-VL: the right answer in `verify` and the tests, and the baseline in benchmarks.
+
+Chats are those that `engine.local.Engine` takes: a content is text, or a list of text and image files as bytes.
+"""
+
+import io
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import PIL.Image
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForImageTextToText, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from engine.local import Chat
+
+GREEDY = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "repetition_penalty": 1.0}
+_UNGROUPED = "sdpa_ungrouped"
+
+
+class Reference:
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        streamed: bool = False,
+        **pixel_limits: Any,
+    ) -> None:
+        """If `streamed`, a model of any size runs in float32 on one card, slowly."""
+        self._device = device
+        options = {"dtype": "auto", "attn_implementation": _UNGROUPED} if streamed else {"dtype": dtype}
+        self.model: Any = AutoModelForImageTextToText.from_pretrained(checkpoint, **options)
+        if streamed:
+            _stream_layers(self.model, device, dtype)
+        else:
+            self.model.to(device)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint)
+        self.images: Any = Qwen2VLImageProcessorPil.from_pretrained(checkpoint, **pixel_limits)
+
+    def inputs(self, *chats: Chat) -> dict[str, torch.Tensor]:
+        """A batch, padded on the left."""
+        files: list[bytes] = []
+        prompts = []
+        for chat in chats:
+            messages = []
+            for message in chat:
+                content = message["content"]
+                if not isinstance(content, str):
+                    files += [part for part in content if isinstance(part, bytes)]
+                    content = [
+                        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in content
+                    ]
+                messages.append({"role": message["role"], "content": content})
+            prompts.append(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+
+        pictures = [PIL.Image.open(io.BytesIO(file)) for file in files]
+        inputs = dict(self.images(images=pictures, return_tensors="pt")) if pictures else {}
+        pad = self.model.config.image_token_id
+        sizes = iter(int(grid.prod()) // self.images.merge_size**2 for grid in inputs.get("image_grid_thw", []))
+        prompts = [[t for i in ids for t in ([i] * next(sizes) if i == pad else [i])] for ids in prompts]
+        inputs |= self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == pad).int()
+        return {name: tensor.to(self._device) for name, tensor in inputs.items()}
+
+    @torch.inference_mode()
+    def logprobs(self, chat: Chat, answer: list[int]) -> torch.Tensor:
+        """[len(answer), vocab]: the distribution from which each token of `answer` was to be drawn."""
+        self.model.model.rope_deltas = None  # it would keep those of the last prompt that had an image
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN would round a float32 patch embedding to TF32
+            prompt = self.model(**self.inputs(chat), use_cache=True, logits_to_keep=1)
+        logits = [prompt.logits[0]]
+        if answer[:-1]:  # apart from the prompt, since an answer may hold the image token
+            earlier = torch.tensor([answer[:-1]], device=self._device)
+            name = "cache" if "cache" in prompt else "past_key_values"  # transformers is renaming it
+            logits.append(self.model(input_ids=earlier, **{name: prompt[name]}).logits[0])
+        return torch.cat(logits).float().log_softmax(dim=-1).cpu()
+
+    @torch.inference_mode()
+    def generate(self, *chats: Chat, max_tokens: int, **overrides: Any) -> list[list[int]]:
+        """Greedy, unless `overrides` say otherwise."""
+        inputs = self.inputs(*chats)
+        sequences = self.model.generate(**inputs, **GREEDY | overrides, max_new_tokens=max_tokens)
+        return sequences[:, inputs["input_ids"].shape[1] :].tolist()
+
+
+def _ungrouped_sdpa(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Given grouped heads in float32, torch on a GPU builds the whole score matrix: 179 GB at 40,000 tokens."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    without_groups: Any = SimpleNamespace(is_causal=module.is_causal)
+    return sdpa_attention_forward(without_groups, q, k, v, *args, **kwargs)
+
+
+AttentionInterface.register(_UNGROUPED, _ungrouped_sdpa)
+AttentionMaskInterface.register(_UNGROUPED, sdpa_mask)
+
+
+def _stream_layers(model: Any, device: str, dtype: torch.dtype) -> None:
+    """Keep the decoder's layers as they are stored, and move each to `device` and `dtype` only while it runs."""
+    layers = model.model.language_model.layers
+    stored = {parameter: parameter.data for parameter in layers.parameters()}
+    for parameter in model.parameters():
+        if parameter not in stored:
+            parameter.data = parameter.data.to(device, dtype)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+
+    def bring(layer: torch.nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters():
+            parameter.data = stored[parameter].to(device, dtype)
+
+    def put_back(layer: torch.nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters():
+            parameter.data = stored[parameter]
+
+    for layer in layers:
+        layer.register_forward_pre_hook(bring)
+        layer.register_forward_hook(put_back, always_call=True)

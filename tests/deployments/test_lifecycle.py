@@ -1,0 +1,208 @@
+"""Starting, overloading, breaking and stopping real servers."""
+
+import asyncio
+import random
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+import yaml
+
+from deployments.server_process import free_port, qwen2vl_serve, running
+from scripts.standin import write_standin
+from tests.support.chats import CHATS
+from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, post, wait_for
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+class TestOneAtATime:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def narrow(tiny):
+        flags = "--num-shard 2 --dtype float32 --max-batch-size 1 --max-concurrent-requests 2".split()
+        with qwen2vl_serve("--model-id", tiny, "--max-total-tokens", 1_000_000, *flags) as server:
+            server.wait_until_healthy()
+            yield server
+
+    def test_a_full_queue_gets_429_and_disconnects_free_it(self, narrow):
+        with endless_stream(narrow), endless_stream(narrow):
+            response = post(narrow, stream=True)
+            assert response.status_code == 429
+            assert "2 requests (--max-concurrent-requests)" in response.json()["error"]["message"]
+            assert narrow.is_healthy()
+        # One request runs at a time, so this one ends only if the endless ones were cancelled.
+        wait_for(lambda: post(narrow, max_tokens=2).status_code == 200)
+
+    def test_giving_up_on_a_whole_reply_cancels_it(self, narrow):
+        body = {"messages": CHATS["text"], "ignore_eos": True}
+        for _ in range(3):
+            with pytest.raises(httpx.ReadTimeout):
+                httpx.post(f"{narrow.url}/v1/chat/completions", json=body, timeout=1)
+            wait_for(lambda: post(narrow, max_tokens=2).status_code == 200)
+
+    def test_a_storm_of_disconnects_harms_nothing(self, narrow):
+        async def storm():
+            rng = random.Random(0)
+
+            async def leave_early(client):
+                body = {"messages": CHATS["text"], "ignore_eos": True, "stream": rng.random() < 0.5}
+                route = rng.choice([("POST", "/v1/chat/completions"), ("GET", "/health")])
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(rng.uniform(0.01, 0.3)):
+                        assert (await client.request(*route, json=body)).status_code in (200, 429)
+
+            async with httpx.AsyncClient(base_url=narrow.url) as client:
+                for _ in range(25):
+                    await asyncio.gather(*(leave_early(client) for _ in range(30)))
+
+        shards = narrow.shards()
+        asyncio.run(storm())
+        wait_for(lambda: post(narrow, max_tokens=2).status_code == 200)
+        assert alive(shards) == shards
+
+    def test_a_dead_shard_ends_streams_with_an_error_and_is_replaced(self, narrow, reference):
+        shards = narrow.shards()
+        with endless_stream(narrow) as stream:
+            shards[1].kill()
+            with pytest.raises(openai.APIError, match="replica failed"):
+                list(stream)
+        assert httpx.get(f"{narrow.url}/health", timeout=30).status_code == 503
+        wait_for(narrow.is_healthy)
+        assert not alive(shards)
+        assert_served_answer_agrees(narrow, CHATS["one image"], reference)
+
+    def test_health_notices_a_shard_that_dies_while_idle(self, narrow):
+        shard = narrow.shards()[0]
+        shard.kill()
+        wait_for(lambda: not alive([shard]))
+        assert httpx.get(f"{narrow.url}/health", timeout=30).status_code == 503
+        wait_for(narrow.is_healthy)
+
+    def test_health_notices_a_shard_that_freezes_in_a_step(self, narrow):
+        shard = narrow.shards()[1]
+        with endless_stream(narrow):
+            shard.suspend()
+            try:
+                assert httpx.get(f"{narrow.url}/health", timeout=30).status_code == 503
+            finally:
+                shard.resume()
+        wait_for(narrow.is_healthy)
+
+    def test_only_the_replicas_grpc_ports_listen_beyond_loopback(self, narrow):
+        outward = [
+            process.cmdline()[0]
+            for process in alive(narrow.descendants())
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN and not connection.laddr.ip.endswith("127.0.0.1")
+        ]
+        assert sorted(name.strip() for name in outward) == [
+            "ray::ServeReplica:qwen2vl:Ingress",
+            "ray::ServeReplica:qwen2vl:Scheduler",
+        ]
+
+    def test_sigterm_lets_a_stream_finish_and_then_stops_everything(self, narrow):
+        started = narrow.descendants()
+        with endless_stream(narrow, max_tokens=150) as stream:
+            narrow.process.send_signal(signal.SIGTERM)
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert narrow.process.wait(90) == 0
+        assert not alive(started)
+
+
+def test_a_start_that_fails_inside_a_shard_exits_with_the_cause_and_leaves_nothing(tiny):
+    flags = "--num-shard 2 --device cpu --attention-backend torch-flash".split()
+    with qwen2vl_serve("--model-id", tiny, *flags) as server:
+        seen = set()
+        wait_for(lambda: seen.update(server.descendants()) or server.process.poll() is not None, 240)
+        assert server.process.returncode == 1
+        assert server.log.splitlines()[-1].startswith("qwen2vl: The torch-flash kernel for decode failed")
+        assert len(seen) > 5
+        assert not alive(seen)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--num-shard", "13"], "12 query heads"),
+        (["--device", "cuda", "--num-shard", "12"], "need as many GPUs"),
+        (["--max-input-tokens", "100", "--max-total-tokens", "100"], "must be less than"),
+        (["--max-total-tokens", str(10**12)], "It fits with a shorter context"),
+        (["--cpus-per-shard", "9999"], "Lower --cpus-per-shard"),
+    ],
+)
+def test_an_impossible_setup_exits_with_the_cause(tiny, flags, cause):
+    with qwen2vl_serve("--model-id", tiny, *flags) as server:
+        assert server.process.wait(120) == 1
+        assert cause in server.log.splitlines()[-1]
+        assert "Traceback" not in server.log
+
+
+def test_an_interrupt_while_ray_starts(tiny):
+    with qwen2vl_serve("--model-id", tiny) as server:
+        wait_for(lambda: "Started a local Ray instance" in server.log, every=0.01)
+        started = server.descendants()
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(90) == 0
+        assert not alive(started)
+
+
+def test_the_command_ends_when_ray_does(tiny):
+    with qwen2vl_serve("--model-id", tiny) as server:
+        wait_for(lambda: "qwen2vl -- Serving" in server.log)
+        started = server.descendants()
+        next(process for process in started if process.name() == "raylet").kill()
+        assert server.process.wait(90) == 1
+        assert not alive(started)
+
+
+def test_a_port_in_use(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [sys.executable, "-m", "deployments", "serve", "--model-id", tiny, "--port", port]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1
+    assert f"Cannot listen on 127.0.0.1 port {port}" in ended.stderr
+
+
+def serve_run(folder, variables, **application):
+    """The shipped config on a free port, under Ray's own command."""
+    config = yaml.safe_load((CONFIGS / "qwen2vl.yaml").read_text())
+    config["http_options"]["port"] = port = free_port()
+    config["applications"][0] |= application
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    command = [str(Path(sys.executable).with_name("serve")), "run", "--address", "local", str(folder / "config.yaml")]
+    return running(command, port, variables)
+
+
+def test_serve_run_with_eight_shards(tiny, reference, tmp_path):
+    with serve_run(tmp_path, {"MODEL_ID": str(tiny), "NUM_SHARD": "8", "DTYPE": "float32"}) as server:
+        server.wait_until_healthy()
+        assert len(server.shards()) == 8
+        assert_served_answer_agrees(server, CHATS["multi-turn"], reference)
+
+
+def test_trained_weights_chat_sensibly_on_two_replicas(tmp_path):
+    try:
+        write_standin("smollm", tmp_path / "smollm")
+    except OSError as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    replicas = [{"name": "Scheduler", "num_replicas": 2}]
+    with serve_run(tmp_path, {"MODEL_ID": str(tmp_path / "smollm")}, deployments=replicas) as server:
+        server.wait_until_healthy()
+        wait_for(lambda: len(server.shards()) == 2)
+        for country, capital in [("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome")]:
+            question = [{"role": "user", "content": f"What is the capital of {country}?"}]
+            stream = client_of(server).chat.completions.create(model="m", messages=question, stream=True, max_tokens=30)
+            assert capital in "".join(chunk.choices[0].delta.content for chunk in stream)

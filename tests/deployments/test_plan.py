@@ -1,0 +1,115 @@
+import json
+import re
+
+import pytest
+import torch
+
+from deployments import launcher
+from deployments.cli import main
+from deployments.plan import card_bytes, size_bytes
+from deployments.settings import Settings
+from engine.checkpoint.files import Checkpoint
+from engine.config import EngineConfig
+from engine.errors import SetupError
+from engine.parallel.group import Group
+from engine.runtime.runner import Runner
+from tests.support.published import write_config
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(name, line, table=False):
+        main(["plan", "--model-id", write_config(name, tmp_path / name), *line.split(), *([] if table else ["--json"])])
+        return capsys.readouterr().out if table else json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_whole_models_figures_do_not_depend_on_the_shards(plan):
+    for shards in (1, 8):
+        answer = plan("2B", f"--gpu-memory 24GiB --num-shard {shards} --max-total-tokens 20001")
+        assert (answer["weight_bytes"], answer["kv_bytes_per_token"], answer["fits"]) == (
+            2 * 2_208_985_600,
+            28_672,
+            True,
+        )
+    assert answer["tokens_per_1080p_image"] == 39 * 69
+
+
+def test_the_parts_add_up_to_the_card(plan):
+    answer = plan("7B", "--gpu L4 --num-shard 3")
+    rank = answer["fullest_rank"]
+    used = sum(rank[f"{part}_bytes"] for part in ("weight", "step", "overhead", "kv_cache"))
+    assert 256 <= (answer["gpu_memory_bytes"] - used) / rank["kv_bytes_per_token"] < 257  # the scratch page
+    assert rank["rank"] == 0  # it has two of the four KV heads
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "kinds"),
+    [
+        ("7B", "--gpu-memory 21GiB --max-total-tokens 32768", ["more GPUs", "smaller images", "shorter", "8-bit"]),
+        ("7B", "--gpu-memory 18.5GiB --max-total-tokens 8192", ["more GPUs", "smaller images", "shorter", "8-bit"]),
+        ("7B", "--gpu T4", ["more GPUs", "8-bit"]),
+        ("72B", "--gpu H100 --max-total-tokens 8192", ["more GPUs", "4-bit"]),
+        ("7B", "--gpu L4 --dtype float32", ["more GPUs", "16 bits", "8-bit"]),
+        ("7B", "--gpu L4 --max-batch-size 2048", ["more GPUs", "fewer requests", "8-bit"]),
+        ("7B", "--gpu L4 --cuda-memory-fraction 0.6", ["more GPUs", "whole card", "4-bit"]),
+        ("7B", "--gpu L4 --max-input-tokens 90000", ["more GPUs", "shorter", "8-bit"]),
+        ("72B", "--gpu-memory 2GiB", ["No one change"]),
+    ],
+)
+def test_each_advised_change_fits_and_a_smaller_one_does_not(plan, name, line, kinds):
+    answer = plan(name, line)
+    assert not answer["fits"]
+    assert len(answer["advice"]) == len(kinds), answer["advice"]
+    for advice, kind in zip(answer["advice"], kinds, strict=True):
+        assert kind in advice
+        if flags := re.findall(r"(--[a-z-]+) (\d+)", advice):
+            assert plan(name, " ".join([line, *map(" ".join, flags)]))["fits"]
+            step = {"--num-shard": -1, "--max-pixels": 784}
+            nearer = [f"{flag} {int(value) + step.get(flag, 1)}" for flag, value in flags]
+            if "whole card" not in advice:
+                fraction = float(re.findall(r"fraction (\S+)", f"fraction 1 {line}")[-1]) - 0.01  # what it leaves spare
+                assert not plan(name, " ".join([line, *nearer, f"--cuda-memory-fraction {fraction}"]))["fits"]
+
+
+def test_the_table(plan):
+    text = plan("7B", "--gpu L4 --max-total-tokens 20001", table=True)
+    for label in ("Weights", "vision peak", "prefill peak", "KV cache", "Longest context", "1080p", "It fits"):
+        assert label in text
+    assert "- It fits on more GPUs: --num-shard 2." in plan("7B", "--gpu T4", table=True)
+
+
+def test_cards_and_sizes_as_people_write_them():
+    assert card_bytes("NVIDIA L4") == card_bytes("l4") == size_bytes("23034 MiB")
+    assert card_bytes("NVIDIA GeForce RTX 4090") == card_bytes("4090")
+    assert card_bytes("a100-80") == card_bytes("A100 80GB") == size_bytes("80Gi") == size_bytes("80")
+    assert size_bytes("24GB") == 24 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("--gpu A100", "A100-40GB, A100-80GB;"), ("--gpu-memory 23034", "23034MiB"), ("", "--gpu")]
+)
+def test_an_unclear_card_is_refused(plan, capsys, line, message):
+    with pytest.raises(SystemExit):
+        plan("2B", line)
+    assert message in capsys.readouterr().err
+
+
+def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_path, monkeypatch):
+    answer = plan("7B", "--gpu L4 --max-total-tokens 131072")
+    card = type("Card", (), {"total_memory": answer["gpu_memory_bytes"]})
+    monkeypatch.setattr(launcher, "visible_gpus", lambda: 1)
+    monkeypatch.setattr(launcher, "_check_port", lambda host, port: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.total_memory - 2**28, card.total_memory))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.delattr(Checkpoint, "weight_files")
+
+    model = {"model_id": str(tmp_path / "7B"), "max_total_tokens": 131072}
+    with pytest.raises(SetupError) as by_the_command:
+        launcher.run_server(Settings(**model))
+    with pytest.raises(SetupError) as by_a_shard:
+        Runner(EngineConfig(**model, device="cuda"), Group(), torch.device("cuda"))
+    assert str(by_the_command.value) == str(by_a_shard.value) == " ".join([answer["problem"], *answer["advice"]])

@@ -1,0 +1,119 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deployments.app import bundles, engine_config
+from deployments.cli import build_parser
+from deployments.local_ray import loopback_environment
+from deployments.settings import Settings, flag_name, load_settings, read_config_file
+from deployments.shard import cuda_index
+from engine.errors import SetupError
+
+ROOT = Path(__file__).parents[2]
+
+
+def settings(line="", environ=None, file=None):
+    return load_settings(vars(build_parser().parse_args(["serve", *line.split()])), environ or {}, file or {})
+
+
+def test_a_tgi_launch_line():
+    given = settings(
+        "--model-id Qwen/Qwen2-VL-7B-Instruct --max-input-tokens 20000 --max-batch-prefill-tokens 20000 "
+        "--max-total-tokens 20001 --num-shard 2 --trust-remote-code --cuda-graphs 0"
+    )
+    assert (given.model_id, given.port, given.num_shard) == ("Qwen/Qwen2-VL-7B-Instruct", 3000, 2)
+    assert (given.max_input_tokens, given.max_total_tokens, given.cuda_graphs) == (20000, 20001, (0,))
+
+
+def test_flags_beat_the_environment_which_beats_yaml():
+    environ = {"NUM_SHARD": "2", "DTYPE": "float16", "REVISION": "", "HOSTNAME": "pod-7"}
+    given = settings(
+        "--num-shard 1", environ, {"num_shard": 3, "dtype": "float32", "revision": "v1", "max_pixels": None}
+    )
+    assert (given.num_shard, given.dtype, given.revision, given.hostname) == (1, "float16", "v1", "127.0.0.1")
+
+
+@pytest.mark.parametrize(("value", "expected"), [("1,2,4", (1, 2, 4)), ("1, 2", (1, 2)), ([1, 2], (1, 2)), (0, (0,))])
+def test_lists(value, expected):
+    assert settings(file={"cuda_graphs": value}).cuda_graphs == expected
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ({"file": {"num_shards": 2}}, "'num_shards'. Did you mean 'num_shard'"),
+        ({"file": {"model-id": "x"}}, "Did you mean 'model_id'"),
+        ({"file": {"cuda_graphs": [True]}}, "YAML key cuda_graphs"),
+        ({"environ": {"DTYPE": "int4"}}, "variable DTYPE is 'int4'.*bfloat16"),
+        ({"line": "--num-shard 0"}, "--num-shard is '0'"),
+    ],
+)
+def test_a_bad_setting_names_its_source(sources, message):
+    with pytest.raises(SetupError, match=message):
+        settings(**sources)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_are_valid_for_ray_and_for_us(path):
+    from ray.serve.schema import ServeDeploySchema
+
+    ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
+    assert settings(file=read_config_file(path)).port == 8000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_plain_file_of_settings(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes("port: 81\r\nnum_shard: 2\r\n".encode(encoding))
+    assert read_config_file(tmp_path / "a.yaml") == {"port": 81, "num_shard": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("applications: [{args: {port: 1}}]", "http_options.port"),
+        ("applications: [{deployments: []}]", "serve run"),
+        ("- a", "key: value"),
+        ("", "no settings"),
+        ("a: [", "cannot be read"),
+    ],
+)
+def test_a_file_that_cannot_be_honoured(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        read_config_file(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "gpus", "expected"),
+    [("", 0, ("cpu", 1)), ("", 4, ("cuda", 4)), ("", 16, ("cuda", 12)), ("--device cpu", 4, ("cpu", 1))],
+)
+def test_all_gpus_or_one_cpu_shard(tiny, line, gpus, expected):
+    given = settings(f"--model-id {tiny} {line}")
+    config = engine_config(given, gpus)
+    assert (config.device, config.num_shard) == expected
+    reserved = bundles(given, config)
+    assert sum(bundle.get("GPU", 0) for bundle in reserved) == (config.num_shard if config.device == "cuda" else 0)
+    assert sum(bundle["CPU"] for bundle in reserved) < 1
+
+
+@pytest.mark.parametrize(("gpu", "visible", "index"), [("3", "3", 0), ("3", None, 3), ("5", "4,5,6", 1)])
+def test_the_device_that_ray_assigned(gpu, visible, index):
+    assert cuda_index(gpu, visible) == index
+
+
+def test_ray_gets_a_private_home_and_the_users_model_cache():
+    from huggingface_hub.constants import HF_HOME
+
+    with loopback_environment() as environment:
+        home = Path(environment["HOME"])
+        assert home != Path.home()
+        assert (home / "ray_bootstrap_config.yaml").exists()
+        assert environment["HF_HOME"] == HF_HOME
+    assert not home.exists()
+
+
+def test_the_docs_list_every_setting():
+    documented = re.findall(r"^\| `(--[a-z-]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert documented == [flag_name(name) for name in Settings.model_fields]
