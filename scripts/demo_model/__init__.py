@@ -1,0 +1,1 @@
+"""The demo checkpoint, the scenes it answers questions on, and the scripts that train and score it."""
