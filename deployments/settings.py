@@ -1,5 +1,6 @@
 """The one settings model behind flags, environment variables and YAML, in that order of precedence."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -8,7 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from engine.config import AttentionBackend, Device, DType, EngineConfig
 from engine.errors import SetupError
@@ -27,7 +37,8 @@ def _not_boolean(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-BatchSize = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+CountOrZero = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
 
 
 class Settings(BaseModel):
@@ -48,12 +59,12 @@ class Settings(BaseModel):
     dtype: DType = "auto"
     """auto, bfloat16, float16 or float32. auto is bfloat16 where the hardware has it."""
     num_shard: Count | None = None
-    """How many shards the model is split over. Default: all visible GPUs, or one CPU shard."""
+    """How many shards the model is split over. Default: the visible GPUs over --max-replicas, or one CPU shard."""
     cpus_per_shard: float | None = Field(None, gt=0)
     """CPUs that each shard reserves from Ray, and its thread count. Default: a share of the host's cores."""
     attention_backend: AttentionBackend = "auto"
     """auto, flash-attn, torch-flash, triton or torch. A named one must pass its start-up check."""
-    cuda_graphs: Annotated[tuple[BatchSize, ...], BeforeValidator(_as_list)] | None = None
+    cuda_graphs: Annotated[tuple[CountOrZero, ...], BeforeValidator(_as_list)] | None = None
     """Decode batch sizes to capture, such as 1,2,4; 0 for none. Default: up to the largest batch, on GPUs."""
     cuda_memory_fraction: float = Field(1.0, gt=0, le=1)
     """The share of each GPU's memory that may be used."""
@@ -68,7 +79,7 @@ class Settings(BaseModel):
     max_batch_size: Count | None = None
     """Requests that run at once. Default: the limit on concurrent requests, up to 256."""
     max_concurrent_requests: Count = 128
-    """Requests in progress, running or waiting. One more gets a 429."""
+    """Requests in progress, running or waiting, for each of --max-replicas. One more gets a 429."""
     min_pixels: Count | None = None
     """Smaller images are enlarged to this area. Default: the checkpoint's."""
     max_pixels: Count | None = None
@@ -77,6 +88,61 @@ class Settings(BaseModel):
     """Hosts, each a name or an address with an optional port, that may serve images from private addresses."""
     trust_remote_code: bool = False
     """Accepted for TGI's sake. No code from a checkpoint is ever run."""
+    api_key: SecretStr | None = None
+    """A key that clients must send as a bearer token. /health and /metrics need none."""
+    min_replicas: CountOrZero = 1
+    """The fewest copies of the model. With 0, the first request waits for one to load."""
+    max_replicas: Count | None = None
+    """The most copies of the model. Default: the minimum, and at least 1."""
+    min_ingress_replicas: Count = 1
+    """The fewest copies of the ingress, which fetches and prepares images."""
+    max_ingress_replicas: Count | None = None
+    """The most copies of the ingress. Default: one for every four of --max-replicas."""
+    autoscaling_policy: Literal["load", "requests"] = "load"
+    """load scales on measured work, and requests is Ray's policy, which counts requests."""
+    target_first_token_seconds: Annotated[Seconds, Field(gt=0)] = 3.0
+    """The time to first token that the load policy aims for."""
+    target_ongoing_requests: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)] = 16
+    """The requests on each replica that the requests policy aims for."""
+    scale_down_delay: Seconds | None = None
+    """Seconds for which a replica must be spare before it is stopped. Default: from the model's load time."""
+    request_router: Literal["prefix", "ray"] = "prefix"
+    """prefix prefers the replica that has seen a prompt's start and its images, and ray is Ray's default router."""
+    replica_wait_timeout: Annotated[Seconds, Field(gt=0)] = 600
+    """Seconds for which a request waits while there is no model replica, before it gets a 503."""
+    step_timeout: Annotated[Seconds, Field(ge=3)] | None = None
+    """Seconds without progress after which a replica is replaced. Default: 60 on GPUs, 600 on a CPU."""
+    graceful_termination_timeout: Seconds = 90
+    """Seconds that open requests get to finish when a replica or the server stops."""
+    json_output: bool = False
+    """Write the log as one JSON object a line."""
+    otlp_endpoint: str | None = None
+    """An OpenTelemetry collector's gRPC address, such as http://localhost:4317, to send traces to."""
+    otlp_service_name: str = "qwen2vl-serve"
+    """The service's name in those traces."""
+
+    @property
+    def replicas(self) -> tuple[int, int]:
+        """The fewest and the most copies of the model."""
+        return self.min_replicas, self.max_replicas or max(1, self.min_replicas)
+
+    @property
+    def ingress_replicas(self) -> tuple[int, int]:
+        fewest = self.min_ingress_replicas
+        return fewest, self.max_ingress_replicas or max(fewest, math.ceil(self.replicas[1] / 4))
+
+    @property
+    def requests_per_ingress(self) -> int:
+        """With the most copies of both, the ingresses together admit what the model replicas may hold."""
+        return self.max_concurrent_requests * math.ceil(self.replicas[1] / self.ingress_replicas[1])
+
+    @field_validator("max_replicas", "max_ingress_replicas")
+    @classmethod
+    def _not_below_the_minimum(cls, most: int | None, info: ValidationInfo) -> int | None:
+        name = str(info.field_name).replace("max_", "min_")
+        if most is not None and most < info.data.get(name, 0):
+            raise ValueError(f"should be at least {flag_name(name)}, which is {info.data[name]}")
+        return most
 
     @field_validator("model_id")
     @classmethod
@@ -94,8 +160,8 @@ def to_engine_config(settings: Settings, device: Device, num_shard: int) -> Engi
 
 
 def as_flags(settings: Settings) -> list[str]:
-    """A command line that gives these settings."""
-    values = settings.model_dump(exclude_none=True)
+    """A command line that gives these settings, but for the key, which others could read there."""
+    values = settings.model_dump(exclude_none=True, exclude={"api_key"})
     texts = {name: ",".join(map(str, v)) if isinstance(v, tuple) else str(v) for name, v in values.items()}
     return [f"{flag_name(name)}={text}" for name, text in texts.items()]
 
@@ -157,6 +223,8 @@ def check_serve_args(args: Mapping[str, Any]) -> None:
     for name, option in (("hostname", "host"), ("port", "port")):
         if name in args:
             raise SetupError(f"In a Serve config, {name} is set by http_options.{option}, not under args.")
+    if args.get("api_key"):
+        raise SetupError("Ray logs a Serve config's args in clear. Give the key in the variable API_KEY.")
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:

@@ -154,6 +154,17 @@ class Limits:
             )
 
 
+class Occupancy(NamedTuple):
+    """What a scheduler holds at one moment."""
+
+    running: int
+    waiting: int
+    prefill_tokens: int  # yet to be computed, of both; image tokens included
+    vision_tokens: int  # of the images among those that are yet to be encoded
+    pages_used: int
+    pages_wanted: int  # by the waiting requests
+
+
 class InUse(NamedTuple):
     """What a started model runs on."""
 

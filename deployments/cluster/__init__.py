@@ -1,0 +1,1 @@
+"""What plugs into Ray Serve to scale the model and to route requests to its replicas."""
