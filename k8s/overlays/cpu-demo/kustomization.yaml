@@ -1,0 +1,34 @@
+# The toy model inside the image, on CPUs. One node is enough, such as kind's.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: qwen2vl
+resources:
+  - ../../base
+images:
+  - {name: qwen2vl-serve, newName: qwen2vl-serve, newTag: 0.1.0-cpu}
+patches:
+  - path: serve.yaml
+  - target: {kind: RayService}
+    patch: |
+      - op: replace
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/resources
+        value:
+          requests: {cpu: 500m, memory: 2Gi}
+          limits: {memory: 6Gi}
+      - op: replace  # the ingress pods
+        path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
+        value:
+          requests: {cpu: 250m, memory: 1Gi}
+          limits: {memory: 3Gi}
+      - op: replace  # the model's pods. Ray counts two CPUs in each, which is room for one replica.
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
+        value:
+          requests: {cpu: 500m, memory: 1Gi}
+          limits: {cpu: "2", memory: 3Gi}
+  # With one ingress, the budget would forbid every drain.
+  - patch: |
+      $patch: delete
+      apiVersion: policy/v1
+      kind: PodDisruptionBudget
+      metadata:
+        name: qwen2vl-ingress

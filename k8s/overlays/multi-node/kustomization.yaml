@@ -1,0 +1,20 @@
+# Qwen2-VL-72B. A replica is two pods with four GPUs each.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: qwen2vl
+resources:
+  - ../../base
+components:
+  - ../../components/gpu
+  - ../../components/shared-cache
+images:
+  - {name: qwen2vl-serve, newName: registry.example.com/qwen2vl-serve, newTag: 0.1.0}
+patches:
+  - path: serve.yaml
+  - target: {kind: RayService}
+    patch: |
+      - op: replace  # the model's pods
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
+        value:
+          requests: {cpu: "12", memory: 96Gi}
+          limits: {nvidia.com/gpu: "4", memory: 96Gi}

@@ -1,0 +1,33 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: qwen2vl
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options: {host: 0.0.0.0, port: 8000}
+    controller_options:
+      runtime_env:
+        # Or a frozen replica would hold its pod and its streams for the whole graceful timeout.
+        env_vars: {RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"}
+    applications:
+      - name: qwen2vl
+        import_path: deployments.app:build
+        args:  # docs/configuration.md lists them
+          model_id: Qwen/Qwen2-VL-72B-Instruct
+          device: cuda
+          num_shard: 8
+          max_total_tokens: 32768
+          min_replicas: 1
+          max_replicas: 2
+          min_ingress_replicas: 2
+          max_ingress_replicas: 2
+          graceful_termination_timeout: 120
+          json_output: true
+        deployments:
+          - name: Ingress
+            ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
+            max_surge_percent: 25
+          - name: Scheduler
+            placement_group_strategy: PACK  # in as few pods as will hold a replica
+            max_surge_percent: 25

@@ -1,0 +1,20 @@
+# Qwen2-VL-2B. A replica is one pod with one GPU.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: qwen2vl
+resources:
+  - ../../base
+components:
+  - ../../components/gpu
+  - ../../components/shared-cache
+images:
+  - {name: qwen2vl-serve, newName: registry.example.com/qwen2vl-serve, newTag: 0.1.0}
+patches:
+  - path: serve.yaml
+  - target: {kind: RayService}
+    patch: |
+      - op: replace  # the model's pods
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
+        value:
+          requests: {cpu: "3", memory: 12Gi}
+          limits: {nvidia.com/gpu: "1", memory: 12Gi}
