@@ -63,6 +63,8 @@ class Request:
     positions: IntArray  # [T, 3]: time, row, column
     spans: tuple[Span, ...]  # in order of `start`
     sampling: Sampling
+    output_ids: tuple[int, ...] = ()  # the start of the answer, if another copy of the model wrote one
+    alone: bool = False  # whether the steps up to its next token hold nothing else, so that a crash points to it
 
 
 class Placement(NamedTuple):

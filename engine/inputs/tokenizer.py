@@ -8,18 +8,23 @@ import jinja2
 from engine.checkpoint.files import read_json
 from engine.errors import RequestError, SetupError
 
+_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+
 
 class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, folder: Path) -> None:
         # Imported here because it takes seconds, and many processes need only this module's types.
-        from transformers import AutoTokenizer
+        import transformers
 
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
             raise SetupError(f"{folder} has no tokenizer.json.")
+        # AutoTokenizer imports torch, which would cost each ingress and scheduler seconds and 200 MB.
+        named = read_json(folder / "tokenizer_config.json", required=False).get("tokenizer_class")
+        kind = transformers.Qwen2Tokenizer if named in _QWEN_CLASSES else transformers.AutoTokenizer
         try:
-            self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._pretrained: Any = kind.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise SetupError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
         self._backend = self._pretrained.backend_tokenizer

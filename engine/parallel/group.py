@@ -16,6 +16,7 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, backend: Any = None, capturable: bool = True) -> None:
         self.rank, self.size, self._backend = rank, size, backend
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
+        self.reductions = 0  # each block of the model makes one, so this shows that a long step is moving
 
     @classmethod
     def connect(
@@ -35,6 +36,7 @@ class Group:
 
     def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
         """Sum over ranks, in place."""
+        self.reductions += 1
         if self.size > 1:
             self._backend.allreduce([partial]).wait()
         return partial

@@ -28,7 +28,7 @@ from engine.runtime.batch import BatchBuilder
 from engine.runtime.graphs import DecodeGraphs, captures
 from engine.runtime.sampler import Sampler
 from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
-from engine.types import InUse, Limits, StepPlan, StepResult
+from engine.types import Image, InUse, Limits, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ class Runner:
         logger.info("Loaded %.0f MiB of weights in %.1f s", self.budget.weights / 2**20, time.monotonic() - started)
 
         self.features: dict[str, torch.Tensor] = {}
+        self.vision_seconds = 0.0  # of the last step
         self.sampler = Sampler()
         self.graphs: DecodeGraphs | None = None
         self.allocate_cache(num_pages=0)
@@ -90,9 +91,7 @@ class Runner:
             self.sampler.update(plan.released, plan.admitted)
         for key in plan.free_images:
             del self.features[key]
-        if plan.encode_images:
-            keys = [image.key for image in plan.encode_images]
-            self.features.update(zip(keys, self.vision(plan.encode_images, self.kernels), strict=True))
+        self.vision_seconds = self._encode(plan.encode_images) if plan.encode_images else 0.0
         if not plan.chunks:
             return {}
 
@@ -126,6 +125,14 @@ class Runner:
         allocate = torch.empty if self.device.type == "cpu" else torch.zeros
         self.cache = allocate(shape, dtype=self.dtype, device=self.device)
         self.builder = BatchBuilder(text.vocab_size, num_pages, page_size)
+
+    def _encode(self, images: list[Image]) -> float:
+        """Returns the seconds that it took."""
+        started = time.perf_counter()
+        self.features.update(zip((image.key for image in images), self.vision(images, self.kernels), strict=True))
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return time.perf_counter() - started
 
     def _decode(self, batch: Batch) -> torch.Tensor:
         return self.text(batch, self.cache, self.kernels)

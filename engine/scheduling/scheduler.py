@@ -7,7 +7,19 @@ import numpy as np
 
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import Sequence, TextDecoder
-from engine.types import Admission, Chunk, Image, Limits, Output, Placement, Request, StepPlan, StepResult
+from engine.types import (
+    Admission,
+    Chunk,
+    Image,
+    Limits,
+    Occupancy,
+    Output,
+    Placement,
+    Request,
+    StepPlan,
+    StepResult,
+    pages_for,
+)
 
 
 class Scheduler:
@@ -29,6 +41,18 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or self.running or self._released or self._encoded)
+
+    def occupancy(self) -> Occupancy:
+        behind = [s for s in (*self.running.values(), *self.waiting.values()) if s.known - s.computed > 1]
+        images = {span.image.key: span.image.num_tokens for s in behind for span in s.spans_until(s.known)}
+        return Occupancy(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            prefill_tokens=sum(s.known - s.computed for s in behind),
+            vision_tokens=sum(tokens for key, tokens in images.items() if key not in self._encoded),
+            pages_used=self.limits.num_pages - self.pool.num_free,
+            pages_wanted=sum(pages_for(s.known, self.limits.page_size) for s in self.waiting.values()),
+        )
 
     def add(self, request: Request, decoder: TextDecoder) -> None:
         self.limits.check(len(request.token_ids), request.sampling.max_tokens)
@@ -77,16 +101,30 @@ class Scheduler:
 
     def _in_turn(self, plan: StepPlan) -> Iterator[Sequence]:
         """The running sequences, and then waiting ones, each admitted as it is asked for."""
-        yield from list(self.running.values())
-        while self.waiting and len(self.running) < self.limits.max_batch_size:
-            request_id, sequence = next(iter(self.waiting.items()))
-            # Pages for the known tokens only. Those of the answer are taken as it is written.
-            if not self.pool.grow(sequence.pages, sequence.known):
-                return
-            self.running[request_id] = self.waiting.pop(request_id)
-            request = sequence.request
-            plan.admitted.append(Admission(request_id, request.sampling, request.token_ids, sequence.output_ids[:]))
+        running = list(self.running.values())
+        if running and running[-1].alone:
+            yield running[-1]
+            return
+        caught_up = not running or running[-1].computed >= len(running[-1].request.token_ids)  # past its images
+        if caught_up and (sequence := self._admit(plan, alone=True)):
             yield sequence
+            return
+        yield from running
+        while sequence := self._admit(plan, alone=False):
+            yield sequence
+
+    def _admit(self, plan: StepPlan, alone: bool) -> Sequence | None:
+        """The first waiting sequence, if it is of this kind and there is room for it."""
+        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
+            return None
+        request_id, sequence = next(iter(self.waiting.items()))
+        # Pages for the known tokens only. Those of the answer are taken as it is written.
+        if sequence.alone != alone or not self.pool.grow(sequence.pages, sequence.known):
+            return None
+        self.running[request_id] = self.waiting.pop(request_id)
+        request = sequence.request
+        plan.admitted.append(Admission(request_id, request.sampling, request.token_ids, sequence.output_ids[:]))
+        return sequence
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence a slot for its newest token, at the cost of the youngest ones."""

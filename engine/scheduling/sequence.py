@@ -23,15 +23,21 @@ class Sequence:
 
     def __init__(self, request: Request, decoder: TextDecoder) -> None:
         self.request = request
-        self.output_ids: list[int] = []
+        self.output_ids = list(request.output_ids)
         self.pages: list[int] = []
         self.computed = 0
         self._decoder = decoder
         self._first_output_position = int(request.positions.max()) + 1
+        for token_id in self.output_ids:  # their text has been sent, except what the decoder holds back
+            decoder.push(token_id)
 
     @property
     def known(self) -> int:
         return len(self.request.token_ids) + len(self.output_ids)
+
+    @property
+    def alone(self) -> bool:
+        return self.request.alone and len(self.output_ids) == len(self.request.output_ids)
 
     def spans_until(self, end: int) -> tuple[Span, ...]:
         """The images that overlap the tokens from `computed` to `end`."""

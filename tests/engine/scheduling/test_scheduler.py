@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from engine.inputs.prompt import mrope_positions
 from engine.scheduling.scheduler import Scheduler
-from engine.types import Image, Limits, Request, Sampled, Sampling, Span
+from engine.types import Image, Limits, Occupancy, Request, Sampled, Sampling, Span
 
 PAGE = 4
 
@@ -22,7 +22,7 @@ class NoText:
         return ""
 
 
-def make_request(name, parts, max_tokens):
+def make_request(name, parts, max_tokens, answered=0, alone=False):
     """An int is that many text tokens. A pair is an image of that grid."""
     spans, length = [], 0
     for part in parts:
@@ -30,7 +30,9 @@ def make_request(name, parts, max_tokens):
             spans.append(Span(length, Image(str(part), None, part)))
         length = spans[-1].end if isinstance(part, tuple) else length + part
     ids = np.arange(length, dtype=np.int32) + 100
-    return Request(name, ids, mrope_positions(length, spans), tuple(spans), Sampling(max_tokens))
+    return Request(
+        name, ids, mrope_positions(length, spans), tuple(spans), Sampling(max_tokens), tuple(range(answered)), alone
+    )
 
 
 def make_scheduler(budget=8, batch=4, pages=16):
@@ -67,6 +69,11 @@ class Shards:
         assert len(plan.chunks) <= self.limits.max_batch_size
         assert self.features == {p.key for chunk in plan.chunks for p in chunk.placements}
 
+        for chunk in plan.chunks:
+            request = self.requests[chunk.request_id]
+            if request.alone and self.generated[request.id] == len(request.output_ids):
+                assert plan.chunks == [chunk]
+
         tokens = zip(plan.token_ids, map(tuple, plan.positions), strict=True)
         for chunk in plan.chunks:
             images = {p.chunk_row + i: (p.key, p.image_row + i) for p in chunk.placements for i in range(p.length)}
@@ -102,12 +109,17 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.answers, self.open = {}, set()
 
     @precondition(lambda self: self.scheduler)
-    @rule(parts=st.lists(st.integers(1, 9) | grids, min_size=1, max_size=3), max_tokens=st.integers(1, 20))
-    def add(self, parts, max_tokens):
+    @rule(
+        parts=st.lists(st.integers(1, 9) | grids, min_size=1, max_size=3),
+        max_tokens=st.integers(1, 20),
+        answered=st.just(0) | st.integers(0, 19),
+        alone=st.booleans(),
+    )
+    def add(self, parts, max_tokens, answered, alone):
         name = f"r{len(self.answers)}"
-        self.shards.requests[name] = make_request(name, parts, max_tokens)
+        self.shards.requests[name] = make_request(name, parts, max_tokens, answered % max_tokens, alone)
         self.scheduler.add(self.shards.requests[name], NoText())
-        self.answers[name] = []
+        self.answers[name] = list(self.shards.requests[name].output_ids)
         self.open.add(name)
 
     @precondition(lambda self: self.scheduler and self.open)
@@ -170,6 +182,18 @@ def test_decoding_goes_on_beside_a_long_prompt():
     assert [chunk.length for chunk in scheduler.plan().chunks] == [3, 5]
     scheduler.finish_step({"short": Sampled(1)})
     assert [chunk.length for chunk in scheduler.plan().chunks] == [1, 8]
+
+
+def test_occupancy_counts_the_work_that_is_left():
+    scheduler = make_scheduler(budget=8, batch=2)
+    scheduler.add(make_request("decoding", [3], max_tokens=9), NoText())
+    scheduler.add(make_request("inside an image", [2, (2, 3), (1, 2)], max_tokens=1), NoText())
+    scheduler.add(make_request("waiting", [(3, 3)], max_tokens=1), NoText())
+    scheduler.plan()
+    scheduler.finish_step({"decoding": Sampled(1)})
+    assert scheduler.occupancy() == Occupancy(
+        running=2, waiting=1, prefill_tokens=5 + 9, vision_tokens=2 + 9, pages_used=1 + 3, pages_wanted=3
+    )
 
 
 def test_an_image_that_spans_several_steps_is_encoded_once():
