@@ -1,0 +1,73 @@
+# For `promtool test rules`, which scripts/check_k8s.py runs beside the rules. Each case lists every alert that fires.
+rule_files: [rules.yaml]
+tests:
+  - name: a healthy server with careless clients, which lost one replica
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x40}
+      - {series: 'qwen2vl_model_replicas{job="qwen2vl"}', values: 2+0x40}
+      - {series: 'qwen2vl_requests_open{job="qwen2vl"}', values: 9+0x40}
+      - {series: 'tgi_request_count{job="qwen2vl"}', values: 0+1000x40}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="validation"}', values: 0+300x40}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="generation"}', values: 0+5x40}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="overloaded"}', values: 0+5x40}
+      - {series: 'qwen2vl_preemptions_total{job="qwen2vl"}', values: 0+10x40}
+      - {series: 'qwen2vl_resumes_total{job="qwen2vl"}', values: 0+0x2 100+0x37}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="3"}', values: 0+990x40}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="10"}', values: 0+1000x40}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="+Inf"}', values: 0+1000x40}
+    promql_expr_test:
+      - {expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 40m, exp_samples: []}
+
+  - name: an idle server that has scaled to zero
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x40}
+      - {series: 'qwen2vl_model_replicas{job="qwen2vl"}', values: 0+0x40}
+      - {series: 'qwen2vl_requests_open{job="qwen2vl"}', values: 0+0x40}
+      - {series: 'tgi_request_count{job="qwen2vl"}', values: 7+0x40}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="generation"}', values: 7+0x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+
+  - name: a server that Prometheus does not scrape
+    interval: 1m
+    input_series:
+      - {series: 'up{job="another"}', values: 1+0x5}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: [{labels: '{alertname="Qwen2VLUnreachable"}', value: 1}]}
+
+  - name: a model that does not start
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x20}
+      - {series: 'qwen2vl_model_replicas{job="qwen2vl"}', values: 0+0x20}
+      - {series: 'qwen2vl_requests_open{job="qwen2vl"}', values: 3+0x20}
+      - {series: 'tgi_request_count{job="qwen2vl"}', values: 0+10x20}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="unavailable"}', values: 0+10x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="Qwen2VLNoModel"}', value: 1}
+          - {labels: '{alertname="Qwen2VLRequestsFailing"}', value: 1}
+
+  - name: too few replicas, which keep dying
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x40}
+      - {series: 'tgi_request_count{job="qwen2vl"}', values: 0+1000x40}
+      - {series: 'tgi_request_failure{job="qwen2vl", err="overloaded"}', values: 0+20x40}
+      - {series: 'qwen2vl_preemptions_total{job="qwen2vl"}', values: 0+100x40}
+      - {series: 'qwen2vl_resumes_total{job="qwen2vl"}', values: 0+1x40}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="3"}', values: 0+900x40}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="10"}', values: 0+1000x40}
+      - {series: 'qwen2vl_time_to_first_token_seconds_bucket{job="qwen2vl", le="+Inf"}', values: 0+1000x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="Qwen2VLOverloaded"}', value: 1}
+          - {labels: '{alertname="Qwen2VLSlowFirstToken"}', value: 1}
+          - {labels: '{alertname="Qwen2VLPreempting"}', value: 1}
+          - {labels: '{alertname="Qwen2VLReplicasDying"}', value: 1}
