@@ -1,31 +1,38 @@
 """How many model replicas to run. Ray pickles this module by value, and calls the policy in its controller."""
 
 import math
+import operator
 from collections import deque
 from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from deployments.settings import Settings
-from engine.scheduling.load import Load
 
 DECISION_SECONDS = 1.0  # Ray asks ten times as often
 SMOOTHING_SECONDS = 10.0
-TAIL = 2.0
-LEAST_UTILISATION, MOST_UTILISATION = 0.3, 0.75
-MOST_FILL = 0.8
-MOST_GROWTH = 0.5
-HOLD_STARTS = 3.0
-LEAST_HOLD_SECONDS = 60.0
-LONGEST_START_SECONDS = 600.0
-REQUESTS_HOLD_SECONDS = 300.0
+JOB_SECONDS = 120.0  # a few large prompts decide the mean size, so it takes longer to measure
+
+# These leave room for what the load grows by while a replica starts. `scripts.simulate_autoscaling` shows their effect.
+MOST_UTILISATION = 0.7
+MOST_FILL = 0.4  # about two thirds of the throughput, since a smaller batch takes faster steps
+SPARE = 0.5  # times the square root of the need, which is how chance fluctuations grow
+
+TAIL = 2.5  # how many mean waits must fit into the target
+LEAST_UTILISATION = 0.25  # more replicas cannot rescue a target that is too near a prompt's own time
+
+HOLD_STARTS = 2.0  # stopping a replica too soon costs one start of GPU time, and another of waiting
+SHORTEST_HOLD_SECONDS = 60.0
+START_SECONDS = 10.0, 600.0  # bounds; a longer start was a wait for quota, and says little about the next
+
+Columns = dict[str, list[float]]  # each field of `engine.scheduling.load.Load`, over the replicas that have reported
 
 
 def autoscaling_config(settings: Settings) -> AutoscalingConfig:
     """For the model's deployment."""
     fewest, most = settings.replicas
     # One controller takes every replica's reports, so a larger fleet sends them less often.
-    interval = min(max(2.0, most / 100), 10.0)
+    interval = min(max(2, most // 100), 10)
     delay = settings.scale_down_delay
     common: dict[str, Any] = {
         "min_replicas": fewest,
@@ -38,85 +45,110 @@ def autoscaling_config(settings: Settings) -> AutoscalingConfig:
         return AutoscalingConfig(
             **common,
             target_ongoing_requests=settings.target_ongoing_requests,
-            downscale_delay_s=REQUESTS_HOLD_SECONDS if delay is None else delay,
+            upscaling_factor=0.3,  # the count swells with the queue while replicas load, and a full step overshoots
+            downscale_delay_s=300 if delay is None else delay,
         )
     arguments = {"target_seconds": settings.target_first_token_seconds, "hold_seconds": delay}
     policy = AutoscalingPolicy(policy_function=LoadPolicy, policy_kwargs=arguments)
+    # The policy does its own waiting. Ray's would end at whatever count is wanted in that instant.
     return AutoscalingConfig(**common, downscale_delay_s=0, policy=policy)
 
 
 class LoadPolicy:
-    """Runs the most replicas that the load has called for during the hold: up at once, and down slowly."""
+    """Runs the most replicas that the load has called for during the hold: up at once, and down slowly.
+
+    It ignores Serve's count of requests, which includes health probes. Ray's wrapper starts the first replica.
+    """
 
     def __init__(self, target_seconds: float, hold_seconds: float | None) -> None:
-        self._target_seconds, self._hold_seconds = target_seconds, hold_seconds
-        self._decided_at = -math.inf
-        self._decision = 0
-        self._work, self._work_by_job, self._fill = _Average(), _Average(), _Average()
-        self._recent, self._earlier = _Average(), _Average()
+        self._hold_seconds = hold_seconds
+        self._demand = _Demand(target_seconds)
         self._start = _StartTimer()
         self._peak = _Peak()
+        self._decided_at, self._decision = -math.inf, 0
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now = context.current_time or 0.0
-        if abs(now - self._decided_at) >= DECISION_SECONDS:
+        if abs(now - self._decided_at) >= DECISION_SECONDS:  # Ray's clock can be set back
             self._decided_at, self._decision = now, self._decide(context, now)
         return self._decision, {}
 
     def _decide(self, context: AutoscalingContext, now: float) -> int:
-        current = context.target_num_replicas
-        self._start.observe(now, context.current_num_replicas, current)
-        loads = _latest_loads(context)
-        if not loads or not self._peak:
-            self._peak.add(now, current)
-        if not loads:
-            return current
-        start_seconds = min(max(self._start.seconds, *(load.load_seconds for load in loads)), LONGEST_START_SECONDS)
+        running, target = context.current_num_replicas, context.target_num_replicas
+        self._start.observe(now, running, target)
+        loads = _latest(context)
+        reported = len(loads.get("work", ()))
+        if not reported or self._peak.empty:
+            # Neither silence nor a restart of the controller is a reason to stop a replica.
+            self._peak.add(now, target)
+        if not reported:
+            return target
+
+        shortest, longest = START_SECONDS
+        start_seconds = min(max(shortest, self._start.seconds, *loads["load_seconds"]), longest)
         hold = self._hold_seconds
         if hold is None:
-            hold = max(HOLD_STARTS * start_seconds, LEAST_HOLD_SECONDS)
-        self._peak.add(
-            now, min(self._needed(loads, now, max(start_seconds, 10.0)), context.capacity_adjusted_max_replicas)
-        )
-        unused = len(loads) == context.current_num_replicas and all(load.idle_seconds > hold for load in loads)
+            hold = max(HOLD_STARTS * start_seconds, SHORTEST_HOLD_SECONDS)
+        # A request runs on one replica. A few clients that ask without pause keep that many busy, and need no more.
+        requests = sum(loads["requests"])
+        self._peak.add(now, math.ceil(min(self._demand.replicas(loads, now, start_seconds), requests)))
+        unused = reported == running and not requests and min(loads["idle_seconds"]) >= hold
         return max(self._peak.since(now - hold), 0 if unused else 1)
 
-    def _needed(self, loads: list[Load], now: float, start_seconds: float) -> int:
-        work = self._work.add(now, sum(load.work for load in loads), SMOOTHING_SECONDS)
-        by_job = self._work_by_job.add(now, sum(load.work * load.job_seconds for load in loads), 60)
-        fill = self._fill.add(now, sum(load.fill for load in loads), SMOOTHING_SECONDS)
-        job_seconds = by_job / work if work else 0.0
-        utilisation = self._target_seconds / (self._target_seconds + TAIL * job_seconds)
-        utilisation = min(max(utilisation, LEAST_UTILISATION), MOST_UTILISATION)
-        needed = max(work / utilisation, work + fill / MOST_FILL)
-        needed += sum(min(load.backlog_seconds / start_seconds, 1.0) for load in loads)
-        return math.ceil(min(needed, sum(load.requests for load in loads)))
 
-
-def _latest_loads(context: AutoscalingContext) -> list[Load]:
-    """Of the running replicas that have reported."""
+def _latest(context: AutoscalingContext) -> Columns:
     metrics = context.raw_metrics or {}
-    columns = [metrics.get(name, {}) for name in Load._fields]
-    rows = ([column.get(replica) for column in columns] for replica in context.running_replicas)
-    return [Load(*[series[-1].value for series in row if series]) for row in rows if all(row)]
+    return {name: [series[-1].value for series in replicas.values() if series] for name, replicas in metrics.items()}
+
+
+class _Demand:
+    """How many replicas the reported load needs. Extrapolating its trend did no better than this fixed headroom."""
+
+    def __init__(self, target_seconds: float) -> None:
+        self._target_seconds = target_seconds
+        self._work, self._fill = _Average(SMOOTHING_SECONDS), _Average(SMOOTHING_SECONDS)
+        self._job_weight, self._weighted_job = _Average(JOB_SECONDS), _Average(JOB_SECONDS)
+
+    def replicas(self, loads: Columns, now: float, start_seconds: float) -> float:
+        work, fill = self._work.add(now, sum(loads["work"])), self._fill.add(now, sum(loads["fill"]))
+        for_first_tokens = work / self._utilisation(loads, now)
+        # Decoding has only the time that prefill leaves, so the two needs add up.
+        for_answers = work / MOST_UTILISATION + fill / MOST_FILL
+        needed = max(for_first_tokens, for_answers)
+        # A queue stays where it is, so however long it is, it costs one replica: the one that it keeps busy.
+        blocked = sum(min(seconds / start_seconds, 1.0) for seconds in loads["backlog_seconds"])
+        return needed + SPARE * math.sqrt(needed) + blocked
+
+    def _utilisation(self, loads: Columns, now: float) -> float:
+        """Prompts queue for one server, where the mean wait is `job / 2 * u / (1 - u)` (Pollaczek and Khinchine)."""
+        weight = self._job_weight.add(now, sum(loads["work"]))
+        weighted = self._weighted_job.add(now, sum(map(operator.mul, loads["work"], loads["job_seconds"])))
+        job_seconds = weighted / weight if weight else 0.0
+        mean_wait = max(self._target_seconds - job_seconds, 0.0) / TAIL
+        return max(mean_wait / (mean_wait + job_seconds / 2), LEAST_UTILISATION)
 
 
 class _Average:
-    def __init__(self) -> None:
-        self.value, self._updated = 0.0, -math.inf
+    """An exponential one, which starts at its first value."""
 
-    def add(self, now: float, value: float, seconds: float) -> float:
-        self.value = value + (self.value - value) * math.exp(-abs(now - self._updated) / seconds)
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._value, self._updated = seconds, 0.0, -math.inf
+
+    def add(self, now: float, value: float) -> float:
+        self._value = value + (self._value - value) * math.exp(-abs(now - self._updated) / self._seconds)
         self._updated = now
-        return self.value
+        return self._value
 
 
 class _Peak:
-    def __init__(self) -> None:
-        self._counts: deque[tuple[float, int]] = deque()
+    """The largest count in a sliding window."""
 
-    def __bool__(self) -> bool:
-        return bool(self._counts)
+    def __init__(self) -> None:
+        self._counts: deque[tuple[float, int]] = deque()  # times rise and counts fall
+
+    @property
+    def empty(self) -> bool:
+        return not self._counts
 
     def add(self, now: float, count: int) -> None:
         while self._counts and self._counts[-1][1] <= count:
@@ -130,6 +162,8 @@ class _Peak:
 
 
 class _StartTimer:
+    """How long the latest scale-up took. Unlike a replica's own figure, this includes the wait for a node."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self._order: tuple[float, int] | None = None
