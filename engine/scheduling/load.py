@@ -9,7 +9,7 @@ from engine.types import Limits, Occupancy
 
 RATE_SECONDS = 10.0  # the time constant of every rate
 COST_STEPS = 50  # roughly how many of the latest steps a cost is averaged over
-STANDING_FILL = 1.5  # up to here, a queue for seats or pages counts in full
+STANDING_FILL = 1.5  # a queue for seats or pages counts in full up to here, even if it has stopped growing
 
 
 class Load(NamedTuple):
@@ -86,7 +86,7 @@ class LoadMeter:
         )
         # A queue grows for as long as an overload lasts, so its length overstates the need. How much faster
         # prompts come than they are let in does not.
-        overload = self._prompt / self._computed if self._computed else 1.0
+        overload = self._prompt / max(self._computed, 1.0)
         return min(asked, max(held * overload, STANDING_FILL))
 
     def _decay(self) -> None:

@@ -1,0 +1,1 @@
+"""The load policy beside Ray's request-count policy, on simulated traffic."""
