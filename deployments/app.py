@@ -2,69 +2,125 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import serve
-from ray.serve import Application
+from ray.serve import Application, Deployment
+from ray.serve.config import AutoscalingConfig
 
+from deployments.cluster.policy import autoscaling_config
 from deployments.ingress import Ingress
 from deployments.logs import configure_logging
 from deployments.scheduler import Scheduler
 from deployments.settings import Settings, check_serve_args, load_settings, to_engine_config
+from deployments.telemetry.collector import Metrics
+from deployments.watchdog import silence_limit
 from engine.config import EngineConfig
 from engine.parallel.plan import plan_shards
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 20
-_SMALL_CPU = 0.1  # reservations are fractions, so that shards and replicas may outnumber cores
+_HEAD_NODE = "node:__internal_head__"
 
 
 def build(args: dict[str, Any]) -> Application:
     """What `import_path` names in a Serve config. `args` holds the settings; the environment overrides them."""
-    configure_logging()
     check_serve_args(args)
     settings = load_settings({}, os.environ, args)
-    gpus = visible_gpus()
+    configure_logging(settings.json_output)
+    gpus = 0 if settings.device == "cpu" else visible_gpus()
     config = engine_config(settings, gpus)
     if config.device == "cuda" and config.num_shard > gpus:
         logger.warning("The model waits until the cluster has %d free GPUs. One node has %d.", config.num_shard, gpus)
     return bind(settings, config)
 
 
-def bind(settings: Settings, config: EngineConfig) -> Application:
-    shared: dict[str, Any] = {
-        # Serve would queue what exceeds this, without bound. The ingress answers 429 well before it.
-        "max_ongoing_requests": settings.max_concurrent_requests + 1024,
-        "ray_actor_options": {"num_cpus": _SMALL_CPU},
-        "max_constructor_retry_count": 1,
-        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
-        "graceful_shutdown_wait_loop_s": 0.5,
-    }
-    scheduler = serve.deployment(
+def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> Application:
+    """Serve gives up on a deployment that has never started after `start_attempts`."""
+
+    def deployment(code: type, **options: Any) -> Deployment:
+        shared: dict[str, Any] = {
+            # Serve would queue what exceeds this, without bound. The ingress answers 429 well before it.
+            "max_ongoing_requests": settings.requests_per_ingress + 1024,
+            "max_constructor_retry_count": start_attempts,
+            "graceful_shutdown_timeout_s": settings.graceful_termination_timeout,
+            "graceful_shutdown_wait_loop_s": 0.5,
+            "logging_config": serve_logging(settings),
+        }
+        return serve.deployment(code, **shared | options)
+
+    # On the head node, which is never scaled away, and where it keeps no other node up.
+    metrics = deployment(Metrics, ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}).bind()
+    reserved = bundles(settings, config)
+    scheduler = deployment(
         Scheduler,
-        placement_group_bundles=bundles(settings, config),
+        ray_actor_options={"num_cpus": reserved[0]["CPU"]},
+        placement_group_bundles=reserved,
         placement_group_strategy="PACK",
         health_check_period_s=2,
-        logging_config={"enable_access_log": False},
-        **shared,
+        health_check_timeout_s=silence_limit(settings.stuck_after(config)) / 3,  # Serve waits for three in a row
+        request_router_config=_router_config(settings),
+        **_scaling(settings.replicas, lambda: autoscaling_config(settings)),
     )
-    ingress = serve.deployment(serve.ingress()(Ingress), **shared)
-    return ingress.bind(settings, config, scheduler.bind(config, settings.cpus_per_shard))
+    ingress = deployment(
+        serve.ingress()(Ingress),
+        ray_actor_options={"num_cpus": _share(settings.ingress_replicas[1])},
+        **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings)),
+    )
+    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics)
+
+
+def serve_logging(settings: Settings) -> dict[str, Any]:
+    return {"enable_access_log": False, "encoding": "JSON" if settings.json_output else "TEXT"}
+
+
+def _scaling(replicas: tuple[int, int], autoscaling: Callable[[], AutoscalingConfig]) -> dict[str, Any]:
+    fewest, most = replicas
+    return {"num_replicas": most} if fewest == most else {"autoscaling_config": autoscaling()}
+
+
+def _ingress_autoscaling(settings: Settings) -> AutoscalingConfig:
+    fewest, most = settings.ingress_replicas
+    return AutoscalingConfig(
+        min_replicas=fewest,
+        max_replicas=most,
+        target_ongoing_requests=min(64, settings.requests_per_ingress / 2),
+        upscale_delay_s=0,
+        downscale_delay_s=300 if settings.scale_down_delay is None else settings.scale_down_delay,
+    )
+
+
+def _router_config(settings: Settings) -> dict[str, Any]:
+    if settings.request_router == "ray":
+        return {}
+    return {
+        "request_router_class": "deployments.cluster.router:PrefixRouter",
+        "request_router_kwargs": {"by_hash": settings.ingress_replicas[1] > 1},
+        "request_routing_stats_period_s": 2,
+    }
 
 
 def bundles(settings: Settings, config: EngineConfig) -> list[dict[str, float]]:
     """What one model replica reserves: the scheduler's bundle, then one for each shard."""
-    shard = {"CPU": settings.cpus_per_shard or min(_SMALL_CPU, round(0.5 / config.num_shard, 3))}
+    share = _share((config.num_shard + 1) * settings.replicas[1])
+    shard = {"CPU": settings.cpus_per_shard or share}
     if config.device == "cuda":
         shard["GPU"] = 1
-    return [{"CPU": _SMALL_CPU}, *(dict(shard) for _ in range(config.num_shard))]
+    return [{"CPU": share}, *(dict(shard) for _ in range(config.num_shard))]
 
 
 def reserved_cpus(settings: Settings, config: EngineConfig) -> float:
-    return _SMALL_CPU + sum(bundle["CPU"] for bundle in bundles(settings, config))  # the ingress and one replica
+    """With the most replicas of both kinds."""
+    ingresses, replica = settings.ingress_replicas[1], sum(bundle["CPU"] for bundle in bundles(settings, config))
+    return ingresses * _share(ingresses) + settings.replicas[1] * replica
+
+
+def _share(processes: int) -> float:
+    """Reservations are fractions of half a CPU, so that shards and replicas may outnumber cores."""
+    return min(0.1, max(0.001, 500 // processes / 1000))
 
 
 def engine_config(settings: Settings, gpus: int) -> EngineConfig:
@@ -73,7 +129,7 @@ def engine_config(settings: Settings, gpus: int) -> EngineConfig:
     config = to_engine_config(settings, "cuda" if on_gpus else "cpu", settings.num_shard or 1)
     spec = config.read_spec()
     if on_gpus and not settings.num_shard:
-        config = replace(config, num_shard=min(max(gpus, 1), spec.text.num_heads))
+        config = replace(config, num_shard=min(max(gpus // settings.replicas[1], 1), spec.text.num_heads))
     plan_shards(spec, config.num_shard)
     if settings.device == "auto" and not gpus:
         logger.info("No GPU that torch can use was found, so the model runs on the CPU.")

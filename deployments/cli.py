@@ -66,9 +66,12 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 def _serve(args: argparse.Namespace) -> None:
     settings = _settings(args)
+    configure_logging(settings.json_output)
     stop_on_signals()
     with loopback_environment() as environment:
         os.environ.update(environment)
+        if settings.json_output:
+            os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
         from deployments.launcher import run_server  # only now: Ray reads its variables when it is imported
 
         run_server(settings)

@@ -4,12 +4,13 @@ import logging
 import re
 import socket
 import time
+from contextlib import suppress
 
 import ray
 import torch
 from ray import serve
 
-from deployments.app import DRAIN_SECONDS, bind, engine_config, reserved_cpus, visible_gpus
+from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
 from deployments.local_ray import local_ray
 from deployments.settings import Settings
 from engine.checkpoint.weights import Weights
@@ -28,36 +29,51 @@ def run_server(settings: Settings) -> None:
     _check_port(settings.hostname, settings.port)
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
-    check_hardware(config, gpus)
+    check_hardware(config, gpus, settings.replicas[1])
     Weights(config.checkpoint.weight_files(), config.read_spec())
 
-    with local_ray() as ray_is_alive:
+    with local_ray(settings.json_output) as ray_is_alive:
         _check_reservations(settings, config)
-        serve.start(http_options={"host": settings.hostname, "port": settings.port})
+        serve.start(
+            http_options={"host": settings.hostname, "port": settings.port}, logging_config=serve_logging(settings)
+        )
         try:
-            serve.run(bind(settings, config), name=_APPLICATION)
+            serve.run(bind(settings, config, start_attempts=1), name=_APPLICATION)
         except RuntimeError as error:
-            raise SetupError(_cause(error)) from None
+            raise SetupError(_cause(str(error))) from None
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
         try:
             while ray_is_alive():
+                if settings.min_replicas == 0 and _never_started():
+                    raise SetupError(_cause("The model failed to start."))
                 time.sleep(1)
         except KeyboardInterrupt:
-            logger.info(
-                "Stopping. Open requests have %d seconds to finish; interrupt again to cut them.", DRAIN_SECONDS
-            )
-            serve.delete(_APPLICATION)  # serve.shutdown() would stop the proxy first, and cut them at once
+            seconds = settings.graceful_termination_timeout
+            logger.info("Stopping. Open requests have %g seconds to finish; interrupt again to cut them.", seconds)
+            _drain()
             raise
         raise SetupError("Ray's own processes ended, so the server cannot go on.")
 
 
-def check_hardware(config: EngineConfig, gpus: int) -> None:
+def _drain() -> None:
+    """serve.shutdown() would stop the proxy first, and cut the streams at once."""
+    while True:
+        with suppress(TimeoutError):  # Serve's own, after a minute
+            return serve.delete(_APPLICATION)
+
+
+def _never_started() -> bool:
+    """Whether Serve has given up on a model whose first replica was left to the first request."""
+    return serve.status().applications[_APPLICATION].status == "DEPLOY_FAILED"
+
+
+def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:
     """Refuse what cannot fit on this machine, from the config alone."""
     if config.device == "cpu":
-        hardware = find_hardware(config, torch.device("cpu"), sharers=config.num_shard)
+        hardware = find_hardware(config, torch.device("cpu"), sharers=config.num_shard * replicas)
     else:
-        _check_gpus(config, gpus)
+        _check_gpus(config, gpus, replicas)
         # Ray picks the cards. Each shard checks its own again, so the largest is the one to judge by here.
         cards = (find_hardware(config, torch.device("cuda", index), 1, in_use=False) for index in range(gpus))
         hardware = max(cards, key=lambda card: card.memory)
@@ -71,26 +87,27 @@ def _check_port(host: str, port: int) -> None:
         raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
 
 
-def _check_gpus(config: EngineConfig, gpus: int) -> None:
-    if config.num_shard > gpus:
-        raise SetupError(f"{config.num_shard} shard(s) need as many GPUs, but {gpus} can be used.")
+def _check_gpus(config: EngineConfig, gpus: int, replicas: int) -> None:
+    if config.num_shard * replicas > gpus:
+        each = f", in each of {replicas} replicas," if replicas > 1 else ""
+        raise SetupError(f"{config.num_shard} shard(s){each} need as many GPUs, but {gpus} can be used.")
 
 
 def _check_reservations(settings: Settings, config: EngineConfig) -> None:
     """Ray would wait for ever for bundles that cannot fit."""
     resources, cpus = ray.cluster_resources(), reserved_cpus(settings, config)
     if config.device == "cuda":
-        _check_gpus(config, int(resources.get("GPU", 0)))
+        _check_gpus(config, int(resources.get("GPU", 0)), settings.replicas[1])
     if cpus > resources.get("CPU", 0):
         raise SetupError(
             f"The server would reserve {cpus:g} CPUs of {resources.get('CPU', 0):g}. Lower --cpus-per-shard."
         )
 
 
-def _cause(error: RuntimeError) -> str:
+def _cause(error: str) -> str:
     """Serve keeps a replica's traceback, as text, in its status. One of our own errors says all that is needed."""
     application = serve.status().applications.get(_APPLICATION)
     deployments = application.deployments.values() if application else []
-    failure = "\n".join([str(error), *(deployment.message for deployment in deployments if deployment.message)])
+    failure = "\n".join([error, *(deployment.message for deployment in deployments if deployment.message)])
     ours = re.findall(r"^engine\.errors\.(?:SetupError|DoesNotFit): (.*)$", failure, re.MULTILINE)
     return ours[-1] if ours else failure

@@ -32,13 +32,15 @@ def loopback_environment() -> Iterator[dict[str, str]]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the node's address 127.0.0.1
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_worker_niceness": "0",
+            "RAY_DEDUP_LOGS": "0",  # or the request lines of several ingresses would be taken for repeats
+            "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
         }
 
 
 @contextmanager
-def local_ray() -> Iterator[Callable[[], bool]]:
+def local_ray(json_output: bool = False) -> Iterator[Callable[[], bool]]:
     """Run Ray for the length of the block, which gets a test of whether it is alive. Afterwards no process is left."""
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
@@ -48,7 +50,8 @@ def local_ray() -> Iterator[Callable[[], bool]]:
         # An exception halfway through ray.init leaves its C++ side in a state that crashes the interpreter later.
         signalled: list[int] = []
         _handle_signals(lambda number, frame: signalled.append(number))
-        ray.init(address="local", include_dashboard=False)
+        logging_config = ray.LoggingConfig(encoding="JSON") if json_output else None
+        ray.init(address="local", include_dashboard=False, logging_config=logging_config)
         stop_on_signals()
         if signalled:
             raise KeyboardInterrupt

@@ -1,13 +1,12 @@
-"""Carrying tokens from a scheduler to an ingress: one message per step, holding the tokens of every stream.
+"""Carrying tokens from a scheduler to an ingress: one message per step, holding the tokens of every request.
 
 A Serve generator per request would cost milliseconds per token, and a long-lived Serve call would count as a
-request in routing and scaling. So this is a plain socket. It only makes tokens arrive early: a request's own
-Serve call returns all of them when it ends, so a lost connection loses nothing.
+request in routing and scaling. So this is a plain socket. When one closes, the scheduler drops its requests: either
+their ingress is gone, or it sends them again with the tokens that it has.
 """
 
 import asyncio
 import hmac
-import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,8 +16,6 @@ from typing import NamedTuple
 import msgpack
 
 from engine.types import Output
-
-logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _MAX_BACKLOG_BYTES = 2**24
@@ -30,10 +27,20 @@ class Address(NamedTuple):
     secret: bytes
 
 
-class Receiver:
-    """The ingress's end. `deliver` gets a request id, an output's index, and the output or None for "admitted"."""
+class Notice(NamedTuple):
+    """That a replica has queued a request, or is about to run its first step."""
 
-    def __init__(self, deliver: Callable[[str, int, Output | None], None]) -> None:
+    replica: str
+    started: bool
+
+
+Event = Notice | Output
+
+
+class Receiver:
+    """The ingress's end. `deliver` gets a request's id and its events, in order."""
+
+    def __init__(self, deliver: Callable[[str, Event], None]) -> None:
         self._deliver = deliver
         self._secret = secrets.token_bytes(32)
 
@@ -50,50 +57,46 @@ class Receiver:
             while data := await reader.read(2**16):
                 messages.feed(data)
                 for message in messages:
-                    for request_id, index, output in message:
-                        self._deliver(request_id, index, Output(*output) if output else None)
+                    for request_id, is_output, fields in message:
+                        self._deliver(request_id, Output(*fields) if is_output else Notice(*fields))
 
 
 class Sender:
     """The scheduler's end, with one connection to each ingress. It never makes a step wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_closed: Callable[[Address], None]) -> None:
+        self._on_closed = on_closed
         self._writers: dict[Address, asyncio.StreamWriter] = {}
-        self._connecting: dict[Address, asyncio.Task[None]] = {}
-        self._holding: set[asyncio.Task[None]] = set()
+        self._connections: dict[Address, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     async def connect(self, address: Address) -> None:
-        if address in self._writers:
-            return
-        if address not in self._connecting:
-            self._connecting[address] = asyncio.create_task(self._open(address))
-        await asyncio.shield(self._connecting[address])
+        if address not in self._connections:
+            tried = asyncio.Event()
+            self._connections[address] = asyncio.create_task(self._hold(address, tried)), tried
+        await self._connections[address][1].wait()
+        if address not in self._writers:
+            raise ConnectionError(f"The model replica cannot reach the ingress at {address.host} port {address.port}.")
 
-    def send(self, items: Iterable[tuple[Address, str, int, Output | None]]) -> None:
+    def send(self, items: Iterable[tuple[Address, str, Event]]) -> None:
         messages = defaultdict(list)
-        for address, *item in items:
-            messages[address].append(item)
+        for address, request_id, event in items:
+            messages[address].append((request_id, isinstance(event, Output), event))
         for address, message in messages.items():
             if (writer := self._writers.get(address)) and not writer.is_closing():
                 writer.write(msgpack.packb(message))
                 if writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
                     writer.transport.abort()
 
-    async def _open(self, address: Address) -> None:
-        try:
-            opening = asyncio.open_connection(address.host, address.port)
-            reader, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
-        except OSError as error:
-            logger.warning("Cannot reach the ingress at %s:%d (%r), so its answers arrive whole.", *address[:2], error)
-        else:
-            writer.write(address.secret)
-            self._writers[address] = writer
-            self._holding.add(task := asyncio.create_task(self._forget_when_closed(address, reader)))
-            task.add_done_callback(self._holding.discard)
-        finally:
-            del self._connecting[address]
-
-    async def _forget_when_closed(self, address: Address, reader: asyncio.StreamReader) -> None:
+    async def _hold(self, address: Address, tried: asyncio.Event) -> None:
         with suppress(OSError):
-            await reader.read()
-        self._writers.pop(address).close()
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                reader, writer = await asyncio.open_connection(address.host, address.port)
+            with closing(writer):
+                writer.write(address.secret)
+                self._writers[address] = writer
+                tried.set()
+                await reader.read()
+        tried.set()
+        self._writers.pop(address, None)
+        del self._connections[address]
+        self._on_closed(address)

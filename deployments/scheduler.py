@@ -1,15 +1,23 @@
 """The scheduler deployment. One replica is one copy of the model: it owns its shards and drives their steps."""
 
 import asyncio
-import contextvars
 import logging
+import time
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import ray
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
-from deployments import relay
+from deployments import relay, watchdog
+from deployments.cluster.affinity import Piece
 from deployments.logs import configure_logging
+from deployments.settings import Settings
 from deployments.shard_group import ShardGroup
+from deployments.telemetry.collector import Reporter
+from deployments.telemetry.replica import ReplicaObserver
 from engine.config import EngineConfig
 from engine.inputs.text_stream import TextStream
 from engine.inputs.tokenizer import Tokenizer
@@ -19,107 +27,131 @@ from engine.types import Limits, Output, Request
 logger = logging.getLogger(__name__)
 
 
+class OtherModel(Exception):
+    """While a config update changes the model, an ingress can reach a replica of the other one."""
+
+
+def model_name(config: EngineConfig) -> str:
+    return f"{config.model_id}@{config.revision}"
+
+
 @dataclass
 class _Call:
     """A request's open Serve call."""
 
-    stream_to: relay.Address | None
+    reply_to: relay.Address
     outputs: list[Output] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Scheduler:
-    async def __init__(self, config: EngineConfig, cpus_per_shard: float | None) -> None:  # type: ignore[misc]
-        configure_logging()
-        self._shards = ShardGroup(config)
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, config: EngineConfig, metrics: DeploymentHandle
+    ) -> None:
+        configure_logging(settings.json_output)
+        started, context = time.monotonic(), serve.get_replica_context()
+        self._name, self._model = context.replica_id.unique_id, model_name(config)
+        self._shards = ShardGroup(config, settings.json_output)
         limits, self._tokenizer = await asyncio.gather(
-            self._shards.start(serve.get_replica_context().world_size, cpus_per_shard),
+            self._shards.start(max(context.world_size, settings.replicas[1]), settings.cpus_per_shard),
             asyncio.to_thread(lambda: Tokenizer(config.checkpoint.metadata_folder())),
         )
         self._scheduler = scheduler.Scheduler(limits)
+        self._observer = ReplicaObserver(self._scheduler, load_seconds=time.monotonic() - started)
+        self._reporter = Reporter(metrics, self._observer.tally, self._observer.gauges)
         self._calls: dict[str, _Call] = {}
-        self._relay = relay.Sender()
+        self._relay = relay.Sender(self._drop_calls_of)
         self._wake = asyncio.Event()
-        self._failure: str | None = None
-        self._probe: asyncio.Task[None] | None = None
-        self._own_context = contextvars.copy_context()
-        self._loop = asyncio.create_task(self._run())
+        watching = watchdog.watch(self._shards.ping, lambda: self._shards.running_step, settings.stuck_after(config))
+        self._tasks = [asyncio.create_task(self._vital(work)) for work in (self._run(), watching)]
 
-    async def generate(self, request: Request, stream_to: relay.Address | None) -> list[Output]:
-        """All of a request's outputs. Cancelling the call cancels the request.
+    async def generate(
+        self, request: Request, reply_to: relay.Address, *, model: str, pieces: Sequence[Piece]
+    ) -> list[Output]:
+        """All of a request's new outputs, which the relay has sent ahead but for the last. Cancelling cancels it.
 
         The call stays open throughout, since Serve routes, scales and drains by open calls.
         """
-        if stream_to:
-            await self._relay.connect(stream_to)
-        self._raise_if_failed()
+        self._require(model)
+        await self._relay.connect(reply_to)
         self._scheduler.add(request, TextStream(self._tokenizer, request.sampling.stop))
-        call = self._calls[request.id] = _Call(stream_to)
+        call = self._calls[request.id] = _Call(reply_to)
         try:
-            if stream_to:
-                self._relay.send([(stream_to, request.id, 0, None)])
+            self._observer.arrived(request, pieces)
+            self._relay.send([(reply_to, request.id, relay.Notice(self._name, started=False))])
             self._wake.set()
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
-                self._raise_if_failed()
+                raise ConnectionError("The model replica's connection to the ingress closed.")
             return call.outputs
         finally:
             del self._calls[request.id]
             self._scheduler.cancel(request.id)
 
-    async def limits(self) -> Limits:
-        """Answers only while the model can."""
-        await self.check_health()
+    async def limits(self, *, model: str, ping: bool) -> Limits:
+        """With `ping`, this answers only if every shard does."""
+        self._require(model)
+        if ping:
+            await self._shards.ping()
         return self._scheduler.limits
 
     async def check_health(self) -> None:
-        """Serve calls this too, and replaces the replica, shards and all, when it raises."""
-        if not self._failure:
-            if not self._probe or self._probe.done():
-                # When a call is cancelled, Ray cancels the calls made in its context. A client that leaves must
-                # not be able to make a ping fail, so the ping runs in the replica's own.
-                self._probe = asyncio.create_task(self._ping(), context=self._own_context.copy())
-            await asyncio.shield(self._probe)
-        self._raise_if_failed()
+        """Serve replaces a replica that is too frozen to return from this. Every other fault ends the process."""
 
-    async def _ping(self) -> None:
-        try:
-            await self._shards.ping()
-        except Exception as error:
-            self._fail(error)
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._observer.load()._asdict()
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        # In whole seconds, since Serve tells every ingress of every change.
+        return {"model": self._model, "backlog_seconds": round(self._observer.load().backlog_seconds)}
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_reporter"):
+            await self._reporter.close()
 
     async def _run(self) -> None:
-        try:
-            while True:
-                await self._wake.wait()
-                while self._scheduler.has_work:
-                    result = await self._shards.step(self._scheduler.plan())
-                    self._deliver(self._scheduler.finish_step(result))
-                self._wake.clear()
-        except Exception as error:
-            self._fail(error)
+        while True:
+            await self._wake.wait()
+            while self._scheduler.has_work:
+                await self._step()
+            self._wake.clear()
 
-    def _deliver(self, outputs: dict[str, Output]) -> None:
-        streamed = []
-        for request_id, output in outputs.items():
+    async def _step(self) -> None:
+        started, plan = time.perf_counter(), self._scheduler.plan()
+        notice = relay.Notice(self._name, started=True)
+        self._relay.send((self._calls[new.request_id].reply_to, new.request_id, notice) for new in plan.admitted)
+        result, vision_seconds = await self._shards.step(plan)
+        early = []
+        for request_id, output in self._scheduler.finish_step(result).items():
             call = self._calls[request_id]
+            call.outputs.append(output)
             if output.finish_reason:
                 call.ended.set()
-            elif call.stream_to:
-                streamed.append((call.stream_to, request_id, len(call.outputs), output))
-            call.outputs.append(output)
-        self._relay.send(streamed)
+            else:
+                early.append((call.reply_to, request_id, output))
+        self._relay.send(early)
+        self._observer.stepped(plan, time.perf_counter() - started, vision_seconds)
 
-    def _fail(self, error: Exception) -> None:
-        """After any error the ranks may be out of step, so the replica is of no more use."""
-        if self._failure:
-            return
-        logger.error("The model replica failed, and will be replaced.", exc_info=error)
-        self._failure = type(error).__name__
-        self._shards.kill()
-        for call in self._calls.values():
-            call.ended.set()
+    async def _vital(self, work: Awaitable[None]) -> None:
+        """After any error the ranks may be out of step, so the replica ends itself.
 
-    def _raise_if_failed(self) -> None:
-        if self._failure:
-            raise RuntimeError(f"The model replica failed with {self._failure}.")
+        That fails its calls, takes it out of every router at once, and has Serve start another.
+        """
+        try:
+            await work
+        except Exception:
+            logger.exception("The model replica failed, and will be replaced.")
+            for task in self._tasks:
+                task.cancel()
+            self._shards.kill()
+            ray.kill(ray.get_runtime_context().current_actor)
+
+    def _drop_calls_of(self, ingress: relay.Address) -> None:
+        for request_id, call in self._calls.items():
+            if call.reply_to == ingress:
+                self._scheduler.cancel(request_id)
+                call.ended.set()
+
+    def _require(self, model: str) -> None:
+        if model != self._model:
+            raise OtherModel

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,12 +34,21 @@ class Server:
         return []
 
     def shards(self) -> list[psutil.Process]:
+        return self.actors("Shard")
+
+    def actors(self, name: str) -> list[psutil.Process]:
+        """The processes of one kind: Shard, Scheduler, Ingress or Metrics."""
         found = []
         for process in self.descendants():
             with suppress(psutil.Error):
-                if " ".join(process.cmdline()).startswith("ray::Shard"):
+                if re.match(rf"ray::(ServeReplica:[^:]*:)?{name}\b", " ".join(process.cmdline())):
                     found.append(process)
         return found
+
+    def metrics(self) -> dict[str, float]:
+        """Each sample of /metrics, by its name and labels as they are written there."""
+        text = httpx.get(f"{self.url}/metrics", timeout=30, trust_env=False).raise_for_status().text
+        return {name: float(value) for name, value in re.findall(r"^([^#\s]+) (\S+)$", text, re.MULTILINE)}
 
     def is_healthy(self) -> bool:
         with suppress(httpx.TransportError):
@@ -61,6 +70,21 @@ class Server:
                 raise RuntimeError(f"The server did not start. The end of its log:\n{self.log[-3000:]}")
             time.sleep(0.5)
 
+    def wait_until_serving(self) -> None:
+        """For `qwen2vl serve`: until not one but all of the first replicas are up."""
+        while "Serving " not in self.log:
+            self.wait_until_healthy()
+            time.sleep(0.5)
+
+
+def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -68,11 +92,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def qwen2vl_serve(*flags: object) -> Iterator[Server]:
+def qwen2vl_serve(*flags: object, variables: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Starts `qwen2vl serve` on a free port, and does not wait for it."""
     port = free_port()
     command = [sys.executable, "-m", "deployments", "serve", *map(str, flags), "--port", str(port)]
-    with running(command, port) as server:
+    with running(command, port, variables) as server:
         yield server
 
 

@@ -136,6 +136,9 @@ class Settings(BaseModel):
         """With the most copies of both, the ingresses together admit what the model replicas may hold."""
         return self.max_concurrent_requests * math.ceil(self.replicas[1] / self.ingress_replicas[1])
 
+    def stuck_after(self, config: EngineConfig) -> float:
+        return self.step_timeout or (60 if config.device == "cuda" else 600)
+
     @field_validator("max_replicas", "max_ingress_replicas")
     @classmethod
     def _not_below_the_minimum(cls, most: int | None, info: ValidationInfo) -> int | None:

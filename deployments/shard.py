@@ -14,14 +14,15 @@ from engine.types import Limits, StepResult
 class Shard:
     """torch is imported inside the methods, so that a process which only names this class need not load it."""
 
-    def __init__(self, config: EngineConfig, rank: int) -> None:
-        configure_logging()
+    def __init__(self, config: EngineConfig, rank: int, json_output: bool) -> None:
+        configure_logging(json_output)
         self._config, self._rank = config, rank
         self._host = ray.util.get_node_ip_address()
 
     @ray.method(concurrency_group="probe")
-    def ping(self) -> None:
-        """Returns if this process is alive and running, even during a step."""
+    def ping(self) -> int:
+        """How many blocks of the model this rank has computed. It answers during a step too."""
+        return self._runner.group.reductions
 
     def host(self) -> tuple[str, int]:
         """This node's id, and its cores without hyperthreads, from which matrix products gain nothing."""
@@ -52,8 +53,8 @@ class Shard:
     def start(self) -> Limits:
         return self._runner.start()
 
-    def step(self, pickled_plan: bytes) -> StepResult:
-        return self._runner.step(pickle.loads(pickled_plan))
+    def step(self, pickled_plan: bytes) -> tuple[StepResult, float]:
+        return self._runner.step(pickle.loads(pickled_plan)), self._runner.vision_seconds
 
 
 def cuda_index(gpu_id: str, visible_devices: str | None) -> int:

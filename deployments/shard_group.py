@@ -5,6 +5,7 @@ import math
 import pickle
 from collections import Counter
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import ray
@@ -18,9 +19,12 @@ from engine.types import Limits, StepPlan, StepResult
 
 
 class ShardGroup:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, json_output: bool) -> None:
         group = ray.util.get_current_placement_group()
         assert group is not None, "the scheduler deployment always has bundles"
+        self._steps = count()
+        self.running_step: int | None = None
+        self._cpus = sum(bundle["CPU"] for bundle in group.bundle_specs) / config.num_shard
         actor_class = ray.remote(concurrency_groups={"probe": 1})(Shard)  # type: ignore[call-overload]
         self._shards: list[Any] = [
             actor_class.options(
@@ -28,7 +32,7 @@ class ShardGroup:
                 num_gpus=bundle.get("GPU", 0),
                 enable_task_events=False,  # or Ray would record every step
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank + 1),
-            ).remote(config, rank)
+            ).remote(config, rank, json_output)
             for rank, bundle in enumerate(group.bundle_specs[1:])
         ]
 
@@ -38,7 +42,10 @@ class ShardGroup:
         hosts = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         # Serve spreads replicas evenly over the nodes.
         replicas_per_host = math.ceil(replicas / max(1, sum(cpus > 0 for cpus in hosts.values())))
-        ranks = {node: count * replicas_per_host for node, count in Counter(nodes).items()}
+        ranks = {
+            node: max(mine, min(mine * replicas_per_host, int(hosts[node] / self._cpus)))  # no more than fit
+            for node, mine in Counter(nodes).items()
+        }
         threads = [
             max(1, int(cpus_per_shard or min(hosts[node], cores[rank]) / ranks[node]))
             for rank, node in enumerate(nodes)
@@ -50,14 +57,18 @@ class ShardGroup:
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, SetupError) else error) from None
 
-    async def step(self, plan: StepPlan) -> StepResult:
+    async def step(self, plan: StepPlan) -> tuple[StepResult, float]:
+        """The tokens, and the seconds that the vision encoder took."""
         # Serialized once for all shards. Pixels go through the object store, so that a node gets one copy.
         pickled = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
         argument = ray.put(pickled) if plan.encode_images else pickled
-        return (await self._on_each(lambda shard, _: shard.step.remote(argument)))[0]
+        self.running_step = next(self._steps)
+        results = await self._on_each(lambda shard, _: shard.step.remote(argument))
+        self.running_step = None
+        return results[0]
 
-    async def ping(self) -> None:
-        await self._on_each(lambda shard, _: shard.ping.remote())
+    async def ping(self) -> list[int]:
+        return await self._on_each(lambda shard, _: shard.ping.remote())
 
     def kill(self) -> None:
         for shard in self._shards:

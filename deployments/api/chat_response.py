@@ -5,11 +5,14 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from deployments.api.errors import ApiError
+from deployments.api.errors import ApiError, as_api_error
+from engine.errors import RequestError
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Output, Request
 
 Json = dict[str, Any]
+
+_QUIET_SECONDS = 10
 
 
 class ChatResponse:
@@ -20,7 +23,6 @@ class ChatResponse:
         self._tokenizer = tokenizer
 
     def whole(self, outputs: list[Output]) -> Json:
-        _raise_if_failed(outputs[-1])
         choice = {
             "index": 0,
             "message": {"role": "assistant", "content": "".join(output.text for output in outputs)},
@@ -39,19 +41,19 @@ class ChatResponse:
             return _event(head | {"choices": [choice]})
 
         yield chunk({"role": "assistant", "content": ""}, [])
-        generated = 0
+        generated, written = 0, time.monotonic()
         try:
             async for outputs in batches:
                 generated += len(outputs)
-                shown = [
-                    o for o in outputs if o.token_id is not None and (o.text or o.finish_reason or self._wants_logprobs)
-                ]
+                shown = [o for o in outputs if o.text or o.finish_reason or self._wants_logprobs]
                 if shown:  # one write for all that has arrived
                     yield "".join(chunk({"content": output.text}, [output]) for output in shown)
-                if outputs:
-                    _raise_if_failed(outputs[-1])
-        except ApiError as error:  # the status has been sent; clients raise on this event
-            yield _event(error.body())
+                    written = time.monotonic()
+                elif time.monotonic() - written > _QUIET_SECONDS:  # or a load balancer may close the connection
+                    yield ": waiting\n\n"
+                    written = time.monotonic()
+        except (ApiError, RequestError) as error:  # the status has been sent; clients raise on this event
+            yield _event(as_api_error(error).body())
             return
         usage = _event(head | {"choices": [], "usage": self._usage(generated)}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
@@ -76,11 +78,6 @@ class ChatResponse:
         data = self._tokenizer.token_bytes(token_id)
         # JSON has no infinity. -9999 is what OpenAI sends for a token that is out of the question.
         return {"token": data.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(data)}
-
-
-def _raise_if_failed(output: Output) -> None:
-    if output.finish_reason == "error":
-        raise ApiError(500, "The model's output was not finite. With float16 that is overflow: use --dtype bfloat16.")
 
 
 def _event(payload: Json) -> str:

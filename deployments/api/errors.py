@@ -10,9 +10,19 @@ from engine.errors import RequestError
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, retry: bool = True
+    ) -> None:
+        """`retry` is false if sending the same request again could do harm."""
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status, self.param, self.code, self.retry = status, param, code, retry
+
+    def headers(self) -> dict[str, str]:
+        if not self.retry:
+            return {"X-Should-Retry": "false"}  # OpenAI's clients repeat a 5xx unless they get this
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
     def body(self) -> dict[str, Any]:
         kind = (
@@ -25,22 +35,26 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def unavailable(message: str) -> ApiError:
-    return ApiError(503, message, code="model_unavailable")
+def unavailable(message: str, retry: bool = True) -> ApiError:
+    return ApiError(503, message, code="model_unavailable", retry=retry)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error), error.param)
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
 def install_error_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        headers = {}
-        if isinstance(error, RequestError):
-            error = ApiError(400, str(error), error.param)
-        elif isinstance(error, HTTPException):
+        if isinstance(error, HTTPException):
             headers = dict(error.headers or {})
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-        elif not isinstance(error, ApiError):  # Starlette raises it again afterwards, so it is logged
-            error = ApiError(500, "The server failed on this request. Its log has the cause.")
-        if error.status in (429, 503):
-            headers["Retry-After"] = "1"
+        else:  # Starlette raises an unexpected one again afterwards, so it is logged
+            error = as_api_error(error)
+            headers = error.headers()
         # With ASCII escapes, since a message may quote text that UTF-8 cannot encode.
         return Response(json.dumps(error.body()), error.status, headers, "application/json")
 

@@ -2,10 +2,11 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from dataclasses import replace
 
 from deployments.api.chat_request import ChatRequest, ImagePart, TextPart
 from deployments.fetch import Fetcher
+from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
@@ -22,15 +23,22 @@ class Preparer:
         self._builder = RequestBuilder(spec, tokenizer)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decode")
 
-    async def prepare(self, chat: ChatRequest, limits: Limits) -> Request:
+    async def prepare(self, chat: ChatRequest, limits: Limits, record: Record) -> Request:
         options = chat.options()
         options.check(self._spec)
         urls = self._image_urls(chat, limits)
-        files = await self._fetcher.fetch_all(urls)
+        files = {}
+        if urls:
+            record.enter("fetch")
+            files = await self._fetcher.fetch_all(urls)
+        record.enter("prepare")
 
-        @cache
+        images: dict[tuple[str, int | None], ImageFile] = {}
+
         def image(url: str, max_pixels: int | None) -> ImageFile:
-            return ImageFile(files[url], self._spec.vision, urls[url], max_pixels)
+            if (url, max_pixels) not in images:
+                images[url, max_pixels] = ImageFile(files[url], self._spec.vision, urls[url], max_pixels)
+            return images[url, max_pixels]
 
         def part(given: TextPart | ImagePart) -> str | ImageFile:
             return given.text if given.type == "text" else image(given.image_url.url, given.image_url.max_pixels)
@@ -43,7 +51,11 @@ class Preparer:
             return self._builder.build(messages, options, limits)
 
         # Text takes the default pool, so that it never waits behind pictures.
-        return await asyncio.get_running_loop().run_in_executor(self._decoding if urls else None, build)
+        request = await asyncio.get_running_loop().run_in_executor(self._decoding if urls else None, build)
+        record.images, record.prompt_tokens = len(request.spans), len(request.token_ids)
+        record.max_tokens = request.sampling.max_tokens
+        record.image_decode_seconds = sum(file.decode_seconds for file in images.values())
+        return replace(request, id=record.id)
 
     def _image_urls(self, chat: ChatRequest, limits: Limits) -> dict[str, str]:
         """Each distinct URL, and where it first appears."""

@@ -1,68 +1,92 @@
 """The HTTP routes."""
 
 import asyncio
+import hmac
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
 from typing import Any, Protocol
 
 import fastapi
 from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import SecretStr
 from starlette.types import Receive, Scope, Send
 
 from deployments.api.chat_request import parse_chat_request
 from deployments.api.chat_response import ChatResponse
-from deployments.api.errors import ApiError, install_error_handlers
+from deployments.api.errors import ApiError, as_api_error, install_error_handlers
 from deployments.api.prepare import Preparer
 from deployments.fetch import Fetcher
 from deployments.settings import Settings
+from deployments.telemetry.record import Record
+from deployments.telemetry.requests import RequestObserver
 from engine.checkpoint.spec import ModelSpec
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_BODY_SECONDS = 120.0
-_PROBE_PATIENCE = 3.0  # seconds to wait for a model replica
-_CHAT_PATIENCE = 30.0
 
 
 class Model(Protocol):
-    async def limits(self, patience: float, fresh: bool = False) -> Limits:
-        """Raises a 503 unless a model answers within `patience` seconds. If not `fresh`, a recent answer will do."""
+    async def probe(self) -> Limits | None:
+        """Raises a 503 unless the model can answer now, or is asleep. Then its limits may not be known yet."""
 
-    def generate(self, request: Request, stream: bool) -> AsyncGenerator[list[Output], None]:
+    async def limits(self) -> Limits:
+        """Waits for the model, and wakes it if need be."""
+
+    def generate(self, request: Request, stream: bool, record: Record) -> AsyncGenerator[list[Output], None]:
         """Outputs in batches. The first, which may be empty, means admitted. Closing this cancels the request."""
 
 
-def create_api(settings: Settings, spec: ModelSpec, tokenizer: Tokenizer, model: Model) -> fastapi.FastAPI:
+def create_api(
+    settings: Settings,
+    spec: ModelSpec,
+    tokenizer: Tokenizer,
+    model: Model,
+    observer: RequestObserver,
+    scrape: Callable[[], Awaitable[bytes | None]],
+) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="qwen2vl-serve", openapi_url=None)
     install_error_handlers(app)
     preparer = Preparer(spec, tokenizer, Fetcher(settings.allowed_media_hosts))
-    slots = _Slots(settings.max_concurrent_requests)
+    slots = _Slots(settings.requests_per_ingress)
     started = int(time.time())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
-        await model.limits(_PROBE_PATIENCE, fresh=True)
+        await model.probe()
         return {"status": "ok"}
 
+    @app.get("/metrics")
+    async def metrics() -> fastapi.Response:
+        if (text := await scrape()) is None:
+            raise ApiError(503, "The Metrics deployment is not answering. It may be restarting.")
+        return fastapi.Response(text, media_type="text/plain; version=0.0.4")
+
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        limits = await model.limits(_PROBE_PATIENCE)  # clients poll this route to learn that the server is up
+    async def models(http: fastapi.Request) -> dict[str, Any]:
+        _authorize(http, settings.api_key)
+        limits = await model.probe()  # clients poll this route to learn that the server is up
         card = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "qwen2vl-serve"}
-        return {"object": "list", "data": [card | {"max_model_len": limits.max_total_tokens}]}
+        length = limits.max_total_tokens if limits else settings.max_total_tokens
+        return {"object": "list", "data": [card | {"max_model_len": length}]}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
         async with AsyncExitStack() as held:
+            record = held.enter_context(observer.observe("/v1/chat/completions", http.headers))
+            held.enter_context(_noting_errors(record))
+            _authorize(http, settings.api_key)
             held.enter_context(slots.take())
             chat = await asyncio.to_thread(parse_chat_request, await _read_body(http))
-            request = await preparer.prepare(chat, await model.limits(_CHAT_PATIENCE))
+            record.enter("wait")
+            request = await preparer.prepare(chat, await model.limits(), record)
             stream, include_usage = chat.stream, chat.stream_options.include_usage
             del chat  # it may hold megabytes of base64, and the request may wait long
 
             response = ChatResponse(request, settings.model_id, tokenizer)
-            batches = await held.enter_async_context(aclosing(model.generate(request, stream)))
+            batches = await held.enter_async_context(aclosing(_answer(model, request, stream, record)))
             if not stream:
                 outputs = [output async for batch in batches for output in batch]
                 return JSONResponse(await asyncio.to_thread(response.whole, outputs))
@@ -70,6 +94,39 @@ def create_api(settings: Settings, spec: ModelSpec, tokenizer: Tokenizer, model:
             return _EventStream(response.events(_prepend(first, batches), include_usage), held.pop_all())
 
     return app
+
+
+async def _answer(model: Model, request: Request, stream: bool, record: Record) -> AsyncGenerator[list[Output], None]:
+    record.enter("queue")
+    with _noting_errors(record):  # here too, since a stream turns its error into an event
+        async with aclosing(model.generate(request, stream, record)) as batches:
+            async for batch in batches:
+                reason = batch[-1].finish_reason if batch else None
+                if reason == "error":
+                    yield batch[:-1]
+                    advice = "With float16 that is overflow: use --dtype bfloat16."
+                    raise ApiError(500, f"The model's output was not finite. {advice}")
+                if reason:
+                    record.status, record.finish_reason = 200, reason
+                yield batch
+
+
+@contextmanager
+def _noting_errors(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        record.status = as_api_error(error).status
+        raise
+
+
+def _authorize(http: fastapi.Request, key: SecretStr | None) -> None:
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    if key and not (
+        scheme.lower() == "bearer"
+        and hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().encode())
+    ):
+        raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
 class _Slots:

@@ -24,8 +24,10 @@ class Prompt:
         """As OpenAI's API takes it."""
         if self.jpeg is None:
             return [{"role": "user", "content": self.text}]
-        url = "data:image/jpeg;base64," + base64.b64encode(self.jpeg).decode()
-        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": self.text}]
+        content = [
+            {"type": "image_url", "image_url": {"url": _data_url(self.jpeg)}},
+            {"type": "text", "text": self.text},
+        ]
         return [{"role": "user", "content": content}]
 
 
@@ -34,6 +36,14 @@ def make_prompts(count: int, words: int, image_size: tuple[int, int] | None, rng
         Prompt(" ".join(rng.choice(_TEXT.split(), words)), _jpeg(image_size, rng) if image_size else None)
         for _ in range(count)
     ]
+
+
+def picture_url(width: int, height: int, seed: int) -> str:
+    return _data_url(_jpeg((width, height), np.random.default_rng(seed)))
+
+
+def _data_url(jpeg: bytes) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
 def _jpeg(size: tuple[int, int], rng: np.random.Generator) -> bytes:

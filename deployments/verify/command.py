@@ -41,14 +41,15 @@ def verify(settings: Settings, long_context: bool) -> bool:
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
     check_hardware(config, gpus)
-    settings = _for_the_faults(settings.model_copy(update={"device": config.device}), gpus, long_context)
+    one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
+    settings = _for_the_faults(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)
     run = _Run(engine_config(settings, gpus))
 
     with hosting(chats.WIDE) as host:
         size = run.config.max_batch_size
         room = {"max_batch_size": size, "max_concurrent_requests": size + 8}  # no check may meet a full queue
         flags = as_flags(settings.model_copy(update={"hostname": "127.0.0.1", "allowed_media_hosts": (host,), **room}))
-        with qwen2vl_serve(*flags) as server:
+        with qwen2vl_serve(*flags, variables={"API_KEY": ""}) as server:
             try:
                 server.wait_until_healthy(seconds=float("inf"), echo=True)
             except RuntimeError as failure:

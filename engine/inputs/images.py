@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,7 @@ class ImageFile:
         max_pixels = min(spec.max_pixels, max_pixels or spec.max_pixels)
         self._spec = replace(spec, min_pixels=min(spec.min_pixels, max_pixels), max_pixels=max_pixels)
         self._data, self._name = data, name
+        self.decode_seconds = 0.0
         with self._open() as picture:
             (width, height), mode = picture.size, picture.mode
         if mode in ("I", "F"):
@@ -39,11 +41,13 @@ class ImageFile:
         self.num_tokens = math.prod(token_grid(height, width, self._spec))
 
     def decode(self) -> Image:
+        started = time.perf_counter()
         with self._open() as picture:
             PIL.ImageOps.exif_transpose(picture, in_place=True)
             rows, columns = token_grid(picture.height, picture.width, self._spec)
             size = (columns * self._spec.token_side, rows * self._spec.token_side)
             pixels = np.asarray(_as_seen(picture).resize(size, PIL.Image.Resampling.BICUBIC))
+        self.decode_seconds = time.perf_counter() - started
         return Image(f"{rows}x{columns}:{hashlib.sha256(pixels.data).hexdigest()}", pixels, (rows, columns))
 
     @contextmanager

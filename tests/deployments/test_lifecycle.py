@@ -1,4 +1,4 @@
-"""Starting, overloading, breaking and stopping real servers."""
+"""Starting, overloading and stopping real servers."""
 
 import asyncio
 import random
@@ -10,21 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 import pytest
 import yaml
 
-from deployments.server_process import free_port, qwen2vl_serve, running
+from deployments.server_process import alive, free_port, qwen2vl_serve, running
 from scripts.standin import write_standin
 from tests.support.chats import CHATS
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, post, wait_for
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-
-
-def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 class TestOneAtATime:
@@ -71,24 +66,8 @@ class TestOneAtATime:
         asyncio.run(storm())
         wait_for(lambda: post(narrow, max_tokens=2).status_code == 200)
         assert alive(shards) == shards
-
-    def test_a_dead_shard_ends_streams_with_an_error_and_is_replaced(self, narrow, reference):
-        shards = narrow.shards()
-        with endless_stream(narrow) as stream:
-            shards[1].kill()
-            with pytest.raises(openai.APIError, match="replica failed"):
-                list(stream)
-        assert httpx.get(f"{narrow.url}/health", timeout=30).status_code == 503
-        wait_for(narrow.is_healthy)
-        assert not alive(shards)
-        assert_served_answer_agrees(narrow, CHATS["one image"], reference)
-
-    def test_health_notices_a_shard_that_dies_while_idle(self, narrow):
-        shard = narrow.shards()[0]
-        shard.kill()
-        wait_for(lambda: not alive([shard]))
-        assert httpx.get(f"{narrow.url}/health", timeout=30).status_code == 503
-        wait_for(narrow.is_healthy)
+        held = ("qwen2vl_requests_open", "tgi_queue_size", "tgi_batch_current_size", "qwen2vl_kv_pages_used")
+        wait_for(lambda: not any(map(narrow.metrics().get, held)))
 
     def test_health_notices_a_shard_that_freezes_in_a_step(self, narrow):
         shard = narrow.shards()[1]
@@ -109,6 +88,7 @@ class TestOneAtATime:
         ]
         assert sorted(name.strip() for name in outward) == [
             "ray::ServeReplica:qwen2vl:Ingress",
+            "ray::ServeReplica:qwen2vl:Metrics",
             "ray::ServeReplica:qwen2vl:Scheduler",
         ]
 

@@ -1,27 +1,40 @@
 import asyncio
 
-from deployments.relay import Receiver, Sender
+import pytest
+
+from deployments.relay import Notice, Receiver, Sender
+from deployments.server_process import free_port
 from engine.types import Output
 
-OUTPUT = Output(7, "東", -0.5, ((7, -0.5), (9, -2.0)), None)
+EVENTS = [("a", Notice("replica", started=True)), ("b", Output(7, "東", -0.5, ((7, -0.5), (9, -2.0)), None))]
 
 
-async def delivered_with(change):
-    got, arrived = [], asyncio.Event()
-    receiver = Receiver(lambda *item: (got.append(item), arrived.set()))
-    address = await receiver.listen("127.0.0.1")
-    for target, items in ((change(address), [("a", 0, None), ("b", 3, OUTPUT)]), (address, [("last", 0, None)])):
-        sender = Sender()
-        await sender.connect(target)
-        sender.send([(target, *item) for item in items])
-        await asyncio.sleep(0.1)
-    await arrived.wait()
-    return got
+async def connected(change=lambda address: address):
+    got, closed = asyncio.Queue(), asyncio.Queue()
+    receiver, sender = Receiver(lambda *item: got.put_nowait(item)), Sender(closed.put_nowait)
+    address = change(await receiver.listen("127.0.0.1"))
+    await sender.connect(address)
+    sender.send([(address, *item) for item in EVENTS])
+    return got, closed, address
 
 
-def test_outputs_arrive_as_they_were_sent():
-    assert asyncio.run(delivered_with(lambda address: address))[:2] == [("a", 0, None), ("b", 3, OUTPUT)]
+def test_events_arrive_as_they_were_sent():
+    async def scenario():
+        got, _, _ = await connected()
+        return [await got.get() for _ in EVENTS]
+
+    assert repr(asyncio.run(scenario())) == repr(EVENTS)  # a repr has the type too
 
 
-def test_a_sender_without_the_secret_is_not_heard():
-    assert asyncio.run(delivered_with(lambda address: address._replace(secret=bytes(32)))) == [("last", 0, None)]
+def test_a_sender_without_the_secret_is_not_heard_and_learns_of_the_close():
+    async def scenario():
+        got, closed, address = await connected(lambda address: address._replace(secret=bytes(32)))
+        assert await closed.get() == address
+        assert got.empty()
+
+    asyncio.run(scenario())
+
+
+def test_an_ingress_that_cannot_be_reached():
+    with pytest.raises(ConnectionError, match="cannot reach the ingress"):
+        asyncio.run(connected(lambda address: address._replace(port=free_port())))

@@ -9,7 +9,7 @@ import httpx
 import openai
 
 from tests.support.agreement import TOLERANCE
-from tests.support.chats import as_openai
+from tests.support.chats import CHATS, as_openai
 
 
 def client_of(server):
@@ -26,6 +26,28 @@ def endless_stream(server, **fields):
     messages = [{"role": "user", "content": "Hi"}]
     extra = {"ignore_eos": True} | fields
     return client_of(server).chat.completions.create(model="m", messages=messages, stream=True, extra_body=extra)
+
+
+def sampled(seed, max_tokens):
+    """A request whose every token depends on the image, the seed and all the tokens before it."""
+    rules = {"temperature": 1.2, "seed": seed, "frequency_penalty": 0.3, "ignore_eos": True}
+    return {"messages": as_openai(CHATS["one image"]), "max_tokens": max_tokens, **rules}
+
+
+def whole_text(server, body):
+    return post(server, **body).raise_for_status().json()["choices"][0]["message"]["content"]
+
+
+def streamed_text(server, body, midway=lambda: None):
+    """Calls `midway` after a few tokens."""
+    text = ""
+    with client_of(server).chat.completions.create(model="m", messages=[], stream=True, extra_body=body) as stream:
+        for index, chunk in enumerate(stream):
+            text += chunk.choices[0].delta.content
+            if index == 5:
+                midway()
+    assert chunk.choices[0].finish_reason
+    return text
 
 
 def assert_served_answer_agrees(server, chat, reference, max_tokens=6):

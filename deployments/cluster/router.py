@@ -1,0 +1,48 @@
+"""The request router that Serve runs in each ingress, for the calls to the scheduler deployment."""
+
+import asyncio
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from deployments.cluster.affinity import Candidate, Sightings, choose
+
+
+class PrefixRouter(RequestRouter):
+    """Reads a call's `model` and `pieces` arguments, and each replica's `record_routing_stats`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sightings = Sightings()
+        self._by_hash = False
+
+    def initialize_state(self, **kwargs: Any) -> None:
+        self._by_hash = kwargs.get("by_hash", False)
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        await asyncio.sleep(0)  # so that the request just routed is sent, and counts, before this one is placed
+        asked = pending_request.kwargs if pending_request else {}
+        if pending_request:
+            pending_request.routing_context.should_backoff = True  # or Serve would spin while none can take it
+        replicas = {
+            replica.replica_id.unique_id: replica
+            for replica in self.select_available_replicas() or self.curr_replicas.values()
+            if replica.routing_stats.get("model") in (None, asked.get("model"))
+        }
+        if not replicas:
+            return []
+        candidates = [
+            Candidate(
+                name,
+                self.replica_queue_len_cache.get(replica.replica_id) or 0,
+                replica.routing_stats.get("backlog_seconds", 0),
+            )
+            for name, replica in replicas.items()
+        ]
+        first = replicas.pop(choose(candidates, asked.get("pieces", ()), self._sightings, self._by_hash))
+        return [[first], list(replicas.values())]  # Serve tries the rest if the first does not answer
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        self._sightings.add(pending_request.kwargs.get("pieces", ()), replica_id.unique_id)

@@ -1,0 +1,60 @@
+"""`Record`: what happened to one request, and when. It never holds a prompt, an image, a URL or a key."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from engine.types import FinishReason
+
+StageName = Literal["read", "wait", "fetch", "prepare", "queue", "prefill", "generate", "resume"]
+
+
+class Stage(NamedTuple):
+    name: StageName
+    start: float  # seconds after the request arrived
+    end: float
+
+
+@dataclass
+class Record:
+    route: str
+    client_id: str | None = None  # X-Request-Id, which Serve's proxy makes up if the client sends none
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    arrived_ns: int = field(default_factory=time.time_ns)
+    stages: list[Stage] = field(default_factory=list)  # those that have ended
+
+    status: int | None = None  # of the error, or 200 once the answer is whole. None means that the client left.
+    finish_reason: FinishReason | None = None
+    images: int = 0
+    prompt_tokens: int = 0
+    max_tokens: int = 0
+    output_tokens: int = 0
+    image_decode_seconds: float = 0.0
+    replica: str | None = None
+    resumes: int = 0
+
+    def __post_init__(self) -> None:
+        self._zero = time.perf_counter()
+        self.stage: StageName = "read"
+
+    def enter(self, stage: StageName) -> None:
+        if stage != self.stage:
+            self.end_stage()
+            self.stage = stage
+
+    def end_stage(self) -> None:
+        self.stages.append(Stage(self.stage, self.duration, time.perf_counter() - self._zero))
+
+    @property
+    def duration(self) -> float:
+        return self.stages[-1].end if self.stages else 0.0
+
+    @property
+    def first_token(self) -> float | None:
+        return next((stage.start for stage in self.stages if stage.name == "generate"), None)
+
+    def seconds(self, *names: StageName) -> float:
+        return sum(stage.end - stage.start for stage in self.stages if stage.name in names)

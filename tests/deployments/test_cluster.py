@@ -1,0 +1,91 @@
+"""The CPU overlay's Serve config, on nodes like its pods. Each test goes on from the last."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.k8s.render import DEMO_MODEL, node_resources, serve_config
+from tests.support.chats import CHATS
+from tests.support.cluster import cluster
+from tests.support.http import assert_served_answer_agrees, sampled, streamed_text, wait_for
+
+# Few seats and little patience, so that a small load moves it quickly.
+NIMBLE = {"model_id": str(DEMO_MODEL), "max_batch_size": 3, "scale_down_delay": 5, "max_total_tokens": 16384}
+
+
+def overlay(**args):
+    config = serve_config("cpu-demo")
+    config["applications"][0]["args"] |= NIMBLE | args
+    return config
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    resources = node_resources("cpu-demo")
+    with cluster() as (server, nodes):
+        kinds = {nodes.add(resources[kind]): kind for kind in ("head", "ingress", "model", "model", "model")}
+        nodes.deploy(overlay())
+        server.wait_until_healthy()
+        yield server, nodes, kinds
+
+
+@contextmanager
+def load(server, clients):
+    """Each client streams one request after another. Every answer must equal the one that it got alone."""
+    requests = [sampled(seed, max_tokens=60) for seed in range(3)]
+    calm, stop = [streamed_text(server, request) for request in requests], threading.Event()
+
+    def ask(n):
+        while not stop.is_set():
+            assert streamed_text(server, requests[n]) == calm[n]
+
+    with ThreadPoolExecutor(clients) as pool:
+        asking = [pool.submit(ask, n % len(requests)) for n in range(clients)]
+        try:
+            yield
+        finally:
+            stop.set()
+    for client in asking:
+        client.result()
+
+
+def test_each_part_lands_on_its_own_kind_of_node(deployed):
+    _, nodes, kinds = deployed
+    placed = {name: [kinds[node] for node in nodes.replicas(name)] for name in ("Metrics", "Ingress", "Scheduler")}
+    assert placed == {"Metrics": ["head"], "Ingress": ["ingress"], "Scheduler": ["model"]}
+
+
+def test_load_takes_the_model_to_three_replicas_and_back_and_a_lost_node_loses_no_stream(deployed):
+    server, nodes, _ = deployed
+    with load(server, clients=9):
+        wait_for(lambda: len(nodes.replicas("Scheduler")) == 3, 240, every=1)
+        wait_for(lambda: server.metrics()["tgi_batch_current_size"] > 2 * 3)  # so each of them holds streams
+        nodes.remove(nodes.replicas("Scheduler")[0])
+        wait_for(lambda: server.metrics()["qwen2vl_resumes_total"] > 0, every=1)
+    with load(server, clients=1):
+        wait_for(lambda: len(nodes.replicas("Scheduler")) == len(server.shards()) == 1, 240, every=1)
+    metrics = server.metrics()
+    assert metrics["tgi_request_success"] == metrics["tgi_request_count"]
+
+
+def test_an_update_to_a_model_across_two_nodes_lets_a_stream_finish(deployed, tiny, reference):
+    server, nodes, _ = deployed
+    config = overlay(model_id=str(tiny), num_shard=2, cpus_per_shard=1.5, max_replicas=1)
+    config["applications"][0]["deployments"][1] |= {"placement_group_strategy": "PACK", "max_surge_percent": 0}
+    [old_ingress], [old_shard] = server.actors("Ingress"), server.shards()
+    request = sampled(seed=5, max_tokens=100)
+    calm = streamed_text(server, request)
+
+    def update():
+        old_shard.suspend()  # so that the stream is still open when Serve stops its replicas
+        nodes.deploy(config)
+        wait_for(lambda: "Stopping 1 replicas of Deployment(name='Scheduler'" in server.log)
+        old_shard.resume()
+
+    assert streamed_text(server, request, update) == calm
+    wait_for(lambda: not old_ingress.is_running())
+    server.wait_until_healthy()
+    assert len({shard.ppid() for shard in server.shards()}) == 2  # a node's workers are its raylet's children
+    assert_served_answer_agrees(server, CHATS["several images"], reference)

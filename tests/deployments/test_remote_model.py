@@ -1,0 +1,149 @@
+"""Resuming and giving up, against replicas that follow a script. test_lifecycle.py has real ones."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from ray.exceptions import RayActorError, RayTaskError
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from deployments import remote_model
+from deployments.api.errors import ApiError
+from deployments.relay import Notice
+from deployments.remote_model import MAX_LOSSES, RemoteModel
+from deployments.scheduler import OtherModel
+from deployments.settings import Settings
+from deployments.telemetry.record import Record
+from engine.config import EngineConfig
+from engine.errors import RequestError
+from engine.types import Output, Request, Sampling
+
+REQUEST = Request("", np.arange(3, dtype=np.int32), np.zeros((3, 3), np.int32), (), Sampling(max_tokens=20))
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(remote_model, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(remote_model, "_WRITE_INTERVAL_SECONDS", 0)
+
+
+def remote(limits=None, generate=None, **settings):
+    handle = SimpleNamespace(limits=SimpleNamespace(remote=limits), generate=SimpleNamespace(remote=generate))
+    return RemoteModel(handle, Settings(**settings), EngineConfig("m"))
+
+
+class Replicas:
+    """Each call takes the next fate: an error, "never" answer, die while "queued", or die after so many tokens."""
+
+    def __init__(self, *fates, **settings):
+        self.fates, self.requests, self.calls, self.record = list(fates), [], [], Record("/")
+        self.model = remote(generate=self.call, **settings)
+
+    def call(self, request, address, **_):
+        self.requests.append(request)
+        self.calls.append(asyncio.ensure_future(self.serve(request, self.fates.pop(0) if self.fates else None)))
+        return self.calls[-1]
+
+    async def serve(self, request, fate):
+        if isinstance(fate, Exception):
+            raise fate
+        if fate == "never":
+            await asyncio.Event().wait()
+        self.model._deliver(request.id, Notice("r", started=False))
+        if fate == "queued":
+            raise RayActorError
+        self.model._deliver(request.id, Notice("r", started=True))
+        outputs = [Output(n, "", None, (), "length" if n == 19 else None) for n in range(len(request.output_ids), 20)]
+        for n, output in enumerate(outputs[:-1][:fate]):
+            self.model._deliver(request.id, output)
+            for earlier in self.requests[:-1]:  # a replica that only seemed lost
+                self.model._deliver(earlier.id, output._replace(token_id=-1))
+            if n % 2:
+                await asyncio.sleep(0)
+        if fate is not None:
+            raise RayActorError
+        return outputs
+
+    def answer(self, stream=True):
+        async def read():
+            await self.model.listen("127.0.0.1")
+            batches = self.model.generate(replace(REQUEST, id=self.record.id), stream, self.record)
+            return [output.token_id async for batch in batches for output in batch]
+
+        return asyncio.run(read())
+
+
+def raised_there(error):
+    return RayTaskError("generate", "", error)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fates", [(), (0,), (5,), (19,), (3, 4), (0, 0, 1, "queued", 2), ("queued",) * 7])
+def test_no_token_is_repeated_or_missing(fates, stream):
+    replicas = Replicas(*fates)
+    assert replicas.answer(stream) == list(range(20))
+    assert (replicas.record.resumes, replicas.record.output_tokens) == (len(fates), 20)
+    assert len(replicas.requests[-1].output_ids) == sum(fate for fate in fates if fate != "queued")
+
+
+def test_a_request_fails_once_a_replica_dies_with_nothing_else_running():
+    replicas = Replicas(4, 0, 0)
+    with pytest.raises(ApiError, match="3 replicas") as raised:
+        replicas.answer()
+    assert (raised.value.status, raised.value.headers()) == (500, {"X-Should-Retry": "false"})
+    assert [request.alone for request in replicas.requests] == [False, False, True]
+
+
+def test_losses_are_bounded_even_without_proof():
+    replicas = Replicas(*[1] * 15)
+    with pytest.raises(ApiError, match=f"{MAX_LOSSES} times"):
+        replicas.answer()
+    assert len(replicas.requests) == MAX_LOSSES
+
+
+def test_a_replica_of_another_model_is_no_loss():
+    replicas = Replicas(*[raised_there(OtherModel())] * 20)
+    assert replicas.answer() == list(range(20))
+    assert replicas.record.resumes == 0
+
+
+def test_a_refusal_is_not_tried_again():
+    with pytest.raises(RequestError, match="too long"):
+        Replicas(raised_there(RequestError("too long"))).answer()
+
+
+@pytest.mark.parametrize("fates", [("never",), (3, "never")])
+def test_the_wait_for_a_replica_is_bounded(fates):
+    replicas = Replicas(*fates, replica_wait_timeout=0.2)
+    with pytest.raises(ApiError, match="--replica-wait-timeout"):
+        replicas.answer()
+    assert replicas.calls[-1].cancelled()
+
+
+def test_a_sleeping_model_is_healthy_until_it_has_failed_to_wake():
+    async def fail():
+        raise DeploymentUnavailableError("Scheduler")
+
+    async def scenario():
+        model = remote(limits=lambda **_: asyncio.ensure_future(fail()), min_replicas=0)
+        assert await model.probe() is None
+        for ask in (model.limits, model.probe):
+            with pytest.raises(ApiError, match="failed to start"):
+                await ask()
+
+    asyncio.run(scenario())
+
+
+def test_a_disconnect_at_the_moment_that_the_model_answers_is_not_lost():
+    async def race():
+        answer = asyncio.get_running_loop().create_future()
+        asking = asyncio.create_task(remote(limits=lambda **_: answer).limits())
+        await asyncio.sleep(0)
+        answer.set_result("limits")
+        asking.cancel()
+        await asking
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(race())
