@@ -13,9 +13,9 @@ DECISION_SECONDS = 1.0  # Ray asks ten times as often
 SMOOTHING_SECONDS = 10.0
 JOB_SECONDS = 120.0  # a few large prompts decide the mean size, so it takes longer to measure
 
-# These leave room for what the load grows by while a replica starts. `scripts.simulate_autoscaling` shows their effect.
+# Room for the load to grow while a replica starts, chosen with `scripts.simulate_autoscaling`.
 MOST_UTILISATION = 0.7
-MOST_FILL = 0.4  # about two thirds of the throughput, since a smaller batch takes faster steps
+MOST_FILL = 0.4  # a larger share of the throughput than it seems, since a smaller batch takes faster steps
 SPARE = 0.5  # times the square root of the need, which is how chance fluctuations grow
 
 TAIL = 2.5  # how many mean waits must fit into the target
