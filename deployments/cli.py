@@ -12,7 +12,7 @@ from deployments import plan
 from deployments.bench import command as bench
 from deployments.bench.measure import BenchError
 from deployments.local_ray import loopback_environment, stop_on_signals
-from deployments.logs import configure_logging
+from deployments.logs import configure_logging, write_only_json
 from deployments.settings import Settings, flag_name, load_settings, read_config_file, variable_name
 from engine.errors import SetupError
 
@@ -66,12 +66,11 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 def _serve(args: argparse.Namespace) -> None:
     settings = _settings(args)
-    configure_logging(settings.json_output)
+    if settings.json_output:
+        write_only_json()
     stop_on_signals()
     with loopback_environment() as environment:
         os.environ.update(environment)
-        if settings.json_output:
-            os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
         from deployments.launcher import run_server  # only now: Ray reads its variables when it is imported
 
         run_server(settings)

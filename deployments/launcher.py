@@ -32,7 +32,7 @@ def run_server(settings: Settings) -> None:
     check_hardware(config, gpus, settings.replicas[1])
     Weights(config.checkpoint.weight_files(), config.read_spec())
 
-    with local_ray(settings.json_output) as ray_is_alive:
+    with local_ray() as ray_is_alive:
         _check_reservations(settings, config)
         serve.start(
             http_options={"host": settings.hostname, "port": settings.port}, logging_config=serve_logging(settings)

@@ -1,6 +1,7 @@
 """A private Ray on this machine that uses 127.0.0.1, reports nothing and probes no metadata address."""
 
 import os
+import secrets
 import signal
 import site
 import sys
@@ -21,6 +22,8 @@ def loopback_environment() -> Iterator[dict[str, str]]:
         # Even with usage reports off, Ray asks the cloud metadata addresses which cloud it is on, unless it
         # finds this file in HOME. So Ray gets a HOME of its own, and what belongs in the real one is pinned.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir()  # if Ray made its token itself, it would say so in a line that is never JSON
+        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         yield {
             "HOME": home,
             "HF_HOME": constants.HF_HOME,
@@ -40,7 +43,7 @@ def loopback_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def local_ray(json_output: bool = False) -> Iterator[Callable[[], bool]]:
+def local_ray() -> Iterator[Callable[[], bool]]:
     """Run Ray for the length of the block, which gets a test of whether it is alive. Afterwards no process is left."""
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
@@ -50,8 +53,7 @@ def local_ray(json_output: bool = False) -> Iterator[Callable[[], bool]]:
         # An exception halfway through ray.init leaves its C++ side in a state that crashes the interpreter later.
         signalled: list[int] = []
         _handle_signals(lambda number, frame: signalled.append(number))
-        logging_config = ray.LoggingConfig(encoding="JSON") if json_output else None
-        ray.init(address="local", include_dashboard=False, logging_config=logging_config)
+        ray.init(address="local", include_dashboard=False)
         stop_on_signals()
         if signalled:
             raise KeyboardInterrupt

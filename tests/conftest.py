@@ -18,6 +18,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker gets all the tests of a file, or of the shared server. The engine's are short, so they go last."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
+    items.sort(key=lambda item: ("engine" in item.path.parts[-3:], "server" in item.fixturenames))
+
+
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):
     """The folder of a stand-in checkpoint, by the name of its shape."""

@@ -73,7 +73,9 @@ def test_load_takes_the_model_to_three_replicas_and_back_and_a_lost_node_loses_n
 def test_an_update_to_a_model_across_two_nodes_lets_a_stream_finish(deployed, tiny, reference):
     server, nodes, _ = deployed
     config = overlay(model_id=str(tiny), num_shard=2, cpus_per_shard=1.5, max_replicas=1)
-    config["applications"][0]["deployments"][1] |= {"placement_group_strategy": "PACK", "max_surge_percent": 0}
+    ingress, scheduler = config["applications"][0]["deployments"]
+    scheduler["placement_group_strategy"] = "PACK"
+    ingress["max_surge_percent"] = scheduler["max_surge_percent"] = 0  # no autoscaler would add the nodes for it
     [old_ingress], [old_shard] = server.actors("Ingress"), server.shards()
     request = sampled(seed=5, max_tokens=100)
     calm = streamed_text(server, request)

@@ -137,4 +137,4 @@ def test_probes_do_not_keep_the_model_up_and_its_counts_outlive_it(operated, cli
 
 
 def test_the_log_is_json(operated):
-    assert [line for line in operated.log.splitlines() if not line.startswith("{")] == []
+    assert all(json.loads(line)["message"] for line in operated.log.splitlines())

@@ -64,7 +64,7 @@ def test_a_lost_ingress_closes_its_stream_and_the_model_drops_the_request(fragil
     with endless_stream(fragile, messages=as_openai(CHATS["one image"])) as stream:
         wait_for(lambda: fragile.metrics()["qwen2vl_kv_pages_used"] > 0)
         fragile.actors("Ingress")[0].kill()
-        with pytest.raises((openai.APIError, Exception)):
+        with pytest.raises(openai.APIError):
             list(stream)
     fragile.wait_until_healthy()
     wait_for(lambda: fragile.metrics()["qwen2vl_kv_pages_used"] == 0)
