@@ -23,6 +23,9 @@ from pydantic import (
 from engine.config import AttentionBackend, Device, DType, EngineConfig
 from engine.errors import SetupError
 
+# What the shipped Serve configs say, and `qwen2vl serve` does anyway.
+_CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
+
 
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
@@ -214,6 +217,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     application = _mapping(content["applications"][0], "The application")
     http = _mapping(content.get("http_options"), "http_options")
     hint = " Ray Serve's other options take effect only through `serve run`."
+    if content.get("controller_options") == _CONTROLLER_OPTIONS:
+        del content["controller_options"]
     _refuse_unknown(content, ["applications", "http_options"], hint)
     _refuse_unknown(application, ["name", "import_path", "args"], hint)
     _refuse_unknown(http, ["host", "port"], hint)

@@ -1,0 +1,23 @@
+# serve run configs/qwen2vl-autoscaling.yaml
+#
+# One to four copies of Qwen2-VL-2B, on a GPU each. docs/autoscaling.md explains the policy.
+
+http_options:
+  host: 127.0.0.1  # 0.0.0.0 to serve other machines
+  port: 8000
+
+controller_options:
+  runtime_env:
+    # Or a frozen replica would hold its GPU and its streams for the whole graceful timeout.
+    env_vars: {RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"}
+
+applications:
+  - name: qwen2vl
+    import_path: deployments.app:build
+    args:
+      model_id: Qwen/Qwen2-VL-2B-Instruct
+      device: cuda
+      num_shard: 1
+      min_replicas: 1
+      max_replicas: 4
+      target_first_token_seconds: 3
