@@ -22,7 +22,8 @@ def loopback_environment() -> Iterator[dict[str, str]]:
         # Even with usage reports off, Ray asks the cloud metadata addresses which cloud it is on, unless it
         # finds this file in HOME. So Ray gets a HOME of its own, and what belongs in the real one is pinned.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir()  # if Ray made its token itself, it would say so in a line that is never JSON
+        Path(home, ".ray").mkdir(0o700)  # if Ray made its token itself, it would say so in a line that is never JSON
+        Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         yield {
             "HOME": home,

@@ -1,6 +1,7 @@
 """Starting a replica's shards in its placement group, and calling them as one."""
 
 import asyncio
+import contextvars
 import math
 import pickle
 from collections import Counter
@@ -22,6 +23,8 @@ class ShardGroup:
     def __init__(self, config: EngineConfig, json_output: bool) -> None:
         group = ray.util.get_current_placement_group()
         assert group is not None, "the scheduler deployment always has bundles"
+        self._own_context = contextvars.copy_context()
+        self._ping: asyncio.Task[list[int]] | None = None
         self._steps = count()
         self.running_step: int | None = None
         self._cpus = sum(bundle["CPU"] for bundle in group.bundle_specs) / config.num_shard
@@ -68,7 +71,13 @@ class ShardGroup:
         return results[0]
 
     async def ping(self) -> list[int]:
-        return await self._on_each(lambda shard, _: shard.ping.remote())
+        """How many blocks of the model each shard has computed."""
+        if not self._ping or self._ping.done():
+            # When a Serve call is cancelled, Ray cancels the actor calls made in its context, and a burst of that
+            # stalls the shards' later calls. So a health probe that leaves must not be able to cancel a ping.
+            pinging = self._on_each(lambda shard, _: shard.ping.remote())
+            self._ping = asyncio.create_task(pinging, context=self._own_context.copy())
+        return await asyncio.shield(self._ping)
 
     def kill(self) -> None:
         for shard in self._shards:
