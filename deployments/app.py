@@ -44,7 +44,9 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
     def deployment(code: type, **options: Any) -> Deployment:
         shared: dict[str, Any] = {
             # Serve would queue what exceeds this, without bound. The ingress answers 429 well before it.
-            "max_ongoing_requests": settings.requests_per_ingress + 1024,
+            "max_ongoing_requests": settings.requests_per_ingress
+            * max(settings.max_best_of, settings.max_client_batch_size)
+            + 1024,
             "max_constructor_retry_count": start_attempts,
             "graceful_shutdown_timeout_s": settings.graceful_termination_timeout,
             "graceful_shutdown_wait_loop_s": 0.5,

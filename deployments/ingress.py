@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.routes import create_api
+from deployments.api.service import Service
 from deployments.logs import configure_logging
 from deployments.remote_model import RemoteModel
 from deployments.settings import Settings
@@ -36,7 +37,7 @@ class Ingress:
         self._reporter = Reporter(
             metrics, tally, lambda: {"qwen2vl_ingress_replicas": 1, "qwen2vl_requests_open": observer.open}
         )
-        self._api = create_api(settings, spec, tokenizer, model, observer, self._reporter.scrape)
+        self._api = create_api(Service(settings, spec, tokenizer, model, observer), self._reporter.scrape)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

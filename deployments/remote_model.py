@@ -72,7 +72,7 @@ class _Attempt:
 
 
 class RemoteModel:
-    """`deployments.api.routes.Model`. Only a request for an answer wakes a model that is scaled to zero."""
+    """`deployments.api.service.Model`. Only a request for an answer wakes a model that is scaled to zero."""
 
     def __init__(self, scheduler: DeploymentHandle, settings: Settings, config: EngineConfig) -> None:
         self._scheduler, self._model = scheduler, model_name(config)

@@ -74,7 +74,8 @@ class Scheduler:
         """
         self._require(model)
         await self._relay.connect(reply_to)
-        self._scheduler.add(request, TextStream(self._tokenizer, request.sampling.stop))
+        rules = request.sampling
+        self._scheduler.add(request, TextStream(self._tokenizer, rules.stop, rules.skip_special_tokens))
         call = self._calls[request.id] = _Call(reply_to)
         try:
             self._observer.arrived(request, pieces)

@@ -93,6 +93,44 @@ class Settings(BaseModel):
     """Accepted for TGI's sake. No code from a checkpoint is ever run."""
     api_key: SecretStr | None = None
     """A key that clients must send as a bearer token. /health and /metrics need none."""
+    cors_allow_origin: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """Origins whose pages may call the API, or *."""
+    allowed_local_media_path: str | None = None
+    """A folder, on every ingress's node, from which file: URLs may be read."""
+    fast_image_decoding: bool = False
+    """Shrink a large JPEG while decoding it. This is faster, but changes its pixels a little."""
+    video_fps: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)] = 2
+    """Frames taken from each second of a video, unless the request says otherwise."""
+    payload_limit: Count = 64 * 2**20
+    """The largest body, in bytes."""
+    max_images: Count = 64
+    """Images in one request."""
+    max_file_pixels: Count = 256_000_000
+    """Pixels in one image file, or in one frame of a video."""
+    max_videos: CountOrZero = 4
+    """Videos in one request."""
+    max_video_frames: Annotated[Count, Field(ge=2)] = 768
+    """Frames taken from one video."""
+    max_video_seconds: Count = 3600
+    """The length of a video file."""
+    max_download_bytes: Count = 128 * 2**20
+    """What the URLs of one request may bring, together."""
+    max_download_seconds: Annotated[Seconds, Field(gt=0)] = 30
+    """The time that they may take."""
+    max_decoding_bytes: Count = 2 * 2**30
+    """Memory for decoding images and video, shared by the requests of one ingress. Others wait their turn."""
+    max_schema_bytes: Count = 2**16
+    """The size of a request's JSON schema, regex or list of choices, or of all its tools."""
+    max_schema_depth: Count = 64
+    """How deeply the JSON of a schema may nest."""
+    max_stop_sequences: CountOrZero = 32
+    """Stop strings in one request."""
+    max_stop_length: Count = 1024
+    """Characters in one of them."""
+    max_best_of: Count = 16
+    """The largest n or best_of."""
+    max_client_batch_size: Count = 16
+    """Answers to one request to /v1/completions: its prompts times n."""
     min_replicas: CountOrZero = 1
     """The fewest copies of the model. With 0, the first request waits for one to load."""
     max_replicas: Count | None = None

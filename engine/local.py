@@ -84,7 +84,8 @@ class Engine:
         return list(completions.values())
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request, TextStream(self.tokenizer, request.sampling.stop))
+        rules = request.sampling
+        self.scheduler.add(request, TextStream(self.tokenizer, rules.stop, rules.skip_special_tokens))
 
     def step(self) -> dict[str, Output]:
         """Run one step. Returns the new tokens, by request id."""

@@ -30,6 +30,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
+    grammar: str | None = None  # in llguidance's form. Only tokens that it allows are drawn.
+    skip_special_tokens: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,11 +112,12 @@ class StepPlan:
 
 
 class Sampled(NamedTuple):
-    """A drawn token. `token_id` is None if the logits were not finite."""
+    """A drawn token. `token_id` is None if the logits were not finite, or with a `problem` of the request's own."""
 
     token_id: int | None
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    problem: str = ""
 
 
 StepResult = dict[str, Sampled]  # by request id
@@ -124,7 +127,7 @@ class Output(NamedTuple):
     """One generated token, and the text that became final with it."""
 
     token_id: int | None  # None only with the finish reason "error"
-    text: str
+    text: str  # with that reason: what was wrong with the request, or nothing if the logits were not finite
     logprob: float | None
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None

@@ -83,6 +83,15 @@ def pictures():
 
 
 @pytest.fixture(scope="session")
+def api(make_engine, pictures):
+    """The API with default settings, without Ray. See `tests.support.api`."""
+    from tests.support.api import local_api
+
+    with local_api(make_engine(), allowed_media_hosts=pictures[0]) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
 def server(tiny, pictures):
     """One real server, shared. Imported late, so that the engine's tests need neither Ray nor an HTTP client."""
     from deployments.server_process import qwen2vl_serve

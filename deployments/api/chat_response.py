@@ -1,18 +1,12 @@
 """A chat completion in OpenAI's format, whole or as server-sent events."""
 
-import json
 import time
 from collections.abc import AsyncIterator
-from typing import Any
 
-from deployments.api.errors import ApiError, as_api_error
-from engine.errors import RequestError
+from deployments.api.service import Batch
+from deployments.api.wire import Json, event
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Output, Request
-
-Json = dict[str, Any]
-
-_QUIET_SECONDS = 10
 
 
 class ChatResponse:
@@ -31,31 +25,22 @@ class ChatResponse:
         }
         return self._head | {"object": "chat.completion", "choices": [choice], "usage": self._usage(len(outputs))}
 
-    async def events(self, batches: AsyncIterator[list[Output]], include_usage: bool) -> AsyncIterator[str]:
+    async def events(self, batches: AsyncIterator[Batch], include_usage: bool) -> AsyncIterator[str]:
         """Every choice has a string as its `delta.content`, because clients concatenate it unchecked."""
         head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
 
         def chunk(delta: Json, outputs: list[Output]) -> str:
             reason = outputs[-1].finish_reason if outputs else None
             choice = {"index": 0, "delta": delta, "logprobs": self._logprobs(outputs), "finish_reason": reason}
-            return _event(head | {"choices": [choice]})
+            return event(head | {"choices": [choice]})
 
         yield chunk({"role": "assistant", "content": ""}, [])
-        generated, written = 0, time.monotonic()
-        try:
-            async for outputs in batches:
-                generated += len(outputs)
-                shown = [o for o in outputs if o.text or o.finish_reason or self._wants_logprobs]
-                if shown:  # one write for all that has arrived
-                    yield "".join(chunk({"content": output.text}, [output]) for output in shown)
-                    written = time.monotonic()
-                elif time.monotonic() - written > _QUIET_SECONDS:  # or a load balancer may close the connection
-                    yield ": waiting\n\n"
-                    written = time.monotonic()
-        except (ApiError, RequestError) as error:  # the status has been sent; clients raise on this event
-            yield _event(as_api_error(error).body())
-            return
-        usage = _event(head | {"choices": [], "usage": self._usage(generated)}) if include_usage else ""
+        generated = 0
+        async for _, outputs in batches:
+            generated += len(outputs)
+            shown = [o for o in outputs if o.text or o.finish_reason or self._wants_logprobs]
+            yield "".join(chunk({"content": output.text}, [output]) for output in shown)  # one write for all of them
+        usage = event(head | {"choices": [], "usage": self._usage(generated)}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
 
     def _usage(self, generated: int) -> Json:
@@ -78,8 +63,3 @@ class ChatResponse:
         data = self._tokenizer.token_bytes(token_id)
         # JSON has no infinity. -9999 is what OpenAI sends for a token that is out of the question.
         return {"token": data.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(data)}
-
-
-def _event(payload: Json) -> str:
-    # With ASCII escapes, since some clients also end a line at U+2028 and U+0085.
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"

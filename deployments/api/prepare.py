@@ -3,13 +3,17 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
-from deployments.api.chat_request import ChatRequest, ImagePart, TextPart
+from deployments.api.content import Placed, Prompt
+from deployments.api.wire import Json
 from deployments.fetch import Fetcher
+from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
+from engine.inputs.options import Options
 from engine.inputs.prompt import Message, RequestBuilder
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Limits, Request
@@ -17,16 +21,20 @@ from engine.types import Limits, Request
 _DECODING_THREADS = 4  # also bounds how many full-size pictures are in memory at once
 
 
+class Prepared(NamedTuple):
+    request: Request
+    media: list[Json]  # the original and processed size of each image and video, in order
+
+
 class Preparer:
-    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, fetcher: Fetcher) -> None:
-        self._spec, self._fetcher = spec, fetcher
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._spec, self._fetcher = spec, Fetcher(settings.allowed_media_hosts)
         self._builder = RequestBuilder(spec, tokenizer)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decode")
 
-    async def prepare(self, chat: ChatRequest, limits: Limits, record: Record) -> Request:
-        options = chat.options()
+    async def prepare(self, prompt: Prompt, options: Options, limits: Limits, record: Record) -> Prepared:
         options.check(self._spec)
-        urls = self._image_urls(chat, limits)
+        urls = self._image_urls(prompt, limits)
         files = {}
         if urls:
             record.enter("fetch")
@@ -40,14 +48,11 @@ class Preparer:
                 images[url, max_pixels] = ImageFile(files[url], self._spec.vision, urls[url], max_pixels)
             return images[url, max_pixels]
 
-        def part(given: TextPart | ImagePart) -> str | ImageFile:
-            return given.text if given.type == "text" else image(given.image_url.url, given.image_url.max_pixels)
+        def part(given: str | Placed) -> str | ImageFile:
+            return given if isinstance(given, str) else image(given.part.image_url.url, given.part.image_url.max_pixels)
 
         def build() -> Request:
-            messages = [
-                Message("system" if message.role == "developer" else message.role, list(map(part, message.content)))
-                for message in chat.messages
-            ]
+            messages = [Message(turn.role, list(map(part, turn.parts))) for turn in prompt.turns]
             return self._builder.build(messages, options, limits)
 
         # Text takes the default pool, so that it never waits behind pictures.
@@ -55,16 +60,16 @@ class Preparer:
         record.images, record.prompt_tokens = len(request.spans), len(request.token_ids)
         record.max_tokens = request.sampling.max_tokens
         record.image_decode_seconds = sum(file.decode_seconds for file in images.values())
-        return replace(request, id=record.id)
+        return Prepared(replace(request, id=record.id), [])
 
-    def _image_urls(self, chat: ChatRequest, limits: Limits) -> dict[str, str]:
+    def _image_urls(self, prompt: Prompt, limits: Limits) -> dict[str, str]:
         """Each distinct URL, and where it first appears."""
         urls: dict[str, str] = {}
-        items = len(chat.messages)
-        for i, message in enumerate(chat.messages):
-            for j, part in enumerate(message.content):
-                if part.type == "image_url":
-                    urls.setdefault(part.image_url.url, f"messages[{i}].content[{j}]")
+        items = len(prompt.turns)
+        for turn in prompt.turns:
+            for part in turn.parts:
+                if isinstance(part, Placed):
+                    urls.setdefault(part.part.image_url.url, part.where)
                     items += 1
             if 3 * items > limits.max_input_tokens:  # each takes a token and a marker on either side, at least
                 raise RequestError(

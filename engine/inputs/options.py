@@ -7,9 +7,6 @@ from engine.checkpoint.spec import GenerationDefaults, ModelSpec
 from engine.errors import RequestError
 from engine.types import Sampling
 
-MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 1024
-
 _RANGES = {
     "max_tokens": (1, 2**31),
     "temperature": (0, 100),
@@ -39,6 +36,8 @@ class Options:
     ignore_eos: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    skip_special_tokens: bool | None = None
+    grammar: str | None = None  # from `engine.inputs.grammar`
 
     def check(self, spec: ModelSpec) -> None:
         for name, (low, high) in _RANGES.items():
@@ -50,8 +49,6 @@ class Options:
                 raise RequestError(f"logit_bias names token {token_id}, but ids are from 0 to {last}.", "logit_bias")
             if not -100 <= bias <= 100:
                 raise RequestError(f"A logit_bias is {bias}, but must be from -100 to 100.", "logit_bias")
-        if len(self._stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in self._stops):
-            raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.", "stop")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
 
@@ -69,11 +66,13 @@ class Options:
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
             logit_bias=self.logit_bias or {},
-            stop=self._stops,
+            stop=self.stops,
             stop_token_ids=frozenset() if self.ignore_eos else spec.eos_token_ids,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            grammar=self.grammar,
+            skip_special_tokens=self.skip_special_tokens is not False,
         )
 
     @property
-    def _stops(self) -> tuple[str, ...]:
+    def stops(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))

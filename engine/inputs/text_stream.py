@@ -8,15 +8,15 @@ from engine.inputs.tokenizer import Tokenizer
 class TextStream:
     """Holds back an unfinished character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = ()) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = (), skip_special_tokens: bool = True) -> None:
+        self._tokenizer, self._stop, self._skip_special_tokens = tokenizer, stop, skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
-        if not self._tokenizer.is_special(token_id):
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)):
             return self._release(self._utf8.decode(data))
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
             text, self.stopped = self.flush(), True

@@ -61,7 +61,7 @@ class Sequence:
     def append(self, sampled: Sampled) -> Output:
         token_id, sampling = sampled.token_id, self.request.sampling
         if token_id is None:
-            return Output(None, "", None, (), "error")
+            return Output(None, sampled.problem, None, (), "error")
         self.output_ids.append(token_id)
         ends = token_id in sampling.stop_token_ids
         text = "" if ends else self._decoder.push(token_id)

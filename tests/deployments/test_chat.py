@@ -8,9 +8,10 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from deployments.api.routes import MAX_BODY_BYTES
 from tests.support.chats import CHATS, A, as_openai, data_url, image_part, mixed_chats, png, user
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, picture_host, post
+
+MAX_BODY_BYTES = 64 * 2**20
 
 
 def events(response):

@@ -105,7 +105,6 @@ def test_logits_that_are_not_finite_fail_their_request_alone(temperature, bad):
         {"logit_bias": {1100: 1}},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {1: 101}},
-        {"stop": ["x"] * 33},
         {"top_logprobs": 3},
     ],
     ids=str,

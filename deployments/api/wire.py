@@ -1,0 +1,84 @@
+"""Reading a request's body into a typed object, with errors that name the field at fault."""
+
+import asyncio
+import json
+from typing import Any, ClassVar, TypeVar
+
+import fastapi
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from deployments.api.errors import ApiError
+from engine.errors import RequestError
+
+MAX_BODY_SECONDS = 120.0
+
+Json = dict[str, Any]
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class ApiObject(BaseModel):
+    """Null means unset. Unknown fields are ignored, except those that are known to change an answer."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its values that ask for nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clean(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if value is not None}
+        for name in cls.unsupported.keys() & data.keys():
+            if data[name] not in (harmless := cls.unsupported[name]):
+                only = f", except as {' or '.join(map(json.dumps, harmless))}" if harmless else ""
+                raise PydanticCustomError("unsupported", "Not supported{only}", {"only": only, "field": name})
+        return data
+
+
+async def read_body(http: fastapi.Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"The request's body is larger than the limit of {limit} bytes (--payload-limit).")
+    if int(http.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):  # a stalled upload would hold its slot for ever
+            async for part in http.stream():
+                body += part
+                if len(body) > limit:
+                    break
+    except TimeoutError:
+        raise ApiError(408, f"The request's body did not arrive within {MAX_BODY_SECONDS:g} seconds.") from None
+    except Exception:  # Starlette's ClientDisconnect, or under Serve whatever error ended its call to the proxy
+        raise ApiError(400, "The connection closed before the request's body had arrived.") from None
+    if len(body) > limit:
+        raise too_large
+    return bytes(body)
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return json.loads(body)  # from bytes, so that a byte-order mark and UTF-16 are understood
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}") from None
+
+
+def validate(kind: type[Body], data: Any) -> Body:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        where = _path((*first["loc"], first["ctx"]["field"]) if first["type"] == "unsupported" else first["loc"])
+        problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        raise RequestError(f"{where or 'The request'}: {problem.removeprefix('Value error, '):.300}.", where) from None
+
+
+def event(payload: Json) -> str:
+    """A server-sent event. It has ASCII escapes, since some clients also end a line at U+2028 and U+0085."""
+    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+def _path(location: tuple[int | str, ...]) -> str | None:
+    """As a client would write it. After a content part's index, pydantic puts the part's type."""
+    steps = [step for i, step in enumerate(location) if not (i == 4 and location[2] == "content")]
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in steps)[1:] or None
