@@ -62,8 +62,10 @@ def _count(record: Record, tally: Tally) -> None:
     if record.status != 200:
         tally.add("tgi_request_failure", label=_outcome(record))
         return
-    inference = record.seconds("prefill", "generate", "resume")
     tally.add("tgi_request_success")
+    if not record.output_tokens:  # it only counted tokens
+        return
+    inference = record.seconds("prefill", "generate", "resume")
     tally.add("tgi_request_duration", record.duration)
     tally.add("tgi_request_validation_duration", record.seconds("fetch", "prepare"))
     tally.add("tgi_request_queue_duration", record.seconds("wait", "queue"))
