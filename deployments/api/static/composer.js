@@ -1,0 +1,91 @@
+// The message being written: its text, and the files dropped, pasted or picked for it.
+
+import { Attachment } from "./attachment.js";
+import { element } from "./dom.js";
+
+export class Composer {
+  #attachments = [];
+  #reading = Promise.resolve();
+
+  constructor(form) {
+    [this.text, this.tray, this.notice] = ["#text", "#tray", "#notice"].map((id) => form.querySelector(id));
+    this.text.onkeydown = (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      form.requestSubmit();
+    };
+
+    const picker = form.querySelector("#picker");
+    form.querySelector("#attach").onclick = () => picker.click();
+    picker.onchange = () => {
+      this.attach(picker.files);
+      picker.value = ""; // so that the same file can be picked again
+    };
+
+    document.onpaste = (event) => {
+      const { files, types } = event.clipboardData;
+      const isRichText = types.includes("text/plain") && types.includes("text/html"); // office programs add a picture
+      if (!files.length || isRichText) return;
+      event.preventDefault();
+      this.attach(files);
+    };
+
+    document.ondragover = document.ondragleave = document.ondrop = (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      form.classList.toggle("dropping", event.type === "dragover");
+      if (event.type === "drop") this.attach(event.dataTransfer.files);
+    };
+  }
+
+  /** Reads the files one after another, which keeps their order. */
+  attach(files) {
+    this.notice.textContent = "";
+    for (const file of files) {
+      this.#reading = this.#reading
+        .then(() => Attachment.read(file))
+        .then((attachment) => this.#show([...this.#attachments, attachment]))
+        .catch((error) => this.notice.append(`${error.message} `));
+    }
+    this.text.focus();
+  }
+
+  /** Empties the composer, once its files are read. Resolves to what it held, or to null if that was nothing. */
+  async take() {
+    await this.#reading;
+    if (this.#isEmpty) return null;
+    const draft = { text: this.text.value, attachments: this.#attachments };
+    this.text.value = this.notice.textContent = "";
+    this.#show([]);
+    return draft;
+  }
+
+  /** Puts a draft back, unless the user has begun another. */
+  restore({ text, attachments }) {
+    if (!this.#isEmpty) return;
+    this.text.value = text;
+    this.#show(attachments);
+  }
+
+  holds(attachment) {
+    return this.#attachments.includes(attachment);
+  }
+
+  get #isEmpty() {
+    return !this.text.value.trim() && !this.#attachments.length;
+  }
+
+  #show(attachments) {
+    this.#attachments = attachments;
+    this.tray.replaceChildren(...attachments.map((attachment) => this.#chip(attachment)));
+  }
+
+  #chip(attachment) {
+    const onclick = () => {
+      this.#show(this.#attachments.filter((other) => other !== attachment));
+      this.text.focus();
+    };
+    const remove = element("button", { type: "button", ariaLabel: `Remove ${attachment.name}`, onclick }, "×");
+    return element("li", {}, attachment.preview({ controls: false }), element("span", {}, attachment.name), remove);
+  }
+}
