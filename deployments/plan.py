@@ -7,7 +7,7 @@ from typing import Any
 
 from deployments.settings import Settings, to_engine_config
 from engine.errors import SetupError
-from engine.inputs.images import token_grid
+from engine.inputs.media import token_grid
 from engine.planning import advice, sizes
 from engine.planning.fit import GIB, Hardware, fits, fullest_rank
 from engine.types import pages_for

@@ -13,8 +13,9 @@ from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
+from engine.inputs.media import Sizing
 from engine.inputs.options import Options
-from engine.inputs.prompt import Message, RequestBuilder
+from engine.inputs.prompt import Message, RequestBuilder, Tokenized
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Limits, Request
 
@@ -34,35 +35,33 @@ class Preparer:
 
     async def prepare(self, prompt: Prompt, options: Options, limits: Limits, record: Record) -> Prepared:
         options.check(self._spec)
-        urls = self._image_urls(prompt, limits)
-        files = {}
-        if urls:
-            record.enter("fetch")
-            files = await self._fetcher.fetch_all(urls)
+        record.enter("fetch")
+        messages = await self._messages(prompt, limits.max_input_tokens)
         record.enter("prepare")
+        draft = await asyncio.to_thread(self._builder.draft, messages, options, limits, prompt.form, prompt.truncate)
+        loop = asyncio.get_running_loop()
+        request = draft.finish({m: await loop.run_in_executor(self._decoding, m.decode) for m in draft.distinct_media})
+        record.images += len(draft.media)
+        record.prompt_tokens += len(request.token_ids)
+        record.max_tokens = max(record.max_tokens, request.sampling.max_tokens)
+        return Prepared(replace(request, id=record.id), [item.describe() for _, item in draft.media])
 
-        images: dict[tuple[str, int | None], ImageFile] = {}
+    async def tokenize(self, prompt: Prompt) -> Tokenized:
+        messages = await self._messages(prompt, 2**18)
+        return await asyncio.to_thread(self._builder.tokenize, messages, prompt.form, 2**18)
 
-        def image(url: str, max_pixels: int | None) -> ImageFile:
-            if (url, max_pixels) not in images:
-                images[url, max_pixels] = ImageFile(files[url], self._spec.vision, urls[url], max_pixels)
-            return images[url, max_pixels]
+    async def _messages(self, prompt: Prompt, most: int) -> list[Message]:
+        files = await self._fetcher.fetch_all(self._image_urls(prompt, most))
 
         def part(given: str | Placed) -> str | ImageFile:
-            return given if isinstance(given, str) else image(given.part.image_url.url, given.part.image_url.max_pixels)
+            if isinstance(given, str):
+                return given
+            image = given.part.image_url
+            return ImageFile(files[image.url], self._spec.vision, given.where, Sizing(max_pixels=image.max_pixels))
 
-        def build() -> Request:
-            messages = [Message(turn.role, list(map(part, turn.parts))) for turn in prompt.turns]
-            return self._builder.build(messages, options, limits)
+        return await asyncio.to_thread(lambda: [Message(t.role, list(map(part, t.parts))) for t in prompt.turns])
 
-        # Text takes the default pool, so that it never waits behind pictures.
-        request = await asyncio.get_running_loop().run_in_executor(self._decoding if urls else None, build)
-        record.images, record.prompt_tokens = len(request.spans), len(request.token_ids)
-        record.max_tokens = request.sampling.max_tokens
-        record.image_decode_seconds = sum(file.decode_seconds for file in images.values())
-        return Prepared(replace(request, id=record.id), [])
-
-    def _image_urls(self, prompt: Prompt, limits: Limits) -> dict[str, str]:
+    def _image_urls(self, prompt: Prompt, most: int) -> dict[str, str]:
         """Each distinct URL, and where it first appears."""
         urls: dict[str, str] = {}
         items = len(prompt.turns)
@@ -71,9 +70,9 @@ class Preparer:
                 if isinstance(part, Placed):
                     urls.setdefault(part.part.image_url.url, part.where)
                     items += 1
-            if 3 * items > limits.max_input_tokens:  # each takes a token and a marker on either side, at least
+            if 3 * items > most:  # each takes a token and a marker on either side, at least
                 raise RequestError(
-                    f"The messages and images take more than {limits.max_input_tokens} tokens (--max-input-tokens).",
+                    f"The messages and images take more than {most} tokens (--max-input-tokens).",
                     "messages",
                 )
         return urls

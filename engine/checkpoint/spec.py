@@ -83,6 +83,7 @@ class ModelSpec:
     vision: VisionSpec
     generation: GenerationDefaults
     image_token_id: int
+    video_token_id: int
     eos_token_ids: frozenset[int]
 
 
@@ -102,6 +103,7 @@ def read_spec(folder: Path) -> ModelSpec:
             vision=_vision_spec(config.get("vision_config", {}), _read_image_config(folder)),
             generation=_generation_defaults(generation),
             image_token_id=config.get("image_token_id", 151655),
+            video_token_id=config.get("video_token_id", 151656),
             eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]),
         )
     except KeyError as key:

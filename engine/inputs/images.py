@@ -3,86 +3,139 @@
 import hashlib
 import io
 import math
-import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
+import pillow_heif
+from numpy.typing import NDArray
+from PIL.ExifTags import Base as Tag
+from PIL.Image import Transpose
 
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
+from engine.inputs.media import Grid, Media, MediaPolicy, Size, Sizing
 from engine.types import Image
 
+pillow_heif.register_heif_opener()
+
 # Pillow's other readers are rarely wanted, and one of them runs Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-MAX_FILE_PIXELS = 2**27
-MAX_ASPECT_RATIO = 200  # the reference processor's
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_TURNS = {  # by EXIF orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+_SIDEWAYS = (Transpose.TRANSPOSE, Transpose.TRANSVERSE, Transpose.ROTATE_90, Transpose.ROTATE_270)
+# Pillow keeps 4 bytes a pixel, and up to three copies are alive at once. Some codecs have buffers of their own.
+_BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 20, "HEIF": 20}
+_USUAL_BYTES_PER_PIXEL = 12
 
 
-class ImageFile:
-    """An image of which only the header is read, so that a request can be refused before any decoding."""
+class ImageFile(Media):
+    kind = "image"
 
-    def __init__(self, data: bytes, spec: VisionSpec, name: str, max_pixels: int | None = None) -> None:
-        max_pixels = min(spec.max_pixels, max_pixels or spec.max_pixels)
-        self._spec = replace(spec, min_pixels=min(spec.min_pixels, max_pixels), max_pixels=max_pixels)
-        self._data, self._name = data, name
-        self.decode_seconds = 0.0
+    def __init__(
+        self, data: bytes, spec: VisionSpec, name: str, sizing: Sizing | None = None, policy: MediaPolicy | None = None
+    ) -> None:
+        super().__init__(spec, name, policy or MediaPolicy())
+        self._data = data
+        if PIL.Image.MAX_IMAGE_PIXELS:  # its own guard is global, and lower than ours
+            PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS, self.policy.max_file_pixels)
         with self._open() as picture:
-            (width, height), mode = picture.size, picture.mode
-        if mode in ("I", "F"):
-            raise self._error("has 32-bit values, of which it is unknown which is white; save it with 8 or 16 bits")
-        if width * height > MAX_FILE_PIXELS:
-            raise self._error(f"is {width}x{height} pixels, and the limit is {MAX_FILE_PIXELS} pixels")
-        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-            raise self._error(f"is {width}x{height}; a side may be at most {MAX_ASPECT_RATIO} times the other")
-        self.num_tokens = math.prod(token_grid(height, width, self._spec))
+            self.check_size(*picture.size)
+            if picture.mode in ("I", "F"):
+                raise self.error("has 32-bit values, of which it is unknown which is white; save it with 8 or 16 bits")
+            self._turn = _turn(picture, data)
+            self.size = turned(picture.size, self._turn)
+            self.reading_bytes = math.prod(self.size) * _BYTES_PER_PIXEL.get(
+                picture.format or "", _USUAL_BYTES_PER_PIXEL
+            )
+        self.grid = self.choose_grid(sizing or Sizing(), spec.min_pixels, spec.max_pixels)
+        self.decoding_bytes = self.reading_bytes + math.prod(self.processed_size) * _USUAL_BYTES_PER_PIXEL
 
-    def decode(self) -> Image:
-        started = time.perf_counter()
+    def decode(self) -> list[Image]:
+        return [keyed(self.pixels(self.processed_size), self.grid)]
+
+    def pixels(self, size: Size) -> NDArray[np.uint8]:
         with self._open() as picture:
-            PIL.ImageOps.exif_transpose(picture, in_place=True)
-            rows, columns = token_grid(picture.height, picture.width, self._spec)
-            size = (columns * self._spec.token_side, rows * self._spec.token_side)
-            pixels = np.asarray(_as_seen(picture).resize(size, PIL.Image.Resampling.BICUBIC))
-        self.decode_seconds = time.perf_counter() - started
-        return Image(f"{rows}x{columns}:{hashlib.sha256(pixels.data).hexdigest()}", pixels, (rows, columns))
+            if self.policy.fast_image_decoding and picture.format in ("JPEG", "MPO"):
+                picture.draft(None, turned(size, self._turn))
+            return resized(_as_seen(picture), self._turn, size)
 
     @contextmanager
     def _open(self) -> Iterator[PIL.Image.Image]:
         try:
             with PIL.Image.open(io.BytesIO(self._data), formats=FORMATS) as picture:
                 yield picture
+        except RequestError:
+            raise
         except PIL.UnidentifiedImageError:
-            raise self._error(f"is not a picture in any of these formats: {', '.join(FORMATS)}") from None
+            raise self.error(f"is not a picture in any of these formats: {', '.join(FORMATS)}") from None
         except PIL.Image.DecompressionBombError:
-            raise self._error(f"has more than the limit of {MAX_FILE_PIXELS} pixels") from None
+            most = self.policy.max_file_pixels
+            raise self.error(f"has more pixels than the limit of {most} (--max-file-pixels)") from None
         except Exception as error:  # Pillow's readers raise many types on a damaged file
-            raise self._error(f"is damaged ({error})") from None
-
-    def _error(self, problem: str) -> RequestError:
-        return RequestError(f"The image at {self._name} {problem}.", self._name)
+            raise self.error(f"is damaged ({str(error).strip():.200})") from None
 
 
-def token_grid(height: int, width: int, spec: VisionSpec) -> tuple[int, int]:
-    """Rows and columns of tokens: the nearest to a picture's own size that the pixel limits allow."""
-    side = spec.token_side
-    rows, columns = round(height / side), round(width / side)
-    if rows * columns * side**2 > spec.max_pixels:
-        shrink = math.sqrt(height * width / spec.max_pixels)
-        return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
-    if rows * columns * side**2 < spec.min_pixels:
-        enlarge = math.sqrt(spec.min_pixels / (height * width))
-        return math.ceil(height * enlarge / side), math.ceil(width * enlarge / side)
-    return rows, columns
+def keyed(pixels: NDArray[np.uint8], grid: Grid) -> Image:
+    return Image(f"{grid[0]}x{grid[1]}:{hashlib.sha256(pixels.data).hexdigest()}", pixels, grid)
+
+
+def turned(size: Size, turn: Transpose | None) -> Size:
+    return (size[1], size[0]) if turn in _SIDEWAYS else size
+
+
+def resized(picture: PIL.Image.Image, turn: Transpose | None, size: Size) -> NDArray[np.uint8]:
+    """Turned first, since the resampler rounds between its two passes."""
+    upright = picture if turn is None else picture.transpose(turn)
+    return np.asarray(upright.resize(size, PIL.Image.Resampling.BICUBIC))
+
+
+def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
+    if picture.format in ("TIFF", "HEIF"):  # their readers turn the picture themselves
+        return None
+    if picture.format == "PNG" and "exif" not in picture.info and (exif := _late_exif(data)):
+        picture.info["exif"] = exif
+    try:
+        return _TURNS.get(PIL.Image.Image.getexif(picture).get(Tag.Orientation, 1))  # PNG's own method would decode
+    except Exception:  # a viewer shows a picture whose tags are damaged
+        return None
+
+
+def _late_exif(png: bytes) -> bytes | None:
+    """Some programs write this chunk after the pixels."""
+    if (start := png.rfind(b"eXIf")) < 0:
+        return None
+    end = start + 4 + int.from_bytes(png[start - 4 : start])
+    return png[start + 4 : end] if zlib.crc32(png[start:end]).to_bytes(4) == png[end : end + 4] else None
 
 
 def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
     """The picture in 8-bit RGB, as a viewer would show it on white."""
-    if picture.mode.startswith("I;16"):  # `convert` would clip these, not scale them
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    if picture.mode.startswith("I;16"):
+        picture = _to_8_bits(picture)
+    if not picture.has_transparency_data:
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    page = PIL.Image.new("RGB", picture.size, "white")
+    page.paste(layer, mask=layer)
+    return page
+
+
+def _to_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """`convert` would clip these values, not scale them."""
+    tags, values = getattr(picture, "tag_v2", {}), np.asarray(picture)
+    grey = (values >> (tags.get(Tag.BitsPerSample, (16,))[0] - 8)).astype(np.uint8)
+    if tags.get(Tag.PhotometricInterpretation) == 0:  # zero is white
+        grey = ~grey
+    if "transparency" in picture.info:
+        grey[values == picture.info["transparency"]] = 255
+    return PIL.Image.fromarray(grey)

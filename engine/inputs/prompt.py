@@ -2,100 +2,220 @@
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
-from engine.inputs.images import ImageFile
+from engine.inputs.media import Media
 from engine.inputs.options import Options
 from engine.inputs.tokenizer import Tokenizer
-from engine.types import Image, IntArray, Limits, Request, Span
+from engine.types import Image, IntArray, Limits, Request, Sampling, Span
+
+# generation: the chat template, ready for an answer. closed: without the answer's opening. continued: with the last
+# turn left open. raw: no template, only the parts.
+Form = Literal["generation", "closed", "continued", "raw"]
 
 # Just inside a media marker that a user typed. Qwen's tokenizer splits ordinary text at this point anyway, so
 # tokenizing the two sides apart gives the marker's tokens as plain text.
 _INSIDE_MARKER = re.compile(r"(?<=<\|)(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
 _CUT = f"\0{uuid.uuid4().hex}\0"
 _COUNTING_SLICE = 2**16  # characters
+_TAIL_MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
 
 
 class Message(NamedTuple):
     role: str
-    parts: Sequence[str | ImageFile]
+    parts: Sequence[str | Media]
+
+
+class Tokenized(NamedTuple):
+    text: str  # with one marker for each image or video
+    ids: list[int]  # with each marker repeated to fill its span
+    offsets: list[tuple[int, int]]  # each token's start and stop in `text`, in characters
+
+
+class Draft(NamedTuple):
+    """A request that is within every limit, and whose media are yet to be decoded."""
+
+    token_ids: IntArray
+    media: list[tuple[int, Media]]  # each with its first token's index
+    sampling: Sampling
+
+    @property
+    def distinct_media(self) -> list[Media]:
+        return list(dict.fromkeys(item for _, item in self.media))
+
+    def finish(self, decoded: Mapping[Media, list[Image]]) -> Request:
+        spans = tuple(
+            Span(start + i * image.num_tokens, image)
+            for start, item in self.media
+            for i, image in enumerate(decoded[item])
+        )
+        positions = mrope_positions(len(self.token_ids), spans)
+        return Request(uuid.uuid4().hex, self.token_ids, positions, spans, self.sampling)
 
 
 class RequestBuilder:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
         self._spec, self._tokenizer = spec, tokenizer
+        self._marker_ids = {"image": spec.image_token_id, "video": spec.video_token_id}
+        self._end_id = tokenizer.backend.token_to_id("<|vision_end|>")
 
     def build(self, messages: list[Message], options: Options, limits: Limits) -> Request:
-        """Every limit is checked before an image is decoded. A file that appears twice is decoded once."""
+        draft = self.draft(messages, options, limits)
+        return draft.finish({item: item.decode() for item in draft.distinct_media})
+
+    def draft(
+        self,
+        messages: list[Message],
+        options: Options,
+        limits: Limits,
+        form: Form = "generation",
+        truncate: int | None = None,
+    ) -> Draft:
+        """`truncate` keeps only the last so many tokens."""
         options.check(self._spec)
-        files = [part for message in messages for part in message.parts if isinstance(part, ImageFile)]
-        token_ids = self._tokenize(self._tokenizer.render([_for_template(m) for m in messages]), limits)
-        markers = np.flatnonzero(token_ids == self._spec.image_token_id)
-        if len(markers) != len(files):
-            raise RequestError(
-                f"The messages hold {len(files)} image(s), but the model's chat template placed {len(markers)}.",
-                "messages",
-            )
-        length = len(token_ids) + sum(file.num_tokens - 1 for file in files)
+        text, media = self._render(messages, form)
+        if truncate is not None and truncate <= limits.max_input_tokens:
+            ids, whole = self._encode_tail(text, truncate)
+        else:
+            self._refuse_if_far_too_long(text, limits.max_input_tokens, "--max-input-tokens")
+            ids, whole = self._encode(text), True
+        markers = self._markers(ids)
+        if not whole:
+            media = media[max(0, len(media) - len(markers)) :]
+        repeats = self._repeats(ids, media)
+        if truncate is not None:
+            first = self._first_kept(ids, repeats, truncate)
+            ids, repeats, media = ids[first:], repeats[first:], media[np.count_nonzero(markers < first) :]
+        if not (length := int(repeats.sum())):
+            cause = f" once it is truncated to {truncate} tokens, as no image or video is cut" if text else ""
+            raise RequestError(f"The prompt is empty{cause}.", "messages")
         sampling = options.resolve(self._spec, room=limits.max_total_tokens - length)
         limits.check(length, sampling.max_tokens)
+        starts = (repeats.cumsum() - repeats)[self._markers(ids)].tolist()
+        return Draft(ids.repeat(repeats), list(zip(starts, media, strict=True)), sampling)
 
-        decoded = {file: file.decode() for file in dict.fromkeys(files)}
-        token_ids, spans = _expand(token_ids, markers, [decoded[file] for file in files])
-        return Request(uuid.uuid4().hex, token_ids, mrope_positions(len(token_ids), spans), spans, sampling)
+    def tokenize(self, messages: list[Message], form: Form, limit: int) -> Tokenized:
+        text, media = self._render(messages, form)
+        name = "the most that are listed"
+        self._refuse_if_far_too_long(text, limit, name)
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        done = 0
+        for piece in text.split(_CUT):
+            piece_ids, piece_offsets = self._tokenizer.encode_with_offsets(piece)
+            ids += piece_ids
+            offsets += [(done + start, done + stop) for start, stop in piece_offsets]
+            done += len(piece)
+        repeats = self._repeats(np.array(ids, np.int32), media)
+        if repeats.sum() > limit:
+            raise _too_long(limit, name)
+        rows = np.arange(len(ids)).repeat(repeats).tolist()
+        return Tokenized(text.replace(_CUT, ""), [ids[row] for row in rows], [offsets[row] for row in rows])
 
-    def _tokenize(self, text: str, limits: Limits) -> IntArray:
+    def _render(self, messages: list[Message], form: Form) -> tuple[str, list[Media]]:
+        if form == "raw":
+            text = "".join(
+                part.get("text", f"<|vision_start|><|{part['type']}_pad|><|vision_end|>")
+                for part in _content([part for message in messages for part in message.parts])
+            )
+        else:
+            chat = [_for_template(message) for message in messages]
+            if form == "continued" and not isinstance(last := chat[-1]["content"], str) and "text" not in last[-1]:
+                last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
+            text = self._tokenizer.render(chat, form == "generation", form == "continued")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("A message holds half of a surrogate pair, which is not text.", "messages") from None
-        if len(text) > 8 * limits.max_input_tokens + _COUNTING_SLICE:
-            self._refuse_if_far_too_long(text.replace(_CUT, ""), limits.max_input_tokens)
+        return text, [part for message in messages for part in message.parts if isinstance(part, Media)]
+
+    def _encode(self, text: str) -> IntArray:
         return np.array([token for piece in text.split(_CUT) for token in self._tokenizer.encode(piece)], np.int32)
 
-    def _refuse_if_far_too_long(self, text: str, limit: int) -> None:
+    def _encode_tail(self, text: str, count: int) -> tuple[IntArray, bool]:
+        """At least the last `count` tokens, without tokenizing megabytes; and whether they are the whole text's."""
+        size = 8 * count + _COUNTING_SLICE
+        while len(ids := self._encode(text[-size:])) < count + _TAIL_MARGIN and size < len(text):
+            size *= 2
+        return ids, size >= len(text)
+
+    def _refuse_if_far_too_long(self, text: str, limit: int, name: str) -> None:
         """Counts slice by slice, so that megabytes of text are refused without tokenizing them all."""
-        count = 0
+        if len(text) <= 8 * limit + _COUNTING_SLICE:
+            return
+        text, count = text.replace(_CUT, ""), 0
         for start in range(0, len(text), _COUNTING_SLICE):
             count += len(self._tokenizer.encode(text[start : start + _COUNTING_SLICE]))
             if count > 2 * limit:  # far more than cutting at the slices' ends can add
-                raise RequestError(f"The prompt has more than {limit} tokens (--max-input-tokens).", "messages")
+                raise _too_long(limit, name)
+
+    def _markers(self, ids: IntArray) -> np.ndarray:
+        return np.flatnonzero(np.isin(ids, list(self._marker_ids.values())))
+
+    def _repeats(self, ids: IntArray, media: list[Media]) -> np.ndarray:
+        """How many tokens each of `ids` stands for: the template writes one marker for a whole image or video."""
+        markers = self._markers(ids)
+        if ids[markers].tolist() != [self._marker_ids[item.kind] for item in media]:
+            raise RequestError(
+                f"The messages hold {len(media)} image(s) or video(s), but the model's chat template placed "
+                f"{len(markers)}, or not of the same kinds.",
+                "messages",
+            )
+        repeats = np.ones(len(ids), dtype=int)
+        repeats[markers] = [item.num_tokens for item in media]
+        return repeats
+
+    def _first_kept(self, ids: IntArray, repeats: np.ndarray, count: int) -> int:
+        """An image or video that does not fit, with the tokens on either side of it, is dropped whole."""
+        first = int(np.count_nonzero(repeats[::-1].cumsum()[::-1] > count))
+        if first:
+            for cut_off in (self._marker_ids.values(), [self._end_id]):
+                if first < len(ids) and ids[first] in cut_off:
+                    first += 1
+        return first
 
 
 def mrope_positions(length: int, spans: tuple[Span, ...]) -> IntArray:
-    """[length, 3]. Text advances on all axes. An image's tokens share a time, and take their row and column."""
+    """[length, 3]. Text advances on all axes. A span's tokens share a time, and take their row and column.
+
+    Spans that touch are one clip: they share their rows and columns, and each is one step later than the last.
+    """
     positions = np.empty((length, 3), dtype=np.int32)
-    index = position = 0
+    index = position = origin = time = 0
     for span in spans:
-        positions[index : span.start] = np.arange(position, position + span.start - index)[:, None]
-        position += span.start - index
-        positions[span.start : span.end] = position + np.indices((1, *span.image.grid)).reshape(3, -1).T
-        index, position = span.end, position + max(span.image.grid)
+        if span.start > index:
+            positions[index : span.start] = np.arange(position, position + span.start - index)[:, None]
+            origin, time = position + span.start - index, 0
+        cells = np.indices((1, *span.image.grid)).reshape(3, -1).T
+        positions[span.start : span.end] = cells + np.array([origin + time, origin, origin])
+        time += 1
+        index, position = span.end, origin + max(time, *span.image.grid)
     positions[index:] = np.arange(position, position + length - index)[:, None]
     return positions
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _too_long(limit: int, name: str) -> RequestError:
+    return RequestError(f"The prompt has more than {limit} tokens ({name}).", "messages")
+
+
+def _content(parts: Sequence[str | Media]) -> list[dict[str, str]]:
     content: list[dict[str, str]] = []
-    for is_text, parts in groupby(message.parts, key=lambda part: isinstance(part, str)):
+    for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
         if is_text:  # joined first, since a marker can straddle two parts
-            content.append({"type": "text", "text": _INSIDE_MARKER.sub(_CUT, "".join(map(str, parts)))})
+            content.append({"type": "text", "text": _INSIDE_MARKER.sub(_CUT, "".join(map(str, run)))})
         else:
-            content += [{"type": "image"} for _ in parts]
+            content += [{"type": part.kind} for part in run if isinstance(part, Media)]
+    return content
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    content = _content(message.parts)
     if all(part["type"] == "text" for part in content):
         return {"role": message.role, "content": "".join(part["text"] for part in content)}
     return {"role": message.role, "content": content}
-
-
-def _expand(token_ids: IntArray, markers: np.ndarray, images: list[Image]) -> tuple[IntArray, tuple[Span, ...]]:
-    """Repeat the template's one marker for each image until it fills the image's span."""
-    repeats = np.ones(len(token_ids), dtype=int)
-    repeats[markers] = [image.num_tokens for image in images]
-    starts = (repeats.cumsum() - repeats)[markers].tolist()
-    return token_ids.repeat(repeats), tuple(map(Span, starts, images))

@@ -27,27 +27,36 @@ class Tokenizer:
             self._pretrained: Any = kind.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise SetupError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
-        self._backend = self._pretrained.backend_tokenizer
-        self._backend.no_truncation()  # fine-tunes are often saved with their training settings on
-        self._backend.no_padding()
-        self._added = self._backend.get_added_tokens_decoder()
+        self.backend = self._pretrained.backend_tokenizer
+        self.backend.no_truncation()  # fine-tunes are often saved with their training settings on
+        self.backend.no_padding()
+        self._added = self.backend.get_added_tokens_decoder()
         # The processor's template comes first: some tokenizers keep a text-only one.
         processor_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
         self._template = processor_template or self._pretrained.chat_template
         if not self._template:
             raise SetupError(f"{folder} has no chat template.")
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], open_answer: bool = True, continue_last: bool = False) -> str:
         try:
             return self._pretrained.apply_chat_template(
-                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+                messages,
+                chat_template=self._template,
+                add_generation_prompt=open_answer,
+                continue_final_message=continue_last,
+                tokenize=False,
             )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RequestError(f"The model's chat template refused the messages: {error!s:.300}", "messages") from None
 
     def encode(self, text: str) -> list[int]:
         # The batch form releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Also each token's start and stop, in characters. Tokens that share a character each cover all of it."""
+        [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
@@ -56,7 +65,7 @@ class Tokenizer:
         """May be part of a character. Ids that only pad the model's vocabulary have no bytes."""
         if token_id in self._added:
             return self._added[token_id].content.encode()
-        return (self._backend.id_to_token(token_id) or "").translate(_BYTE_OF_LETTER).encode("latin-1")
+        return (self.backend.id_to_token(token_id) or "").translate(_BYTE_OF_LETTER).encode("latin-1")
 
 
 # Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.

@@ -1,0 +1,113 @@
+"""What images and videos have in common: their limits, and the size at which the model reads them."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+from engine.checkpoint.spec import VisionSpec
+from engine.errors import RequestError
+from engine.types import Image
+
+MAX_ASPECT_RATIO = 200  # the reference processor's
+
+Size = tuple[int, int]  # width and height, in pixels
+Grid = tuple[int, int]  # rows and columns of tokens
+
+
+@dataclass(frozen=True)
+class MediaPolicy:
+    """The server's settings of the same names."""
+
+    max_file_pixels: int = 256_000_000
+    max_video_frames: int = 768
+    max_video_seconds: int = 3600
+    video_fps: float = 2
+    fast_image_decoding: bool = False
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What a request asks for. None leaves it to the server."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    resized: Size | None = None  # in place of the limits
+
+
+class Media(ABC):
+    """An image or a video of which only the headers are read, so that it can be refused before any decoding."""
+
+    kind: ClassVar[Literal["image", "video"]]
+    size: Size  # upright
+    grid: Grid  # of each span
+    num_spans = 1
+    decoding_bytes: int  # an estimate of the most memory that `decode` takes
+
+    def __init__(self, spec: VisionSpec, name: str, policy: MediaPolicy) -> None:
+        self.spec, self.name, self.policy = spec, name, policy
+
+    @abstractmethod
+    def decode(self) -> list[Image]:
+        """The content of each span."""
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_spans * math.prod(self.grid)
+
+    @property
+    def processed_size(self) -> Size:
+        return self.grid[1] * self.spec.token_side, self.grid[0] * self.spec.token_side
+
+    def describe(self) -> dict[str, str | int]:
+        names = "width", "height", "processed_width", "processed_height", "tokens"
+        return {"type": self.kind, **dict(zip(names, (*self.size, *self.processed_size, self.num_tokens), strict=True))}
+
+    def error(self, problem: str) -> RequestError:
+        return RequestError(f"The {self.kind} at {self.name} {problem}.", self.name)
+
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > (most := self.policy.max_file_pixels):
+            raise self.error(f"is {width}x{height} pixels, and the limit is {most} (--max-file-pixels)")
+
+    def choose_grid(self, sizing: Sizing, min_pixels: int, max_pixels: float) -> Grid:
+        """The two limits apply where `sizing` is silent. The result never exceeds the server's `max_pixels`."""
+        ceiling, side = self.spec.max_pixels, self.spec.token_side
+        width, height = sizing.resized or self.size
+        if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
+            raise self.error(f"is {width}x{height}; a side may be at most {MAX_ASPECT_RATIO} times the other")
+        if sizing.resized:
+            wanted = round(width / side) * round(height / side) * side**2
+            least, most = self.spec.min_pixels, ceiling
+        else:
+            wanted = sizing.min_pixels or 0
+            if sizing.max_pixels and wanted > sizing.max_pixels:
+                raise self.error(f"has a min_pixels of {wanted}, above its max_pixels of {sizing.max_pixels}")
+            most = min(ceiling, sizing.max_pixels or max(int(max_pixels), wanted))
+            least = min(wanted or min_pixels, most)
+        if wanted > ceiling:
+            raise self.error(f"is to have {wanted} pixels, and the limit is {ceiling} (--max-pixels)")
+        grid = token_grid(height, width, replace(self.spec, min_pixels=least, max_pixels=most))
+        return _within(grid, max(1, ceiling // side**2))
+
+
+def token_grid(height: int, width: int, spec: VisionSpec) -> Grid:
+    """The nearest to a picture's own size that the pixel limits allow."""
+    side = spec.token_side
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 > spec.max_pixels:
+        shrink = math.sqrt(height * width / spec.max_pixels)
+        return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
+    if rows * columns * side**2 < spec.min_pixels:
+        enlarge = math.sqrt(spec.min_pixels / (height * width))
+        return math.ceil(height * enlarge / side), math.ceil(width * enlarge / side)
+    return rows, columns
+
+
+def _within(grid: Grid, tokens: int) -> Grid:
+    """The reference's rounding can pass `max_pixels`, for which the encoder's memory was measured."""
+    if math.prod(grid) <= tokens:
+        return grid
+    short = max(1, math.floor(min(grid) * math.sqrt(tokens / math.prod(grid))))
+    long = min(max(grid), tokens // short)
+    return (short, long) if grid[0] <= grid[1] else (long, short)
