@@ -58,7 +58,7 @@ async function ask(draft, signal) {
     Object.assign(reply, signal.aborted ? { ending: "stopped" } : { ending: "failed", error: error.message });
   }
   turn.render();
-  if (reply.model) $("model").textContent = reply.model;
+  if (reply.model) showModel(reply.model);
   if (!turn.counts && turns.includes(turn)) composer.restore(draft);
 }
 
@@ -69,8 +69,13 @@ function setRunning(controller) {
   $("stop").hidden = !running;
 }
 
-async function showModel() {
-  $("model").textContent = await modelName(apiKey()).catch((error) => error.message);
+/** A Hub id is shown whole, and a folder by its end. */
+function showModel(name) {
+  Object.assign($("model"), { textContent: name.split("/").slice(-2).join("/"), title: name });
+}
+
+function findModel() {
+  modelName(apiKey()).then(showModel, (error) => ($("model").textContent = error.message));
 }
 
 /** Keeps the end of the conversation in view as it grows, unless the user has scrolled up. */
@@ -107,13 +112,13 @@ $("clear").onclick = () => {
   composer.text.focus();
 };
 
-$("sample").onclick = async () => {
-  const { file, question } = await sample();
+$("sample").onclick = () => {
+  const { file, question } = sample();
   composer.text.value ||= question;
   composer.attach([file]);
 };
 
 $("units").onchange = () => turns.forEach((turn) => turn.render());
-$("key").onchange = showModel;
+$("key").onchange = findModel;
 followGrowth($("scroller"), $("log"));
-showModel();
+findModel();

@@ -1,7 +1,9 @@
 // A picture and a question that even the demo's toy model can answer.
 
-export async function sample() {
-  const canvas = new OffscreenCanvas(448, 448);
+import { element } from "./dom.js";
+
+export function sample() {
+  const canvas = element("canvas", { width: 448, height: 448 });
   const pen = canvas.getContext("2d");
   const shapes = {
     "#f0f0f0": "M0 0h448v448h-448z",
@@ -13,6 +15,7 @@ export async function sample() {
     pen.fillStyle = colour;
     pen.fill(new Path2D(path));
   }
-  const file = new File([await canvas.convertToBlob()], "shapes.png", { type: "image/png" });
-  return { file, question: "Where is the red circle?" };
+  // Not `toBlob`, which waits until the browser is idle: the question could be sent without the picture.
+  const bytes = Uint8Array.from(atob(canvas.toDataURL().split(",")[1]), (character) => character.charCodeAt(0));
+  return { file: new File([bytes], "shapes.png", { type: "image/png" }), question: "Where is the red circle?" };
 }
