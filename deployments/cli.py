@@ -1,6 +1,7 @@
 """The `qwen2vl` command."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -14,7 +15,12 @@ from deployments.bench.measure import BenchError
 from deployments.local_ray import loopback_environment, stop_on_signals
 from deployments.logs import configure_logging, write_only_json
 from deployments.settings import Settings, flag_name, load_settings, read_config_file, variable_name
+from deployments.tgi_flags import add_tgi_flags, translate, use_hub_cache
 from engine.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+_SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -55,19 +61,35 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, field in Settings.model_fields.items():
         default = "" if field.default in (None, (), False) else f" Default: {field.default}."
         variable = f" [{variable_name(name)}]" if variable_name(name) else ""
-        switch: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"} if field.annotation is bool else {}
-        short = ["-p"] if name == "port" else []
-        group.add_argument(*short, flag_name(name), help=f"{field.description}{default}{variable}", **switch)
+        how: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"} if field.annotation is bool else {}
+        if name == "cors_allow_origin":
+            how = {"action": _Repeatable}
+        spellings = [*_SHORT_FLAGS.get(name, []), flag_name(name)]
+        group.add_argument(*spellings, help=f"{field.description}{default}{variable}", **how)
+    add_tgi_flags(parser)
+
+
+class _Repeatable(argparse.Action):
+    """TGI takes a list as one flag for each item."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option_string: str | None = None) -> None:
+        setattr(args, self.dest, ",".join(filter(None, [getattr(args, self.dest), value])))
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    return load_settings(vars(args), os.environ, read_config_file(args.config) if args.config else {})
+    given = translate(vars(args), os.environ)
+    settings = load_settings(given.flags, given.environ, read_config_file(args.config) if args.config else {})
+    if settings.json_output and args.run is _serve:
+        write_only_json()
+    for notice in given.notices:
+        logger.warning(notice)
+    if given.hub_cache:
+        use_hub_cache(given.hub_cache)
+    return settings
 
 
 def _serve(args: argparse.Namespace) -> None:
     settings = _settings(args)
-    if settings.json_output:
-        write_only_json()
     stop_on_signals()
     with loopback_environment() as environment:
         os.environ.update(environment)

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -47,7 +48,12 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
-def install_error_handlers(app: FastAPI) -> None:
+Dialect = Callable[[ApiError], tuple[int, dict[str, Any]]]  # another API's status and body for an error
+
+
+def install_error_handlers(app: FastAPI, dialects: Mapping[str, Dialect]) -> None:
+    """`dialects` holds the routes, by path, whose clients expect another shape."""
+
     async def respond(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             headers = dict(error.headers or {})
@@ -55,8 +61,10 @@ def install_error_handlers(app: FastAPI) -> None:
         else:  # Starlette raises an unexpected one again afterwards, so it is logged
             error = as_api_error(error)
             headers = error.headers()
+        dialect = dialects.get(getattr(request.scope.get("route"), "path", ""))
+        status, body = dialect(error) if dialect else (error.status, error.body())
         # With ASCII escapes, since a message may quote text that UTF-8 cannot encode.
-        return Response(json.dumps(error.body()), error.status, headers, "application/json")
+        return Response(json.dumps(body), status, headers, "application/json")
 
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

@@ -8,14 +8,19 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from deployments.api.chat import answer_chat
 from deployments.api.chat_request import ChatRequest
+from deployments.api.completions.answer import answer_completion
+from deployments.api.completions.request import CompletionRequest
 from deployments.api.errors import ApiError, install_error_handlers
+from deployments.api.openapi.routes import add_openapi_routes
+from deployments.api.playground import add_playground
 from deployments.api.service import Service
+from deployments.api.tgi.routes import DIALECTS, add_tgi_routes
 from deployments.api.wire import Json
 
 
 def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) -> fastapi.FastAPI:
     app, settings = fastapi.FastAPI(title="qwen2vl-serve", openapi_url=None), service.settings
-    install_error_handlers(app)
+    install_error_handlers(app, DIALECTS)
     if origins := settings.cors_allow_origin:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
@@ -46,4 +51,12 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
         async with service.accept(http) as exchange:
             return await answer_chat(exchange, await exchange.body(ChatRequest))
 
+    @app.post("/v1/completions")
+    async def completions(http: fastapi.Request) -> fastapi.Response:
+        async with service.accept(http) as exchange:
+            return await answer_completion(exchange, await exchange.body(CompletionRequest))
+
+    add_tgi_routes(app, service)
+    add_openapi_routes(app, has_key=bool(settings.api_key))
+    add_playground(app)
     return app

@@ -1,0 +1,96 @@
+"""From a completion request to its response, whole or as server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+import fastapi
+
+from deployments.api.completions.choice import ChoiceWriter
+from deployments.api.completions.replies import Completion, CompletionChoice, Usage
+from deployments.api.completions.request import CompletionRequest
+from deployments.api.prepare import Prepared
+from deployments.api.service import Batch, Exchange, choices
+from deployments.api.tgi.headers import closing_headers, opening_headers
+from deployments.api.tgi.info import VERSION
+from deployments.api.tgi.inputs import raw_prompts
+from deployments.api.wire import event
+from engine.errors import RequestError
+from engine.types import Output
+
+
+async def answer_completion(exchange: Exchange, body: CompletionRequest) -> fastapi.Response:
+    reply = _Reply(exchange, body, await _prepare(exchange, body))
+    characters = sum(map(len, body.prompt))
+    body.prompt = []  # they may hold megabytes of base64, and the request may wait long
+    if body.stream:
+        events = partial(reply.events, include_usage=body.stream_options.include_usage)
+        return await exchange.stream(reply.requests, events, headers=opening_headers(exchange, characters))
+    answers = await exchange.whole(reply.requests)
+    headers = closing_headers(exchange, characters, sum(map(len, answers)))
+    text = await asyncio.to_thread(lambda: json.dumps(reply.whole(answers)))
+    return fastapi.Response(text, 200, headers, "application/json")
+
+
+async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared]:
+    settings, record, options = exchange.service.settings, exchange.record, body.options()
+    if body.n > (most := settings.max_best_of):
+        raise RequestError(f"n is {body.n}; the limit is {most} (--max-best-of).", "n")
+    if (count := len(body.prompt) * body.n) > (most := settings.max_client_batch_size):
+        raise RequestError(f"The prompts times n are {count}; the limit is {most} (--max-client-batch-size).", "prompt")
+    texts = {f"prompt[{index}]": text for index, text in enumerate(body.prompt)}
+    prompts = raw_prompts(texts, settings.max_images, body.truncate_prompt_tokens)
+    try:
+        prepared = [await exchange.prepare(prompt, options) for prompt in prompts]
+    except RequestError as error:
+        raise RequestError(str(error), "prompt" if error.param == "messages" else error.param) from None
+    record.prompt_tokens = sum(len(request.token_ids) for request, _ in prepared)
+    record.images = sum(len(media) for _, media in prepared)
+    return prepared
+
+
+class _Reply:
+    """Choices are numbered prompt by prompt."""
+
+    def __init__(self, exchange: Exchange, body: CompletionRequest, prepared: list[Prepared]) -> None:
+        self._record, self._model, self._created = exchange.record, exchange.service.settings.model_id, int(time.time())
+        self._media = [item for _, media in prepared for item in media]
+        self.requests = [choice for request, _ in prepared for choice in choices(request, body.n)]
+        self._writers = [
+            ChoiceWriter(i, body.prompt[i // body.n] if body.echo else "", request.sampling, exchange.service.tokenizer)
+            for i, request in enumerate(self.requests)
+        ]
+
+    def whole(self, answers: list[list[Output]]) -> Completion:
+        written = [writer.write(outputs) for writer, outputs in zip(self._writers, answers, strict=True)]
+        return {**self._completion(written), "usage": self._usage(sum(map(len, answers)))}
+
+    async def events(self, batches: AsyncIterator[Batch], include_usage: bool) -> AsyncIterator[str]:
+        generated = 0
+        async for index, outputs in batches:
+            generated += len(outputs)
+            parts = [self._writers[index].write([output]) for output in outputs]
+            shown = [part for part in parts if part["text"] or part["finish_reason"] or part["logprobs"]]
+            yield "".join(event({**self._completion([part])}) for part in shown)
+        usage = event({**self._completion([]), "usage": self._usage(generated)}) if include_usage else ""
+        yield usage + "data: [DONE]\n\n"
+
+    def _completion(self, parts: list[CompletionChoice]) -> Completion:
+        """Only the first one has the media."""
+        completion: Completion = {
+            "id": f"cmpl-{self._record.id}",
+            "object": "text_completion",
+            "created": self._created,
+            "model": self._model,
+            "system_fingerprint": f"qwen2vl-serve-{VERSION}",
+            "choices": parts,
+        }
+        if self._media:
+            completion["media"], self._media = self._media, []
+        return completion
+
+    def _usage(self, generated: int) -> Usage:
+        prompt = self._record.prompt_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

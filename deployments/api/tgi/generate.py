@@ -1,0 +1,123 @@
+"""`POST /generate`, `/generate_stream` and `/`."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+import fastapi
+
+from deployments.api.prepare import Prepared
+from deployments.api.service import Batch, Exchange, Service, choices
+from deployments.api.structured import compile_constraint, read_schema
+from deployments.api.tgi.answer import Answer
+from deployments.api.tgi.errors import error_event
+from deployments.api.tgi.headers import closing_headers, opening_headers
+from deployments.api.tgi.inputs import raw_prompts
+from deployments.api.tgi.replies import GenerateResponse, StreamResponse
+from deployments.api.tgi.request import GenerateRequest, Grammar
+from deployments.api.wire import Json, event
+from engine.errors import RequestError
+from engine.inputs.tokenizer import Tokenizer
+from engine.types import Output, Request
+
+# TGI checks only so much of max_new_tokens against the context, and past that writes until the context is full.
+_PROMISED_TOKENS = 1024
+
+
+async def answer_generate(
+    exchange: Exchange, body: GenerateRequest, stream: bool, in_a_list: bool = False
+) -> fastapi.Response:
+    service, parameters, characters = exchange.service, body.parameters, len(body.inputs)
+    if parameters.best_of > (most := service.settings.max_best_of):
+        raise RequestError(f"best_of is {parameters.best_of}; the limit is {most} (--max-best-of).", "best_of")
+    if parameters.best_of > 1 and stream:
+        raise RequestError("best_of above 1 cannot be streamed.", "best_of")
+    request, media = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
+    prefix = body.inputs if parameters.return_full_text else ""
+    body.inputs = ""  # it may hold megabytes of base64, and the request may wait long
+    reply = _Reply(service.tokenizer, choices(request, parameters.best_of), media, prefix, parameters.details)
+    if stream:
+        return await exchange.stream(reply.requests, reply.events, error_event, opening_headers(exchange, characters))
+    answers = await exchange.whole(reply.requests)
+
+    def respond() -> fastapi.Response:
+        whole, generated_tokens = reply.whole(answers)
+        headers = closing_headers(exchange, characters, generated_tokens)
+        return fastapi.Response(json.dumps([whole] if in_a_list else whole), 200, headers, "application/json")
+
+    return await asyncio.to_thread(respond)
+
+
+async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) -> Prepared:
+    service, parameters, wanted = exchange.service, body.parameters, body.parameters.max_new_tokens
+    [prompt] = raw_prompts({"inputs": body.inputs}, service.settings.max_images, parameters.truncate)
+    options = replace(
+        parameters.options(logprobs),
+        max_tokens=wanted and min(wanted, _PROMISED_TOKENS),
+        grammar=await asyncio.to_thread(_compile, parameters.grammar, service) if parameters.grammar else None,
+    )
+    try:
+        request, media = await exchange.prepare(prompt, options)
+    except RequestError as error:
+        raise RequestError(str(error).replace("max_tokens", "max_new_tokens"), error.param) from None
+    if wanted and wanted > _PROMISED_TOKENS:
+        room = (await service.model.limits()).max_total_tokens - len(request.token_ids)
+        request = replace(request, sampling=replace(request.sampling, max_tokens=min(wanted, room)))
+        exchange.record.max_tokens = request.sampling.max_tokens
+    return Prepared(request, media)
+
+
+def _compile(grammar: Grammar, service: Service) -> str:
+    constraint = grammar.constraint()
+    if constraint.kind == "json_schema":
+        schema = read_schema(constraint.value, constraint.where, service.settings)
+        if "properties" in schema:  # TGI's users leave the type out, which by the standard allows any value
+            constraint = constraint._replace(value={"type": "object"} | schema)
+    return compile_constraint(constraint, service)
+
+
+@dataclass(frozen=True)
+class _Reply:
+    tokenizer: Tokenizer
+    requests: list[Request]
+    media: list[Json]
+    prefix: str
+    with_details: bool
+
+    def whole(self, all_outputs: list[list[Output]]) -> tuple[GenerateResponse, int]:
+        """Also the number of tokens in the answer that it chose."""
+        answers = [Answer(request.sampling, self.tokenizer) for request in self.requests]
+        for answer, outputs in zip(answers, all_outputs, strict=True):
+            for output in outputs:
+                answer.add(output)
+        best, *others = sorted(answers, key=Answer.mean_logprob, reverse=True)
+        response: GenerateResponse = {"generated_text": self.prefix + best.text}
+        if self.with_details:
+            response["details"] = {**best.details()}
+            if others:
+                response["details"]["best_of_sequences"] = [
+                    {"generated_text": self.prefix + other.text, **other.details()} for other in others
+                ]
+        if self.media:
+            response["media"] = self.media
+        return response, len(best.tokens)
+
+    async def events(self, batches: AsyncIterator[Batch]) -> AsyncIterator[str]:
+        answer = Answer(self.requests[0].sampling, self.tokenizer)
+        async for _, outputs in batches:
+            yield "".join(event({**self._step(answer, output)}) for output in outputs)
+
+    def _step(self, answer: Answer, output: Output) -> StreamResponse:
+        answer.add(output)
+        index = len(answer.tokens)
+        step: StreamResponse = {"index": index, "token": answer.tokens[-1], "generated_text": None, "details": None}
+        if output.top_logprobs:
+            step["top_tokens"] = answer.top_tokens.pop()
+        if index == 1 and self.media:
+            step["media"] = self.media
+        if output.finish_reason:
+            step["generated_text"] = self.prefix + answer.text
+            if self.with_details:
+                step["details"] = {**answer.ending(), "input_length": len(self.requests[0].token_ids)}
+        return step

@@ -1,0 +1,97 @@
+"""The bodies of TGI's routes."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from deployments.api.structured import Constraint
+from deployments.api.wire import ApiObject
+from engine.inputs.options import Options
+
+
+class Grammar(ApiObject):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: Any
+    """A JSON schema or its text; for json_schema, an object with one under `schema`; for regex, a pattern."""
+
+    def constraint(self) -> Constraint:
+        where = "parameters.grammar.value"
+        if self.type == "regex":
+            return Constraint("regex", self.value, where)
+        if self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value:
+            return Constraint("json_schema", self.value["schema"], f"{where}.schema")
+        return Constraint("json_schema", self.value, where)
+
+
+class GenerateParameters(ApiObject):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+    unsupported = {"typical_p": [1], "watermark": [False], "decoder_input_details": [False], "adapter_id": []}
+
+    max_new_tokens: int | None = Field(None, ge=1, lt=2**32)
+    """Default: all the room that the prompt leaves."""
+    do_sample: bool = False
+    """top_k, a top_p below 1 and a temperature other than 1 also turn sampling on."""
+    temperature: float = Field(1.0, gt=0)
+    top_k: int | None = Field(None, gt=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    seed: int | None = Field(None, ge=0, lt=2**64)
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    """Counts the answer only, as OpenAI does."""
+    best_of: int = Field(1, ge=1)
+    """Draw so many answers, and return the one with the highest mean log-probability."""
+    stop: list[str] = Field([], fail_fast=True)
+    """The one that ends the answer stays in it."""
+    grammar: Grammar | None = None
+    truncate: int | None = Field(None, ge=1)
+    """Keep only the prompt's last so many tokens."""
+    return_full_text: bool = False
+    """Put `inputs` before the answer."""
+    details: bool = False
+    top_n_tokens: int = Field(0, ge=0, le=20)
+    """Also report so many of the likeliest tokens at each step."""
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample or self.temperature != 1 or self.top_k is not None or self.top_p < 1
+
+    @model_validator(mode="after")
+    def _best_of_draws_at_random(self) -> Self:
+        if self.best_of > 1 and not self.samples:
+            raise ValueError("best_of above 1 needs sampling")
+        if self.best_of > 1 and self.seed is not None:
+            raise ValueError("best_of above 1 cannot have a seed")
+        return self
+
+    def options(self, logprobs: bool) -> Options:
+        return Options(
+            max_tokens=self.max_new_tokens,
+            temperature=self.temperature if self.samples else 0,  # always set, which drops the checkpoint's defaults
+            top_k=self.top_k,
+            top_p=self.top_p,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            stop=self.stop,
+            logprobs=logprobs,
+            top_logprobs=self.top_n_tokens if logprobs else None,
+        )
+
+
+class TokenizeRequest(ApiObject):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    inputs: str
+    """The prompt, which gets no chat template. `![](url)` is an image."""
+
+
+class GenerateRequest(TokenizeRequest):
+    inputs: str = Field(min_length=1)
+    """The prompt, which gets no chat template. `![](url)` is an image."""
+    parameters: GenerateParameters = GenerateParameters()
+
+
+class CompatGenerateRequest(GenerateRequest):
+    stream: bool = False
