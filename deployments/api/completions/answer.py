@@ -35,7 +35,7 @@ async def answer_completion(exchange: Exchange, body: CompletionRequest) -> fast
 
 
 async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared]:
-    settings, record, options = exchange.service.settings, exchange.record, body.options()
+    settings, options = exchange.service.settings, body.options()
     if body.n > (most := settings.max_best_of):
         raise RequestError(f"n is {body.n}; the limit is {most} (--max-best-of).", "n")
     if (count := len(body.prompt) * body.n) > (most := settings.max_client_batch_size):
@@ -43,12 +43,9 @@ async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared
     texts = {f"prompt[{index}]": text for index, text in enumerate(body.prompt)}
     prompts = raw_prompts(texts, settings.max_images, body.truncate_prompt_tokens)
     try:
-        prepared = [await exchange.prepare(prompt, options) for prompt in prompts]
+        return [await exchange.prepare(prompt, options) for prompt in prompts]
     except RequestError as error:
         raise RequestError(str(error), "prompt" if error.param == "messages" else error.param) from None
-    record.prompt_tokens = sum(len(request.token_ids) for request, _ in prepared)
-    record.images = sum(len(media) for _, media in prepared)
-    return prepared
 
 
 class _Reply:

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.wire import Json
+from deployments.api.tgi.replies import MediaSizes
 
 
 class CompletionLogprobs(TypedDict):
@@ -37,4 +37,4 @@ class Completion(TypedDict):
     system_fingerprint: str
     choices: list[CompletionChoice]
     usage: NotRequired[Usage]
-    media: NotRequired[list[Json]]
+    media: NotRequired[MediaSizes]

@@ -1,6 +1,6 @@
 """The body of `POST /v1/completions`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -70,4 +70,4 @@ class CompletionRequest(ApiObject):
 
     def options(self) -> Options:
         given = {field.name: getattr(self, field.name, None) for field in fields(Options)}
-        return Options(**given | {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs})
+        return replace(Options(**given), logprobs=self.logprobs is not None, top_logprobs=self.logprobs)

@@ -50,7 +50,7 @@ def _operation(name: str, operation: Json) -> str:
     for status, response in operation["responses"].items():
         for media_type, content in response["content"].items():
             streams, schema = media_type == "text/event-stream", content["schema"]
-            kind = f"stream of {_type(schema['properties']['data']['contentSchema'])}" if streams else _type(schema)
+            kind = f"stream of {_type(schema['properties']['data'])}" if streams else _type(schema)
             rows.append([status, kind, _prose(response["description"])])
     key = " Needs <code>Authorization: Bearer KEY</code>." if "security" in operation else ""
     return _section(name, f"<p>{_prose(operation['summary'])}{key}</p>{example}{_table(rows)}")
@@ -69,6 +69,7 @@ def _object(name: str, schema: Json) -> str:
 
 
 def _type(schema: Json) -> str:
+    schema = schema.get("contentSchema", schema)
     if "$ref" in schema:
         return _link(schema["$ref"].rpartition("/")[2])
     if options := schema.get("anyOf") or schema.get("oneOf"):

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
 from deployments.api.completions.replies import Usage
-from deployments.api.wire import Json
+from deployments.api.tgi.replies import MediaSizes
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -55,7 +55,7 @@ class _Head(TypedDict):
     id: str
     created: int
     model: str
-    media: NotRequired[list[Json]]
+    media: NotRequired[MediaSizes]
 
 
 class ChatCompletion(_Head):

@@ -11,7 +11,7 @@ from deployments.api.openapi.operations import OPERATIONS, Operation
 from deployments.api.openapi.replies import OpenAiError
 from deployments.api.tgi.errors import STATUSES
 from deployments.api.tgi.info import VERSION
-from deployments.api.tgi.replies import TgiError
+from deployments.api.tgi.replies import StreamResponse, TgiError
 from deployments.api.tgi.routes import DIALECTS
 from deployments.api.wire import Json
 
@@ -71,7 +71,8 @@ def _describe(operation: Operation, schemas: dict[Any, Json], needs_key: bool) -
         content["text/plain" if operation.reply is str else "application/json"] = {"schema": schemas[operation.reply]}
     if operation.event:
         data = {"type": "string", "contentMediaType": "application/json", "contentSchema": schemas[operation.event]}
-        content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
+        done = [] if operation.event is StreamResponse else [{"const": "[DONE]"}]
+        content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": {"anyOf": [data, *done]}}}}
     responses = {"200": {"description": "Success.", "content": content}}
 
     errors = (_ERRORS_WITH_A_BODY if operation.body else {}) | {503: "Not available now."}

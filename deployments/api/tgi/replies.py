@@ -1,11 +1,16 @@
 """The JSON that TGI's routes return."""
 
-from typing import Literal, NotRequired
+from typing import Annotated, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
 from deployments.api.wire import Json
 
+MediaSizes = Annotated[
+    list[Json],
+    Field(description="For each image and video: type, width, height, processed_width, processed_height and tokens."),
+]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
@@ -39,7 +44,7 @@ class Details(SequenceDetails):
 class GenerateResponse(TypedDict):
     generated_text: str
     details: NotRequired[Details]
-    media: NotRequired[list[Json]]
+    media: NotRequired[MediaSizes]
 
 
 class StreamDetails(Ending):
@@ -52,7 +57,7 @@ class StreamResponse(TypedDict):
     top_tokens: NotRequired[list[Token]]
     generated_text: str | None
     details: StreamDetails | None
-    media: NotRequired[list[Json]]
+    media: NotRequired[MediaSizes]
 
 
 class SimpleToken(TypedDict):

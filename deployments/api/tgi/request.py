@@ -90,7 +90,7 @@ class TokenizeRequest(ApiObject):
 class GenerateRequest(TokenizeRequest):
     inputs: str = Field(min_length=1)
     """The prompt, which gets no chat template. `![](url)` is an image."""
-    parameters: GenerateParameters = GenerateParameters()
+    parameters: GenerateParameters = GenerateParameters.model_validate({})
 
 
 class CompatGenerateRequest(GenerateRequest):
