@@ -1,23 +1,28 @@
-"""Getting the bytes behind a request's image URLs, without letting a client reach private addresses."""
+"""Getting the bytes behind a request's URLs, without letting a client reach private addresses or files."""
 
 import asyncio
 import base64
 import binascii
 import ipaddress
+import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing
-from urllib.parse import unquote_to_bytes
+import stat
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, aclosing
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpx
 
+from deployments.settings import Settings
 from engine.errors import RequestError
 
-MAX_BYTES = 128 * 2**20  # over all the URLs of one request
-MAX_SECONDS = 30.0  # likewise
 MAX_REDIRECTS = 5
 _AT_ONCE = 8
-_HEADERS = {"User-Agent": "qwen2vl-serve", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
+_LONGEST_PATH = 4096
+_HEADERS = {"User-Agent": "qwen2vl-serve", "Accept": "image/*,video/*,*/*;q=0.5", "Accept-Encoding": "identity"}
+_ENCODINGS = ("identity", "gzip", "deflate")  # with others, or with layers, one packet can unpack to gigabytes
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
@@ -25,15 +30,25 @@ Resolver = Callable[[str, int], Awaitable[list[str]]]
 
 
 class _Refused(Exception):
-    """Completes the sentence "The image at ... "."""
+    """Completes the sentence "The file at ... "."""
 
 
 class _Allowance:
     """What the downloads of one request share."""
 
-    def __init__(self) -> None:
-        self.bytes_left = MAX_BYTES
+    def __init__(self, limit: int) -> None:
+        self._limit, self._spent = limit, 0
         self.turns = asyncio.Semaphore(_AT_ONCE)
+
+    def check(self, size: int) -> None:
+        if self._spent + size > self._limit:
+            raise _Refused(
+                f"takes the request's downloads past the limit of {self._limit} bytes (--max-download-bytes)"
+            )
+
+    def spend(self, size: int) -> None:
+        self.check(size)
+        self._spent += size
 
 
 async def _resolve(host: str, port: int) -> list[str]:
@@ -44,37 +59,39 @@ async def _resolve(host: str, port: int) -> list[str]:
 class Fetcher:
     def __init__(
         self,
-        allowed_hosts: Iterable[str],
+        settings: Settings,
         resolve: Resolver = _resolve,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._allowed = {host.lower() for host in allowed_hosts}
-        self._resolve = resolve
+        self._allowed = {host.lower() for host in settings.allowed_media_hosts}
+        self._settings, self._resolve = settings, resolve
         # A bare transport keeps no cookies between users. Connections are made to addresses, not names, so one
         # that was kept open could be reused for a name that its certificate was never checked against.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
     async def fetch_all(self, urls: Mapping[str, str]) -> dict[str, bytes]:
         """`urls` maps each distinct URL to its place in the request, which is how errors name it."""
-        allowance = _Allowance()
-        deadline = asyncio.get_running_loop().time() + MAX_SECONDS
+        allowance, seconds = _Allowance(self._settings.max_download_bytes), self._settings.max_download_seconds
+        deadline = asyncio.get_running_loop().time() + seconds
 
         async def fetch(url: str, name: str) -> bytes:
             try:
                 async with allowance.turns:
-                    if url[:5].lower() == "data:":
+                    if is_inline(url):
                         return await asyncio.to_thread(_decode_data_url, url)
                     async with asyncio.timeout_at(deadline):
+                        if url[:5].lower() == "file:":
+                            return await self._read(url, allowance)
                         return await self._download(httpx.URL(url), allowance)
             except _Refused as refusal:
                 problem = str(refusal)
             except TimeoutError:
-                problem = f"was not fetched within the limit of {MAX_SECONDS:g} seconds"
-            except (httpx.InvalidURL, UnicodeError):
+                problem = f"was not fetched within the limit of {seconds:g} seconds (--max-download-seconds)"
+            except (httpx.InvalidURL, ValueError):
                 problem = "has a URL that is not valid"
             except (httpx.HTTPError, OSError) as error:
                 problem = f"could not be fetched ({error or type(error).__name__})"
-            raise RequestError(f"The image at {name} {problem}.", name)
+            raise RequestError(f"The file at {name} {problem}.", name)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -82,6 +99,13 @@ class Fetcher:
         except* RequestError as failures:
             raise failures.exceptions[0] from None
         return {url: task.result() for url, task in tasks.items()}
+
+    async def _read(self, url: str, allowance: _Allowance) -> bytes:
+        if not (folder := self._settings.allowed_local_media_path):
+            raise _Refused("has a file: URL, and the server has no --allowed-local-media-path")
+        with await asyncio.to_thread(_open_inside, folder, url) as file:
+            allowance.spend(size := os.fstat(file.fileno()).st_size)
+            return await asyncio.to_thread(file.read, size)
 
     async def _download(self, url: httpx.URL, allowance: _Allowance) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
@@ -91,11 +115,13 @@ class Fetcher:
                     continue
                 if response.status_code != 200:
                     raise _Refused(f"could not be fetched: its host answered {response.status_code}")
+                if (encoding := response.headers.get("content-encoding", "").lower() or "identity") not in _ENCODINGS:
+                    raise _Refused(f"was sent with the Content-Encoding {encoding!r:.50}, which is not read")
+                if (length := response.headers.get("content-length", "")).isdecimal():
+                    allowance.check(int(length))
                 parts = []
                 async for part in response.aiter_bytes():
-                    allowance.bytes_left -= len(part)
-                    if allowance.bytes_left < 0:
-                        raise _Refused(f"takes the request's downloads past the limit of {MAX_BYTES} bytes")
+                    allowance.spend(len(part))
                     parts.append(part)
                 return b"".join(parts)
         raise _Refused(f"redirects more than {MAX_REDIRECTS} times")
@@ -114,7 +140,7 @@ class Fetcher:
         headers = _HEADERS | {"Host": url.netloc.decode()}
         if url.userinfo:
             headers["Authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        extensions = {"sni_hostname": host, "timeout": {"connect": MAX_SECONDS / 3}}
+        extensions = {"sni_hostname": host, "timeout": {"connect": self._settings.max_download_seconds / 3}}
         for address in addresses:
             request = httpx.Request("GET", url.copy_with(host=address), headers=headers, extensions=extensions)
             try:
@@ -125,6 +151,10 @@ class Fetcher:
         raise _Refused(f"is on {host}, which has no address")
 
 
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
 def is_public(address: str) -> bool:
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):  # some are only wrappers for an IPv4 address
@@ -133,6 +163,29 @@ def is_public(address: str) -> bool:
             return False
         ip = wrapped or ip
     return ip.is_global and not ip.is_multicast
+
+
+def _open_inside(folder: str, url: str) -> BinaryIO:
+    """One refusal for every cause, so that a client learns nothing about what lies outside the folder."""
+    refusal = _Refused("is not a readable file under --allowed-local-media-path")
+    parts, root = urlsplit(url), Path(os.path.realpath(os.path.expanduser(folder)))
+    path = unquote(parts.path)
+    if parts.netloc not in ("", "localhost") or not os.path.isabs(path) or len(path) > _LONGEST_PATH:
+        raise refusal
+    with ExitStack() as opened:
+        try:
+            *folders, name = Path(os.path.realpath(path)).relative_to(root).parts
+            # Step by step and through no link, in case one was made since the check. A FIFO must not block.
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            descriptor = None
+            for step in (str(root), *folders, name):
+                descriptor = os.open(step, flags, dir_fd=descriptor)
+                opened.callback(os.close, descriptor)
+        except (OSError, ValueError):
+            raise refusal from None
+        if descriptor is None or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise refusal
+        return open(os.dup(descriptor), "rb")
 
 
 def _decode_data_url(url: str) -> bytes:

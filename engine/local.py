@@ -7,17 +7,20 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
+from engine.inputs.media import Media, MediaPolicy, Sizing
 from engine.inputs.options import Options
 from engine.inputs.prompt import Message, RequestBuilder
 from engine.inputs.text_stream import TextStream
 from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.video import FrameList, Timing
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.scheduling.scheduler import Scheduler
 from engine.types import Output, Request
 
 __all__ = ["Completion", "Engine", "EngineConfig", "Options"]
 
-Chat = Sequence[Mapping[str, Any]]  # each with a "role", and a "content" of text or a list of text and image bytes
+# Each with a "role", and a "content" of text or a list of parts: text, an image's bytes, or a list of a video's frames.
+Chat = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,19 @@ class Engine:
         parsed = []
         for i, message in enumerate(messages):
             content = [message["content"]] if isinstance(message["content"], str) else message["content"]
-            if not all(isinstance(part, str | bytes) for part in content):
-                raise RequestError(f"Each part of messages[{i}] must be text, or an image file's bytes.", "messages")
-            parts = [
-                part if isinstance(part, str) else ImageFile(part, self.spec.vision, f"messages[{i}].content[{j}]")
-                for j, part in enumerate(content)
-            ]
+            parts = [self._part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(content)]
             parsed.append(Message(message["role"], parts))
         return self._builder.build(parsed, options or Options(), self.limits)
+
+    def _part(self, part: Any, name: str) -> str | Media:
+        if isinstance(part, str):
+            return part
+        if isinstance(part, bytes):
+            return ImageFile(part, self.spec.vision, name)
+        if isinstance(part, list) and all(isinstance(frame, bytes) for frame in part):
+            policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)
+            return FrameList(part, self.spec.vision, name, Sizing(), Timing(), policy)
+        raise RequestError(f"{name} must be text, or an image file's bytes, or a list of those of frames.", "messages")
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Run requests to their ends, batched."""

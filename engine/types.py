@@ -36,10 +36,10 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A picture, resized to a whole number of tokens."""
+    """A picture, or the frames of a video that share tokens, resized to a whole number of tokens."""
 
     key: str  # a hash of the pixels and their shape
-    pixels: NDArray[np.uint8]  # [height, width, 3]
+    pixels: NDArray[np.uint8]  # [height, width, 3], or [frames, height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
 
     @property
@@ -48,7 +48,7 @@ class Image:
 
 
 class Span(NamedTuple):
-    """The run of prompt tokens that an image fills."""
+    """The run of prompt tokens that an image fills. A video is a run of spans with nothing between them."""
 
     start: int
     image: Image

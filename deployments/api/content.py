@@ -2,15 +2,84 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from deployments.api.wire import ApiObject
+from engine.inputs.prompt import Form
 
-LOW_DETAIL_PIXELS = 512 * 512  # as OpenAI defines it
 
-_PIXEL_LIMITS: dict[str, list[Any]] = {"min_pixels": [], "max_pixels": [], "resized_height": [], "resized_width": []}
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and abs(value) < 2**53 else value  # as in 128000 * 28 * 28 * 0.9
+
+
+def _url_as_object(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Pixels = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_whole)]
+Frames = Annotated[int, Field(ge=1, le=2**31)]
+Rate = Annotated[float, Field(gt=0, le=2**31)]
+Rates = Annotated[list[Rate], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=Rate | list[Rate])]
+
+
+class PixelOptions(ApiObject):
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+    resized_height: Pixels | None = None
+    resized_width: Pixels | None = None
+
+    @model_validator(mode="after")
+    def _both_sides(self) -> Self:
+        if (self.resized_height is None) != (self.resized_width is None):
+            raise ValueError("resized_height and resized_width must be given together")
+        return self
+
+
+class VideoOptions(PixelOptions):
+    total_pixels: Pixels | None = None
+    fps: Rates = []
+    nframes: Frames | None = None
+    num_frames: Frames | None = None  # transformers' name for nframes
+    min_frames: Frames | None = None
+    max_frames: Annotated[Frames, Field(ge=2)] | None = None
+    video_start: Annotated[float, Field(ge=0)] | None = None
+    video_end: Annotated[float, Field(ge=0)] | None = None
+    do_sample_frames: bool | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(map(bool, (self.fps, self.nframes, self.num_frames))) > 1:
+            raise ValueError("Only one of fps, nframes and num_frames may be given")
+        if self.min_frames and self.max_frames and self.min_frames > self.max_frames:
+            raise ValueError("min_frames is above max_frames")
+        return self
+
+
+class PixelRange(ApiObject):
+    """transformers' `size`. In spite of their names, these are areas."""
+
+    model_config = ConfigDict(extra="forbid")
+    shortest_edge: Pixels | None = None
+    longest_edge: Pixels | None = None
+
+
+class MediaOptions(VideoOptions):
+    """`mm_processor_kwargs`: what holds for all of a request's media, unless a part says otherwise."""
+
+    model_config = ConfigDict(extra="forbid")  # whatever a processor takes is likely to change the answer
+    size: PixelRange = PixelRange()
+
+    @model_validator(mode="after")
+    def _from_size(self) -> Self:
+        self.min_pixels = self.min_pixels or self.size.shortest_edge
+        self.max_pixels = self.max_pixels or self.size.longest_edge
+        return self
 
 
 class TextPart(ApiObject):
@@ -18,45 +87,51 @@ class TextPart(ApiObject):
     text: str
 
 
-class ImageUrl(ApiObject):
-    unsupported = _PIXEL_LIMITS
+class ImageUrl(PixelOptions):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
-    @property
-    def max_pixels(self) -> int | None:
-        return LOW_DETAIL_PIXELS if self.detail == "low" else None
 
-    @field_validator("url")
-    @classmethod
-    def _stripped(cls, url: str) -> str:
-        return url.strip()
-
-
-class ImagePart(ApiObject):
-    unsupported = _PIXEL_LIMITS
+class ImagePart(PixelOptions):
     type: Literal["image_url"]
-    image_url: ImageUrl
+    image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | ImageUrl)]
 
-    @field_validator("image_url", mode="before")
+
+class QwenImagePart(PixelOptions):
+    type: Literal["image"]
+    image: str
+
+
+class VideoUrl(VideoOptions):
+    url: str
+
+
+class VideoPart(VideoOptions):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | VideoUrl)]
+
+
+class QwenVideoPart(VideoOptions):
+    type: Literal["video"]
+    video: str | list[str]  # a file's URL, or its frames'
+
+    @field_validator("video", mode="before")
     @classmethod
-    def _from_string(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
+    def _urls(cls, value: Any) -> Any:
+        """Here, since a union's own errors would name its members as if they were fields."""
+        if not all(isinstance(url, str) for url in _listed(value)):
+            raise ValueError("Input should be a URL or a list of URLs")
+        return value
 
 
-class MediaOptions(ApiObject):
-    """`mm_processor_kwargs`: what holds for all of a request's media, unless a part says otherwise."""
-
-    unsupported = _PIXEL_LIMITS
-
-
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+MediaPart = ImagePart | QwenImagePart | VideoPart | QwenVideoPart
+Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
 
 
 class Placed(NamedTuple):
     """A part that is not text, and its place in the body, by which errors name it."""
 
-    part: ImagePart
+    part: MediaPart
     where: str
 
 
@@ -68,8 +143,6 @@ class Turn(NamedTuple):
 @dataclass(frozen=True)
 class Prompt:
     turns: Sequence[Turn]
-    # generation: the chat template, ready for an answer. closed: without the answer's opening. continued: with the last
-    # turn left open. raw: no template, only the parts of the one turn.
-    form: Literal["generation", "closed", "continued", "raw"] = "generation"
+    form: Form = "generation"
     media: MediaOptions | None = None
     truncate: int | None = None  # keep only the last so many tokens

@@ -1,25 +1,35 @@
-"""From a chat body to a `Request`: validate, fetch, decode, template. Nothing slow runs on the event loop."""
+"""From a prompt to a `Request`: fetch, read headers, template, decode. Nothing slow runs on the event loop."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import fields, replace
 from typing import NamedTuple
 
-from deployments.api.content import Placed, Prompt
+from deployments.api.content import Prompt
+from deployments.api.decoding import Decoder
+from deployments.api.sources import Source, find_sources
 from deployments.api.wire import Json
-from deployments.fetch import Fetcher
+from deployments.fetch import Fetcher, is_inline
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
-from engine.inputs.media import Sizing
+from engine.inputs.media import Media, MediaPolicy
 from engine.inputs.options import Options
 from engine.inputs.prompt import Message, RequestBuilder, Tokenized
 from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.video import FrameList
+from engine.inputs.video_file import VideoFile
 from engine.types import Limits, Request
 
-_DECODING_THREADS = 4  # also bounds how many full-size pictures are in memory at once
+__all__ = ["Prepared", "Preparer", "Tokenized"]
+
+_HEADER_THREADS = 4
+_DOWNLOADING_REQUESTS = 64  # those that may hold downloaded files at once
+_MIN_TOKENS_LISTED = 2**17  # a client may tokenize a prompt to learn by how much it is too long
 
 
 class Prepared(NamedTuple):
@@ -29,50 +39,74 @@ class Prepared(NamedTuple):
 
 class Preparer:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, settings: Settings) -> None:
-        self._spec, self._fetcher = spec, Fetcher(settings.allowed_media_hosts)
-        self._builder = RequestBuilder(spec, tokenizer)
-        self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decode")
+        self._spec, self._settings, self._builder = spec, settings, RequestBuilder(spec, tokenizer)
+        # From the settings and not from the model's limits, so that a video's size never depends on free memory.
+        context = settings.max_input_tokens or settings.max_total_tokens or spec.text.trained_length
+        chosen = settings.model_dump(include={field.name for field in fields(MediaPolicy)})
+        self._policy = MediaPolicy(**chosen, context_tokens=context)
+        self._fetcher = Fetcher(settings)
+        self._downloading = asyncio.Semaphore(_DOWNLOADING_REQUESTS)
+        self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")  # so that text never waits behind media
+        self.decoder = Decoder(settings.max_decoding_bytes)
 
     async def prepare(self, prompt: Prompt, options: Options, limits: Limits, record: Record) -> Prepared:
+        """Adds to `record`, which may be that of several prompts. The result holds none of the files' bytes."""
         options.check(self._spec)
-        record.enter("fetch")
-        messages = await self._messages(prompt, limits.max_input_tokens)
-        record.enter("prepare")
-        draft = await asyncio.to_thread(self._builder.draft, messages, options, limits, prompt.form, prompt.truncate)
-        loop = asyncio.get_running_loop()
-        request = draft.finish({m: await loop.run_in_executor(self._decoding, m.decode) for m in draft.distinct_media})
+        if (
+            prompt.truncate is None
+            and 3 * len(prompt.turns) > (most := limits.max_input_tokens)
+            and prompt.form != "raw"
+        ):
+            # Each takes a token and a marker on either side, at least.
+            raise RequestError(f"The messages take more than {most} tokens (--max-input-tokens).", "messages")
+        async with self._messages(prompt, record) as messages:
+            draft = await asyncio.to_thread(
+                self._builder.draft, messages, options, limits, prompt.form, prompt.truncate
+            )
+            decoded = await self.decoder.decode_all(draft.distinct_media)
+        request = draft.finish({item: result.spans for item, result in decoded.items()})
         record.images += len(draft.media)
         record.prompt_tokens += len(request.token_ids)
         record.max_tokens = max(record.max_tokens, request.sampling.max_tokens)
+        record.image_decode_seconds += sum(result.seconds for result in decoded.values())
         return Prepared(replace(request, id=record.id), [item.describe() for _, item in draft.media])
 
     async def tokenize(self, prompt: Prompt) -> Tokenized:
-        messages = await self._messages(prompt, 2**18)
-        return await asyncio.to_thread(self._builder.tokenize, messages, prompt.form, 2**18)
+        """The whole prompt, whatever its `truncate`. Only headers are read, and no model is needed."""
+        limit = max(_MIN_TOKENS_LISTED, 2 * self._policy.context_tokens)
+        async with self._messages(prompt, Record("")) as messages:
+            return await asyncio.to_thread(self._builder.tokenize, messages, prompt.form, limit)
 
-    async def _messages(self, prompt: Prompt, most: int) -> list[Message]:
-        files = await self._fetcher.fetch_all(self._image_urls(prompt, most))
+    @asynccontextmanager
+    async def _messages(self, prompt: Prompt, record: Record) -> AsyncIterator[list[Message]]:
+        if all(isinstance(part, str) for turn in prompt.turns for part in turn.parts):
+            record.enter("prepare")
+            yield [Message(turn.role, list(map(str, turn.parts))) for turn in prompt.turns]
+            return
+        record.enter("fetch")
+        loop = asyncio.get_running_loop()
+        sources = await loop.run_in_executor(self._headers, find_sources, prompt, self._settings)
+        urls: dict[str, str] = {}  # each with the place where it first appears
+        for source, where in sources:
+            for index, url in enumerate(source.urls):
+                urls.setdefault(url, f"{where} (frame {index})" if source.kind == "frames" else where)
+        async with nullcontext() if all(map(is_inline, urls)) else self._downloading:
+            files = await self._fetcher.fetch_all(urls)
+            record.enter("prepare")
+            yield await loop.run_in_executor(self._headers, self._with_media, prompt, sources, files)
 
-        def part(given: str | Placed) -> str | ImageFile:
-            if isinstance(given, str):
-                return given
-            image = given.part.image_url
-            return ImageFile(files[image.url], self._spec.vision, given.where, Sizing(max_pixels=image.max_pixels))
+    def _with_media(self, prompt: Prompt, sources: list[tuple[Source, str]], files: dict[str, bytes]) -> list[Message]:
+        opened: dict[Source, Media] = {}
+        for source, where in sources:
+            if source not in opened:
+                opened[source] = self._open(source, [files[url] for url in source.urls], where)
+        media = (opened[source] for source, _ in sources)
+        return [Message(t.role, [p if isinstance(p, str) else next(media) for p in t.parts]) for t in prompt.turns]
 
-        return await asyncio.to_thread(lambda: [Message(t.role, list(map(part, t.parts))) for t in prompt.turns])
-
-    def _image_urls(self, prompt: Prompt, most: int) -> dict[str, str]:
-        """Each distinct URL, and where it first appears."""
-        urls: dict[str, str] = {}
-        items = len(prompt.turns)
-        for turn in prompt.turns:
-            for part in turn.parts:
-                if isinstance(part, Placed):
-                    urls.setdefault(part.part.image_url.url, part.where)
-                    items += 1
-            if 3 * items > most:  # each takes a token and a marker on either side, at least
-                raise RequestError(
-                    f"The messages and images take more than {most} tokens (--max-input-tokens).",
-                    "messages",
-                )
-        return urls
+    def _open(self, source: Source, files: list[bytes], where: str) -> Media:
+        vision, policy = self._spec.vision, self._policy
+        if source.kind == "image":
+            return ImageFile(files[0], vision, where, source.sizing, policy)
+        if source.kind == "video":
+            return VideoFile(files[0], vision, where, source.sizing, source.timing, policy)
+        return FrameList(files, vision, where, source.sizing, source.timing, policy)

@@ -1,6 +1,7 @@
 """transformers' own Qwen2-VL: the right answer in `verify` and the tests, and the baseline in benchmarks.
 
-Chats are those that `engine.local.Engine` takes: a content is text, or a list of text and image files as bytes.
+Chats are those that `engine.local.Engine` takes: a content is text, or a list of text, image files as bytes, and
+videos as lists of such files.
 """
 
 import io
@@ -19,6 +20,7 @@ from engine.local import Chat
 
 GREEDY = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "repetition_penalty": 1.0}
 _UNGROUPED = "sdpa_ungrouped"
+_VIDEO_SIZE = {"shortest_edge": 128 * 28 * 28, "longest_edge": 768 * 28 * 28}  # the video processor's defaults
 
 
 class Reference:
@@ -44,6 +46,7 @@ class Reference:
     def inputs(self, *chats: Chat) -> dict[str, torch.Tensor]:
         """A batch, padded on the left."""
         files: list[bytes] = []
+        clips: list[list[bytes]] = []
         prompts = []
         for chat in chats:
             messages = []
@@ -51,20 +54,37 @@ class Reference:
                 content = message["content"]
                 if not isinstance(content, str):
                     files += [part for part in content if isinstance(part, bytes)]
+                    clips += [part for part in content if isinstance(part, list)]
+                    kinds: dict[type, str] = {bytes: "image", list: "video"}
                     content = [
-                        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in content
+                        {"type": "text", "text": p} if isinstance(p, str) else {"type": kinds[type(p)]} for p in content
                     ]
                 messages.append({"role": message["role"], "content": content})
             prompts.append(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
         pictures = [PIL.Image.open(io.BytesIO(file)) for file in files]
         inputs = dict(self.images(images=pictures, return_tensors="pt")) if pictures else {}
-        pad = self.model.config.image_token_id
-        sizes = iter(int(grid.prod()) // self.images.merge_size**2 for grid in inputs.get("image_grid_thw", []))
-        prompts = [[t for i in ids for t in ([i] * next(sizes) if i == pad else [i])] for ids in prompts]
+        if clips:
+            patches, grids = zip(*map(self.video, clips), strict=True)
+            inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.stack(grids)}
+        image, video = self.model.config.image_token_id, self.model.config.video_token_id
+        sizes = {
+            pad: iter([int(grid.prod()) // self.images.merge_size**2 for grid in inputs.get(name, [])])
+            for pad, name in ((image, "image_grid_thw"), (video, "video_grid_thw"))
+        }
+        prompts = [[t for i in ids for t in ([i] * next(sizes[i]) if i in sizes else [i])] for ids in prompts]
         inputs |= self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == pad).int()
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == image).int() + 2 * (inputs["input_ids"] == video).int()
         return {name: tensor.to(self._device) for name, tensor in inputs.items()}
+
+    def video(self, frames: list[bytes]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Patches and grid. The video processor needs torchvision, so each frame goes through the image processor."""
+        depth, area = self.images.temporal_patch_size, self.images.patch_size**2
+        pictures = [PIL.Image.open(io.BytesIO(file)) for file in frames + frames[-1:] * (-len(frames) % depth)]
+        stills = self.images(images=pictures, size=_VIDEO_SIZE, return_tensors="pt")
+        _, rows, columns = stills["image_grid_thw"][0].tolist()
+        once = stills["pixel_values"].view(-1, depth, rows * columns, 3, depth, area)[..., 0, :]  # a still is repeated
+        return once.permute(0, 2, 3, 1, 4).reshape(-1, 3 * depth * area), torch.tensor([len(once), rows, columns])
 
     @torch.inference_mode()
     def logprobs(self, chat: Chat, answer: list[int]) -> torch.Tensor:

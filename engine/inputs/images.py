@@ -33,9 +33,8 @@ _TURNS = {  # by EXIF orientation
     8: Transpose.ROTATE_90,
 }
 _SIDEWAYS = (Transpose.TRANSPOSE, Transpose.TRANSVERSE, Transpose.ROTATE_90, Transpose.ROTATE_270)
-# Pillow keeps 4 bytes a pixel, and up to three copies are alive at once. Some codecs have buffers of their own.
-_BYTES_PER_PIXEL = {"WEBP": 20, "AVIF": 20, "HEIF": 20}
-_USUAL_BYTES_PER_PIXEL = 12
+_STORED_BYTES = {"1": 1, "L": 1, "P": 1}  # for each pixel. Pillow keeps the other modes in 4 at most.
+_CODEC_BYTES = {"WEBP": 12, "AVIF": 14, "HEIF": 14, "TIFF": 8}  # these decode into buffers of their own first
 
 
 class ImageFile(Media):
@@ -54,11 +53,9 @@ class ImageFile(Media):
                 raise self.error("has 32-bit values, of which it is unknown which is white; save it with 8 or 16 bits")
             self._turn = _turn(picture, data)
             self.size = turned(picture.size, self._turn)
-            self.reading_bytes = math.prod(self.size) * _BYTES_PER_PIXEL.get(
-                picture.format or "", _USUAL_BYTES_PER_PIXEL
-            )
+            self.reading_bytes = math.prod(self.size) * _bytes_per_pixel(picture, self._turn)
         self.grid = self.choose_grid(sizing or Sizing(), spec.min_pixels, spec.max_pixels)
-        self.decoding_bytes = self.reading_bytes + math.prod(self.processed_size) * _USUAL_BYTES_PER_PIXEL
+        self.decoding_bytes = self.reading_bytes + self.resizing_bytes
 
     def decode(self) -> list[Image]:
         return [keyed(self.pixels(self.processed_size), self.grid)]
@@ -67,7 +64,9 @@ class ImageFile(Media):
         with self._open() as picture:
             if self.policy.fast_image_decoding and picture.format in ("JPEG", "MPO"):
                 picture.draft(None, turned(size, self._turn))
-            return resized(_as_seen(picture), self._turn, size)
+            if picture.format == "PNG" and "transparency" in picture.info:
+                _scale_transparent_colour(picture, bits=self._data[24])
+            return resized(as_seen(picture), self._turn, size)
 
     @contextmanager
     def _open(self) -> Iterator[PIL.Image.Image]:
@@ -110,6 +109,24 @@ def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
         return None
 
 
+def _bytes_per_pixel(picture: PIL.Image.Image, turn: Transpose | None) -> int:
+    """Of all the full-size copies that decoding makes."""
+    transparent = picture.has_transparency_data
+    copies = (picture.mode != "RGB" or transparent) + (transparent and picture.mode != "RGBA") + (turn is not None)
+    codec = (
+        2 * len(picture.getbands()) if picture.info.get("progressive") else _CODEC_BYTES.get(picture.format or "", 0)
+    )
+    return _STORED_BYTES.get(picture.mode, 4) + 4 * copies + codec
+
+
+def _scale_transparent_colour(png: PIL.Image.Image, bits: int) -> None:
+    """Pillow brings the pixels to 8 bits, but not the colour that it compares them with."""
+    if png.mode == "L":
+        png.info["transparency"] *= 255 // (2**bits - 1)
+    elif png.mode == "RGB" and bits == 16:
+        png.info["transparency"] = tuple(value >> 8 for value in png.info["transparency"])
+
+
 def _late_exif(png: bytes) -> bytes | None:
     """Some programs write this chunk after the pixels."""
     if (start := png.rfind(b"eXIf")) < 0:
@@ -118,7 +135,7 @@ def _late_exif(png: bytes) -> bytes | None:
     return png[start + 4 : end] if zlib.crc32(png[start:end]).to_bytes(4) == png[end : end + 4] else None
 
 
-def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
+def as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
     """The picture in 8-bit RGB, as a viewer would show it on white."""
     if picture.mode.startswith("I;16"):
         picture = _to_8_bits(picture)

@@ -1,6 +1,7 @@
 """What images and videos have in common: their limits, and the size at which the model reads them."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
@@ -17,13 +18,15 @@ Grid = tuple[int, int]  # rows and columns of tokens
 
 @dataclass(frozen=True)
 class MediaPolicy:
-    """The server's settings of the same names."""
+    """What the server allows, under the names of its settings."""
 
     max_file_pixels: int = 256_000_000
     max_video_frames: int = 768
     max_video_seconds: int = 3600
     video_fps: float = 2
     fast_image_decoding: bool = False
+    max_decoding_seconds: float = 120  # for one video
+    context_tokens: int = 32768  # of which a video takes nine tenths at most, unless its frames are at their smallest
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Sizing:
     min_pixels: int | None = None
     max_pixels: int | None = None
     resized: Size | None = None  # in place of the limits
+    total_pixels: int | None = None  # of a video's spans together
 
 
 class Media(ABC):
@@ -46,6 +50,7 @@ class Media(ABC):
 
     def __init__(self, spec: VisionSpec, name: str, policy: MediaPolicy) -> None:
         self.spec, self.name, self.policy = spec, name, policy
+        self._deadline: float | None = None
 
     @abstractmethod
     def decode(self) -> list[Image]:
@@ -59,6 +64,23 @@ class Media(ABC):
     def processed_size(self) -> Size:
         return self.grid[1] * self.spec.token_side, self.grid[0] * self.spec.token_side
 
+    @property
+    def resizing_bytes(self) -> int:
+        """Pillow resizes rows and then columns, at 4 bytes a pixel, and the result is copied twice on its way out."""
+        width, height = self.processed_size
+        return 4 * width * self.size[1] + 10 * width * height
+
+    def abandon(self) -> None:
+        """Makes a `decode` on another thread end at its next frame."""
+        self._deadline = -math.inf
+
+    def check_wanted(self) -> None:
+        """A small file can take hours to decode. The clock starts at the first call."""
+        most = self.policy.max_decoding_seconds
+        self._deadline = self._deadline or time.monotonic() + most
+        if time.monotonic() > self._deadline:
+            raise self.error(f"was not decoded within the limit of {most:g} seconds; ask for fewer frames")
+
     def describe(self) -> dict[str, str | int]:
         names = "width", "height", "processed_width", "processed_height", "tokens"
         return {"type": self.kind, **dict(zip(names, (*self.size, *self.processed_size, self.num_tokens), strict=True))}
@@ -71,7 +93,7 @@ class Media(ABC):
             raise self.error(f"is {width}x{height} pixels, and the limit is {most} (--max-file-pixels)")
 
     def choose_grid(self, sizing: Sizing, min_pixels: int, max_pixels: float) -> Grid:
-        """The two limits apply where `sizing` is silent. The result never exceeds the server's `max_pixels`."""
+        """Within these limits, those of `sizing`, and the server's `max_pixels`. A maximum overrules `min_pixels`."""
         ceiling, side = self.spec.max_pixels, self.spec.token_side
         width, height = sizing.resized or self.size
         if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
@@ -83,7 +105,7 @@ class Media(ABC):
             wanted = sizing.min_pixels or 0
             if sizing.max_pixels and wanted > sizing.max_pixels:
                 raise self.error(f"has a min_pixels of {wanted}, above its max_pixels of {sizing.max_pixels}")
-            most = min(ceiling, sizing.max_pixels or max(int(max_pixels), wanted))
+            most = min(ceiling, sizing.max_pixels or ceiling, int(max_pixels))
             least = min(wanted or min_pixels, most)
         if wanted > ceiling:
             raise self.error(f"is to have {wanted} pixels, and the limit is {ceiling} (--max-pixels)")

@@ -79,10 +79,14 @@ class VisionEncoder:
     def _patches(self, image: Image) -> torch.Tensor:
         """[P, 3 * frames * patch * patch]. A token's patches are adjacent, and a picture is a still clip."""
         (rows, columns), merge, patch = image.grid, self.spec.merge_size, self.spec.patch_size
-        pixels = torch.tensor(image.pixels).to(self.device).float().div_(255).sub_(self.mean).div_(self.std)
-        cut = pixels.to(self.dtype).view(rows, merge, patch, columns, merge, patch, 3)
-        patches = cut.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, patch * patch)
-        return patches.expand(-1, -1, self.spec.temporal_patch_size, -1).flatten(1)
+        shape = (rows, columns, merge, merge, 3, self.spec.temporal_patch_size, patch, patch)
+        patches = torch.empty(shape, dtype=self.dtype, device=self.device)
+        frames = image.pixels.reshape(-1, rows, merge, patch, columns, merge, patch, 3)
+        for frame, times in zip(frames, patches.chunk(len(frames), dim=5), strict=True):
+            pixels = torch.tensor(frame).to(self.device).float().div_(255).sub_(self.mean).div_(self.std)
+            times.copy_(pixels.permute(0, 3, 1, 4, 6, 2, 5).unsqueeze(5))
+            del pixels  # before the next frame's, so that a video needs no more memory than a picture
+        return patches.flatten(4).flatten(0, 3)
 
     def _positions(self, image: Image) -> torch.Tensor:
         """[P, 2]: each patch's row and column, in the order of `_patches`."""

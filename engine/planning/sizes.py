@@ -78,7 +78,8 @@ def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, items
 
     # Bytes for each patch. The pixels pass through float32, and so does the rotation of queries and keys.
     width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
-    pixels = 3 * vision.patch_size**2 * max(_FLOAT + (2 + vision.temporal_patch_size) * size, 4 * size)
+    frames = vision.temporal_patch_size
+    pixels = 3 * vision.patch_size**2 * max(1 + _FLOAT + frames * size, 2 * frames * size)
     branch = max(width * size + attention * (5 * size + 2 * _FLOAT), 2 * len(mine.vision_mlp) * size, 2 * width * size)
     merger = (vision.merged_size + len(mine.merger) + max(len(mine.merger), text.hidden_size)) * size
     per_patch = max(

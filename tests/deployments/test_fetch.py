@@ -2,14 +2,16 @@
 
 import asyncio
 import base64
+import gzip
+import os
 import socket
 from urllib.parse import quote_from_bytes
 
 import httpx
 import pytest
 
-from deployments import fetch
 from deployments.fetch import Fetcher, is_public
+from deployments.settings import Settings
 from engine.errors import RequestError
 
 PUBLIC = "93.184.216.34"
@@ -17,11 +19,12 @@ DNS = {"public.test": [PUBLIC], "inside.test": ["10.1.2.3"], "both.test": [PUBLI
 FILE = bytes(range(256)) + b"\xff\xfe\xfb"
 
 
-def get(url, handler=lambda request: httpx.Response(200, content=FILE), allowed=(), dns=DNS):
+def get(url, handler=lambda request: httpx.Response(200, content=FILE), allowed=(), dns=DNS, **settings):
     async def resolve(host, port):
         return dns.get(host) or [socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)[0][4][0]]
 
-    return asyncio.run(Fetcher(allowed, resolve, httpx.MockTransport(handler)).fetch_all({url: "here"}))[url]
+    fetcher = Fetcher(Settings(allowed_media_hosts=allowed, **settings), resolve, httpx.MockTransport(handler))
+    return asyncio.run(fetcher.fetch_all({url: "here"}))[url]
 
 
 def never(request):
@@ -90,18 +93,91 @@ def test_the_next_address_is_tried():
     assert get("http://two.test/", only_ipv4, dns={"two.test": ["2606:2800:220:1::1", PUBLIC]}) == FILE
 
 
-def test_size_and_time_are_bounded(monkeypatch):
+def test_size_and_time_are_bounded():
     async def endless(pause):
         while True:
             await asyncio.sleep(pause)
             yield b"x" * 100
 
-    monkeypatch.setattr(fetch, "MAX_BYTES", 1000)
-    with pytest.raises(RequestError, match="1000 bytes"):
-        get("http://public.test/", lambda request: httpx.Response(200, content=endless(0)))
-    monkeypatch.setattr(fetch, "MAX_SECONDS", 0.05)
-    with pytest.raises(RequestError, match=r"0\.05 seconds"):
-        get("http://public.test/", lambda request: httpx.Response(200, content=endless(60)))
+    with pytest.raises(RequestError, match=r"1000 bytes \(--max-download-bytes"):
+        get("http://public.test/", lambda request: httpx.Response(200, content=endless(0)), max_download_bytes=1000)
+    with pytest.raises(RequestError, match=r"0\.05 seconds \(--max-download-seconds"):
+        get("http://public.test/", lambda request: httpx.Response(200, content=endless(60)), max_download_seconds=0.05)
+    with pytest.raises(RequestError, match="--max-download-bytes"):  # without waiting for the body
+        get(
+            "http://public.test/",
+            lambda _: httpx.Response(200, headers={"Content-Length": "9" * 10}, content=endless(60)),
+        )
+
+
+def test_compression_counts_as_unpacked_and_has_one_layer():
+    def sending(encoding, content):
+        return lambda request: httpx.Response(200, headers={"Content-Encoding": encoding}, content=content)
+
+    packed = gzip.compress(bytes(5000))
+    assert get("http://public.test/", sending("gzip", packed)) == bytes(5000)
+    with pytest.raises(RequestError, match="--max-download-bytes"):
+        get("http://public.test/", sending("gzip", packed), max_download_bytes=1000)
+    with pytest.raises(RequestError, match="Content-Encoding"):
+        get("http://public.test/", sending("gzip, gzip", gzip.compress(packed)))
+
+
+def test_urls_are_fetched_at_once_and_share_one_allowance():
+    async def fetch(limit):
+        together = asyncio.Barrier(3)
+
+        async def answer(request):
+            await together.wait()
+            return httpx.Response(200, content=FILE)
+
+        async def resolve(host, port):
+            return [PUBLIC]
+
+        fetcher = Fetcher(
+            Settings(max_download_bytes=limit, max_download_seconds=2), resolve, httpx.MockTransport(answer)
+        )
+        return await fetcher.fetch_all({f"http://public.test/{i}": "here" for i in range(3)})
+
+    assert list(asyncio.run(fetch(3 * len(FILE))).values()) == [FILE] * 3
+    with pytest.raises(RequestError, match="--max-download-bytes"):
+        asyncio.run(fetch(3 * len(FILE) - 1))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    inside = tmp_path / "media"
+    (inside / "sub").mkdir(parents=True)
+    (tmp_path / "media-2").mkdir()
+    for path in (inside / "sub" / "a b.png", tmp_path / "outside.png", tmp_path / "media-2" / "a.png"):
+        path.write_bytes(FILE)
+    for name, target in {"near": "sub/a b.png", "far": "../outside.png", "up": "..", "loop": "loop"}.items():
+        (inside / name).symlink_to(target)
+    os.mkfifo(inside / "pipe")
+    return str(inside)
+
+
+@pytest.mark.parametrize("url", ["file://{}/sub/a%20b.png", "FILE://localhost{}/sub/../near", "file:{}/near"])
+def test_files_are_read_only_from_an_allowed_folder(folder, url):
+    assert get(url.format(folder), never, allowed_local_media_path=folder) == FILE
+    with pytest.raises(RequestError, match="no --allowed-local-media-path"):
+        get(url.format(folder), never)
+    with pytest.raises(RequestError, match="--max-download-bytes"):
+        get(url.format(folder), never, allowed_local_media_path=folder, max_download_bytes=100)
+
+
+@pytest.mark.parametrize(
+    "path", "/../outside.png /%2e%2e/outside.png -2/a.png /far /up/outside.png /loop /pipe /sub / /none /a%00".split()
+)
+def test_nothing_else_is_read(folder, path):
+    with pytest.raises(RequestError, match="not a readable file under"):
+        get(f"file://{folder}{path}", never, allowed_local_media_path=folder)
+
+
+@pytest.mark.parametrize("path", ["far", "up/outside.png"])
+def test_a_link_made_after_the_check_is_not_followed(folder, path, monkeypatch):
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: path)
+    with pytest.raises(RequestError, match="not a readable file under"):
+        get(f"file://{folder}/{path}", never, allowed_local_media_path=folder)
 
 
 def test_a_status_is_reported():

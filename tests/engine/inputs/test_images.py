@@ -1,28 +1,33 @@
 import io
+import struct
+import zlib
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from engine.errors import RequestError
-from engine.inputs import images
 from engine.inputs.images import FORMATS, ImageFile
-from tests.support.chats import noise, png, saved
+from engine.inputs.media import MediaPolicy, Sizing
+from tests.support.chats import A, noise, png, saved
 
 
 @pytest.fixture
 def pixels(spec):
-    return lambda file: ImageFile(file, spec.vision, "here").decode().pixels
+    return lambda file: ImageFile(file, spec.vision, "here").decode()[0].pixels
 
 
 @given(width=st.integers(1, 900), height=st.integers(1, 900), max_pixels=st.integers(3136, 500_000))
 def test_sizes_follow_transformers(spec, width, height, max_pixels):
     assume(max(width, height) <= 200 * min(width, height))
-    file = ImageFile(saved(PIL.Image.new("1", (width, height))), spec.vision, "here", max_pixels)
-    image = file.decode()
+    file = ImageFile(saved(PIL.Image.new("1", (width, height))), spec.vision, "here", Sizing(max_pixels=max_pixels))
+    [image] = file.decode()
     assert image.pixels.shape[:2] == smart_resize(height, width, 28, 3136, max_pixels)
     assert file.num_tokens == image.num_tokens
 
@@ -33,11 +38,133 @@ def test_formats(pixels, format):
     assert np.array_equal(pixels(file), PIL.Image.open(io.BytesIO(file)).convert("RGB"))
 
 
-@pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_a_photo_is_turned_upright(pixels, format):
-    upright, exif = noise(56, 84), PIL.Image.Exif()
-    exif[0x0112] = 6  # a viewer turns the stored picture clockwise
-    assert np.array_equal(pixels(saved(upright.rotate(90, expand=True), format, exif=exif)), upright)
+# How an upright picture is stored under each orientation, from the EXIF standard's table of row 0 and column 0.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: a.swapaxes(0, 1)[::-1],
+    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda a: a.swapaxes(0, 1)[:, ::-1],
+}
+
+
+def exif_of(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    return exif.tobytes()
+
+
+def chunk(name, content):
+    return struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
+
+
+def png_of(width, height, bits, colour, row, extra=b""):
+    """For kinds that Pillow does not write."""
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, colour, 0, 0, 0))
+    return A[:8] + header + extra + chunk(b"IDAT", zlib.compress((b"\0" + row) * height)) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "JPEG", "WEBP", "AVIF", "HEIF"])
+def test_a_photo_is_turned_upright(spec, format):
+    upright = np.kron([[0, 50], [100, 150], [200, 250]], np.ones((28, 28))).astype(np.uint8)[..., None].repeat(3, 2)
+    for orientation, stored in STORED.items():
+        data = saved(PIL.Image.fromarray(stored(upright)), format, exif=exif_of(orientation))
+        file = ImageFile(data, spec.vision, "here")
+        assert file.size == (56, 84)
+        assert np.abs(file.decode()[0].pixels.astype(int) - upright).mean() < (1e-9 if format in ("PNG", "TIFF") else 3)
+
+
+def test_a_tag_after_the_pixels_is_found_without_decoding(spec, monkeypatch):
+    late = png(84, 56)[:-12] + chunk(b"eXIf", exif_of(6)[6:]) + chunk(b"IEND", b"")
+    monkeypatch.setattr(PIL.PngImagePlugin.PngImageFile, "load", None)
+    assert ImageFile(late, spec.vision, "here").size == (56, 84)
+
+
+def test_damaged_tags_are_passed_over(pixels):
+    assert np.array_equal(pixels(saved(noise(56, 84), exif=b"nonsense")), noise(56, 84))
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "TIFF"), ("RGBA", "WEBP"), ("RGBA", "AVIF"), ("RGBA", "HEIF")],
+)
+def test_partial_transparency(pixels, mode, format):
+    file = saved(PIL.Image.new("RGBA", (56, 56), (100, 100, 100, 51)).convert(mode), format)
+    assert np.abs(pixels(file) - (0.2 * 100 + 0.8 * 255)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour", "row", "clear", "other"),
+    [
+        (2, 0, b"\x55" * 7 + b"\xaa" * 7, b"\0\1", 170),
+        (4, 0, b"\x11" * 14 + b"\x22" * 14, b"\0\1", 34),
+        (8, 0, b"\1" * 28 + b"\2" * 28, b"\0\1", 2),
+        (16, 0, b"\1\2" * 28 + b"\2\2" * 28, b"\1\2", 2),
+        (8, 2, b"\1" * 84 + b"\2" * 84, b"\0\1" * 3, 2),
+        (16, 2, b"\1\2" * 84 + b"\2\2" * 84, b"\1\2" * 3, 2),
+    ],
+    ids=["grey 2", "grey 4", "grey 8", "grey 16", "colour 8", "colour 16"],
+)
+def test_one_transparent_colour(pixels, bits, colour, row, clear, other):
+    shown = pixels(png_of(56, 56, bits, colour, row, chunk(b"tRNS", clear)))
+    assert (shown[:, :28] == 255).all()
+    assert (shown[:, 28:] == other).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "format", "expected"),
+    [
+        ("1", 1, "TIFF", (255, 255, 255)),
+        ("1", 0, "PNG", (0, 0, 0)),
+        ("P", (10, 20, 30), "GIF", (10, 20, 30)),
+        ("CMYK", (255, 0, 0, 0), "JPEG", (0, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "TIFF", (255, 0, 0)),
+        ("I;16B", 0x4040, "TIFF", (64, 64, 64)),
+    ],
+)
+def test_modes_down_to_one_pixel(pixels, mode, value, format, expected):
+    assert np.array_equal(pixels(saved(PIL.Image.new(mode, (1, 1), value), format)), np.full((56, 56, 3), expected))
+
+
+def test_a_16_bit_scan_in_which_zero_is_white(pixels):
+    file = saved(PIL.Image.new("I;16", (56, 56), 0x1010), "TIFF")
+    black, white = (struct.pack("<HHIH", 262, 3, 1, meaning) for meaning in (1, 0))
+    assert (pixels(file.replace(black, white)) == 255 - 16).all()
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "AVIF", "HEIF", "MPO"])
+def test_the_first_of_several_frames(pixels, format):
+    first, second = (PIL.Image.new("RGB", (56, 56), colour) for colour in ("red", "blue"))
+    assert np.abs(pixels(saved(first, format, save_all=True, append_images=[second])) - [255, 0, 0]).max() < 4
+
+
+def test_fast_decoding_is_asked_for(spec):
+    photo = noise(30, 20).resize((900, 600))
+    file, sizing = saved(photo, "JPEG", exif=exif_of(6)), Sizing(max_pixels=20_000)
+    exact, fast = (
+        ImageFile(file, spec.vision, "here", sizing, policy).decode()[0].pixels.astype(int)
+        for policy in (None, MediaPolicy(fast_image_decoding=True))
+    )
+    assert np.array_equal(exact, PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file))).resize((112, 168)))
+    assert 0 < np.abs(exact - fast).mean() < 2
+
+
+@given(
+    width=st.integers(1, 3000), height=st.integers(1, 3000), ceiling=st.integers(784, 100_000), enlarge=st.booleans()
+)
+def test_rounding_never_passes_the_servers_limit(spec, width, height, ceiling, enlarge):
+    assume(max(width, height) <= 200 * min(width, height))
+    vision, sizing = replace(spec.vision, max_pixels=ceiling), Sizing(min_pixels=ceiling if enlarge else None)
+    assert 0 < ImageFile(png_of(width, height, 1, 0, b""), vision, "here", sizing).num_tokens * 784 <= ceiling
+
+
+def test_the_largest_file_is_past_pillows_own_limit(spec):
+    assert ImageFile(png_of(16000, 16000, 8, 2, b""), spec.vision, "here").decoding_bytes < 2 * 2**30
+    with pytest.raises(RequestError, match="--max-file-pixels"):
+        ImageFile(png_of(60000, 60000, 8, 2, b""), spec.vision, "here")
 
 
 def test_transparency_is_shown_on_white(pixels):
@@ -60,7 +187,7 @@ def test_32_bit_values_are_refused_and_not_clipped(pixels, mode):
 
 def test_the_key_covers_pixels_and_shape(spec):
     files = [png(56, 84, 1), png(56, 84, 2), *(saved(PIL.Image.new("RGB", size)) for size in [(56, 84), (84, 56)])]
-    assert len({ImageFile(file, spec.vision, "here").decode().key for file in files}) == 4
+    assert len({ImageFile(file, spec.vision, "here").decode()[0].key for file in files}) == 4
 
 
 @pytest.mark.parametrize(
@@ -73,7 +200,6 @@ def test_bad_files(pixels, file, message):
         pixels(file)
 
 
-def test_too_many_pixels_are_refused_from_the_header(spec, monkeypatch):
-    monkeypatch.setattr(images, "MAX_FILE_PIXELS", 8000)
-    with pytest.raises(RequestError, match=r"90x90.*8000"):
-        ImageFile(png(90, 90)[:200], spec.vision, "here")
+def test_too_many_pixels_are_refused_from_the_header(spec):
+    with pytest.raises(RequestError, match=r"90x90.*8000 \(--max-file-pixels"):
+        ImageFile(png(90, 90)[:200], spec.vision, "here", policy=MediaPolicy(max_file_pixels=8000))

@@ -3,6 +3,7 @@ import pytest
 
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
+from engine.inputs.prompt import Message, RequestBuilder
 from engine.local import Options
 from tests.support.chats import CHATS, A, mixed_chats, png, user
 
@@ -47,3 +48,68 @@ def test_megabytes_of_text_are_refused_without_tokenizing_them(engine, monkeypat
 def test_half_a_surrogate_pair(engine):
     with pytest.raises(RequestError, match="surrogate"):
         engine.request(user("cut \ud83d"))
+
+
+@pytest.fixture
+def builder(engine):
+    return RequestBuilder(engine.spec, engine.tokenizer)
+
+
+@pytest.fixture
+def image(spec):
+    return ImageFile(png(56, 56), spec.vision, "here")  # of 4 tokens
+
+
+IMAGE = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
+
+
+@pytest.mark.parametrize(("form", "flags"), [("closed", {}), ("continued", {"continue_final_message": True})])
+def test_forms_are_those_of_transformers(engine, reference, builder, form, flags):
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, "}]
+    draft = builder.draft([Message(m["role"], [m["content"]]) for m in chat], Options(), engine.limits, form)
+    assert draft.token_ids.tolist() == reference.tokenizer.apply_chat_template(chat, **flags)["input_ids"]
+
+
+def test_a_continued_message_may_end_in_an_image(engine, reference, builder, image):
+    draft = builder.draft([Message("assistant", ["See", image])], Options(), engine.limits, "continued")
+    assert reference.tokenizer.decode(draft.token_ids).endswith(f"assistant\nSee{IMAGE}")
+
+
+@pytest.mark.parametrize(
+    ("truncate", "kept"),
+    [
+        (None, f"12{IMAGE}34"),
+        (99, f"12{IMAGE}34"),
+        (9, f"2{IMAGE}34"),
+        (8, f"{IMAGE}34"),
+        *((n, "34") for n in range(2, 8)),
+        (1, "4"),
+    ],
+)
+def test_truncation_drops_an_image_whole(engine, reference, builder, image, truncate, kept):
+    draft = builder.draft([Message("user", ["12", image, "34"])], Options(), engine.limits, "raw", truncate)
+    assert reference.tokenizer.decode(draft.token_ids) == kept
+    assert draft.media == ([(kept.index("<") + 1, image)] if IMAGE in kept else [])
+
+
+def test_an_empty_prompt_is_refused(engine, builder, image):
+    for parts in ([""], [image]):
+        with pytest.raises(RequestError, match="empty"):
+            builder.draft([Message("user", parts)], Options(), engine.limits, "raw", truncate=5)
+
+
+def test_megabytes_are_truncated_without_tokenizing_them(engine, reference, builder, spec, image, monkeypatch):
+    seen, encode = [], engine.tokenizer.encode
+    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
+    parts = [ImageFile(A, spec.vision, "first"), "1" * 4_000_000, image, "2"]
+    draft = builder.draft([Message("user", parts)], Options(), engine.limits, "raw", truncate=9)
+    assert (reference.tokenizer.decode(draft.token_ids), draft.media) == (f"11{IMAGE}2", [(3, image)])
+    assert sum(seen) < 200_000
+
+
+def test_tokens_are_listed_with_their_places(builder, image):
+    text, ids, offsets = builder.tokenize([Message("user", ["é<|image_pad|>", image, "1"])], "raw", limit=99)
+    pieces = [text[start:stop] for start, stop in offsets]
+    assert pieces[-7:] == ["<|vision_start|>", *["<|image_pad|>"] * 4, "<|vision_end|>", "1"]
+    assert "".join(text[start:stop] for start, stop in dict.fromkeys(offsets[:-7])) == "é<|image_pad|>"
+    assert ids.count(ids[-3]) == 4
