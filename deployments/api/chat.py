@@ -7,16 +7,37 @@ import fastapi
 from fastapi.responses import JSONResponse
 
 from deployments.api.chat_request import ChatRequest
-from deployments.api.chat_response import ChatResponse
-from deployments.api.service import Exchange
+from deployments.api.chat_response import ChatResponse, Expected
+from deployments.api.prepare import Prepared
+from deployments.api.service import Exchange, Service, choices
+from deployments.api.structured import check_size, compile_constraint
+from deployments.api.tools.grammar import compile_offer
+from engine.errors import RequestError
 
 
 async def answer_chat(exchange: Exchange, chat: ChatRequest) -> fastapi.Response:
-    service, stream, include_usage = exchange.service, chat.stream, chat.stream_options.include_usage
-    request, _ = await exchange.prepare(chat.prompt(), chat.options())
+    service = exchange.service
+    if chat.n > (most := service.settings.max_best_of):
+        raise RequestError(f"n is {chat.n}, but the limit is {most} (--max-best-of).", "n")
+    prepared, expected = await _prepare(exchange, chat)
     chat.messages = []  # they may hold megabytes of base64, and the request may wait long
-    response = ChatResponse(request, service.settings.model_id, service.tokenizer)
-    if stream:
-        return await exchange.stream([request], partial(response.events, include_usage=include_usage))
-    [outputs] = await exchange.whole([request])
-    return JSONResponse(await asyncio.to_thread(response.whole, outputs))
+    requests = choices(prepared.request, chat.n)
+    response = ChatResponse(prepared, chat.n, expected, service.settings.model_id, service.tokenizer)
+    if chat.stream:
+        events = partial(response.events, include_usage=chat.stream_options.include_usage)
+        return await exchange.stream(requests, events)
+    return JSONResponse(await asyncio.to_thread(response.whole, await exchange.whole(requests)))
+
+
+async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Expected]:
+    grammar, prompt = await asyncio.to_thread(lambda: (_grammar(chat, exchange.service), chat.prompt()))
+    return await exchange.prepare(prompt, chat.options(grammar)), Expected(bool(chat.offer()), chat.has_fixed_form())
+
+
+def _grammar(chat: ChatRequest, service: Service) -> str | None:
+    if chat.tools:
+        check_size([dict(tool.function) for tool in chat.tools], "tools", service.settings)
+    constraint = chat.constraint()
+    if offer := chat.offer():
+        return compile_offer(offer, constraint, service)
+    return compile_constraint(constraint, service) if constraint else None

@@ -2,44 +2,103 @@
 
 import time
 from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import NamedTuple
 
+from deployments.api.prepare import Prepared
 from deployments.api.service import Batch
+from deployments.api.tools.reader import CallReader
 from deployments.api.wire import Json, event
 from engine.inputs.tokenizer import Tokenizer
-from engine.types import Output, Request
+from engine.types import Output
+
+FINGERPRINT = f"qwen2vl-serve-{version('qwen2vl-serve')}"
+
+
+class Expected(NamedTuple):
+    calls: bool  # whether the answer may call tools
+    fixed_form: bool  # whether it is of use only if its grammar ends it
+
+
+class _Choice:
+    """Turns one answer's text into content and calls."""
+
+    def __init__(self, expected: Expected, eos_token_ids: frozenset[int]) -> None:
+        self._fixed_form, self._eos_token_ids = expected.fixed_form, eos_token_ids
+        self._reader = CallReader() if expected.calls else None
+
+    def delta(self, text: str, last: bool) -> Json:
+        content, calls = self._reader.push(text, last) if self._reader else (text, [])
+        return {"content": content} | ({"tool_calls": calls} if calls else {})
+
+    def message(self, text: str) -> Json:
+        content = self.delta(text, last=True)["content"]
+        if self._reader and (calls := self._reader.calls):
+            return {"role": "assistant", "content": content or None, "tool_calls": [call.body() for call in calls]}
+        return {"role": "assistant", "content": content}
+
+    def finish_reason(self, output: Output) -> str | None:
+        """A stop string that leaves JSON or a call unfinished counts as `length`, so that `stop` means valid."""
+        if output.finish_reason != "stop":
+            return output.finish_reason
+        if self._reader and self._reader.inside_call:
+            return "length"
+        if self._reader and self._reader.calls:
+            return "tool_calls"
+        return "length" if self._fixed_form and output.token_id not in self._eos_token_ids else "stop"
 
 
 class ChatResponse:
-    def __init__(self, request: Request, model_name: str, tokenizer: Tokenizer) -> None:
-        self._head = {"id": f"chatcmpl-{request.id}", "created": int(time.time()), "model": model_name}
+    def __init__(self, prepared: Prepared, n: int, expected: Expected, model_name: str, tokenizer: Tokenizer) -> None:
+        request = prepared.request
+        self._head = {
+            "id": f"chatcmpl-{request.id}",
+            "created": int(time.time()),
+            "model": model_name,
+            "system_fingerprint": FINGERPRINT,
+        }
+        self._media = {"media": prepared.media} if prepared.media else {}
+        self._choices = [_Choice(expected, request.sampling.stop_token_ids) for _ in range(n)]
         self._prompt_tokens = len(request.token_ids)
         self._wants_logprobs = request.sampling.top_logprobs is not None
         self._tokenizer = tokenizer
 
-    def whole(self, outputs: list[Output]) -> Json:
-        choice = {
-            "index": 0,
-            "message": {"role": "assistant", "content": "".join(output.text for output in outputs)},
-            "logprobs": self._logprobs(outputs),
-            "finish_reason": outputs[-1].finish_reason,
-        }
-        return self._head | {"object": "chat.completion", "choices": [choice], "usage": self._usage(len(outputs))}
+    def whole(self, answers: list[list[Output]]) -> Json:
+        choices = [
+            {
+                "index": index,
+                "message": choice.message("".join(output.text for output in outputs)),
+                "logprobs": self._logprobs(outputs),
+                "finish_reason": choice.finish_reason(outputs[-1]),
+            }
+            for index, (choice, outputs) in enumerate(zip(self._choices, answers, strict=True))
+        ]
+        usage = self._usage(sum(map(len, answers)))
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage} | self._media
 
     async def events(self, batches: AsyncIterator[Batch], include_usage: bool) -> AsyncIterator[str]:
         """Every choice has a string as its `delta.content`, because clients concatenate it unchecked."""
         head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
 
-        def chunk(delta: Json, outputs: list[Output]) -> str:
-            reason = outputs[-1].finish_reason if outputs else None
-            choice = {"index": 0, "delta": delta, "logprobs": self._logprobs(outputs), "finish_reason": reason}
+        def opening(index: int) -> str:
+            # The role comes once: OpenAI's client would concatenate it too.
+            delta = {"role": "assistant", "content": ""}
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            return event(head | {"choices": [choice]} | ({} if index else self._media))
+
+        def chunk(index: int, output: Output) -> str:
+            delta = self._choices[index].delta(output.text, last=bool(output.finish_reason))
+            reason = self._choices[index].finish_reason(output)
+            if not (any(delta.values()) or reason or self._wants_logprobs):
+                return ""
+            choice = {"index": index, "delta": delta, "logprobs": self._logprobs([output]), "finish_reason": reason}
             return event(head | {"choices": [choice]})
 
-        yield chunk({"role": "assistant", "content": ""}, [])
+        yield "".join(map(opening, range(len(self._choices))))
         generated = 0
-        async for _, outputs in batches:
+        async for index, outputs in batches:
             generated += len(outputs)
-            shown = [o for o in outputs if o.text or o.finish_reason or self._wants_logprobs]
-            yield "".join(chunk({"content": output.text}, [output]) for output in shown)  # one write for all of them
+            yield "".join(chunk(index, output) for output in outputs)  # one write for all of them
         usage = event(head | {"choices": [], "usage": self._usage(generated)}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
 
@@ -48,7 +107,7 @@ class ChatResponse:
         return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def _logprobs(self, outputs: list[Output]) -> Json | None:
-        if not self._wants_logprobs or not outputs:
+        if not self._wants_logprobs:
             return None
         return {
             "content": [

@@ -7,6 +7,7 @@ from deployments.api.wire import Json
 from deployments.settings import Settings
 from engine.errors import RequestError
 from engine.inputs import grammar
+from engine.inputs.schema import tightened
 
 if TYPE_CHECKING:
     from deployments.api.service import Service
@@ -20,20 +21,23 @@ class Constraint(NamedTuple):
 
 def compile_constraint(constraint: Constraint, service: "Service") -> str:
     """The grammar for `Options.grammar`. This blocks, so call it in a thread."""
+    return grammar.compile_rules(f"start: {rule_of(constraint, service.settings)}", constraint.where)
+
+
+def rule_of(constraint: Constraint, settings: Settings) -> str:
     kind, value, where = constraint
     if kind == "json_object":
-        rule = grammar.json_rule({"type": "object"})
-    elif kind == "json_schema":
-        rule = grammar.json_rule(read_schema(value, where, service.settings))
-    else:
-        check_size(value, where, service.settings)
-        if kind == "regex" and isinstance(value, str):
-            rule = grammar.regex_rule(value)
-        elif kind == "choice" and isinstance(value, list) and value and all(isinstance(v, str) for v in value):
-            rule = f"CHOICE\nCHOICE: {grammar.choice_rule(value)}"
-        else:
-            raise RequestError(f"{where} must be {'a string' if kind == 'regex' else 'a list of strings'}.", where)
-    return grammar.checked(f"start: {rule}", where)
+        return grammar.json_rule({"type": "object"})
+    if kind == "json_schema":
+        return grammar.json_rule(tightened(read_schema(value, where, settings), where))
+    check_size(value, where, settings)
+    if kind == "regex":
+        if not isinstance(value, str) or (len(value) - len(value.rstrip("\\"))) % 2:
+            raise RequestError(f"{where} must be a regular expression.", where)
+        return grammar.regex_rule(value)
+    if not (isinstance(value, list) and value and all(isinstance(choice, str) for choice in value)):
+        raise RequestError(f"{where} must be a list of one or more strings.", where)
+    return grammar.choice_rule(value)
 
 
 def read_schema(value: Any, where: str, settings: Settings) -> Json:

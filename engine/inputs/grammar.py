@@ -1,20 +1,30 @@
-"""Grammars in llguidance's Lark form, checked before a shard sees them. llguidance is imported on first use."""
+"""Grammars in llguidance's Lark form, tried before a shard sees them. llguidance is imported on first use."""
 
 import json
+import re
+import signal
+import subprocess
+import sys
 from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from engine.errors import RequestError
 
-# Every option is given, so that a schema's own `x-guidance` cannot turn a check off.
-_STRICT = {"lenient": False, "coerce_one_of": False}
+# The special tokens that a grammar may name: those with which Qwen points at things in a picture.
+MARKS = tuple(f"<|{kind}_{side}|>" for kind in ("object_ref", "box", "quad") for side in ("start", "end"))
+
+_TRIAL_CPU_SECONDS = 0.5
+# Otherwise fixed text must come as the tokenizer would split it, which fails for text that the tokenizer normalizes.
+_HEADER = '%llguidance {"no_forcing": true}\n'
 # A space, or a new line and its indent. Without a bound a model can write whitespace until max_tokens.
-_INDENTED = _STRICT | {"whitespace_pattern": r"\x20|\n[\x20\t]{0,24}"}
-_ONE_LINE = _STRICT | {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+_INDENTED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,24}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 
 
 def json_rule(schema: dict[str, Any], one_line: bool = False) -> str:
-    """A rule's body: the JSON values that `schema` accepts."""
+    """A rule's body: the JSON that `schema` accepts. Its own `x-guidance`, which could turn checks off, is replaced."""
     return "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE if one_line else _INDENTED})
 
 
@@ -25,18 +35,33 @@ def regex_rule(pattern: str) -> str:
 
 
 def choice_rule(choices: Iterable[str]) -> str:
-    return " | ".join(map(literal, choices))
+    """A rule's body, and the terminal that it names: the parser could not follow thousands of alternatives."""
+    return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def checked(grammar: str, where: str) -> str:
-    """Compiles `grammar` within llguidance's limits. `where` names the field that it came from."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        raise RequestError(f"{where} cannot be enforced: {messages[0]:.300}", where)
+def compile_rules(rules: str, where: str) -> str:
+    """The grammar for `Options.grammar`, from rules that include `start`. `where` names their field. This blocks."""
+    if problem := _problem_of(grammar := _HEADER + rules):
+        raise RequestError(f"{where} cannot be enforced: {problem}.", where)
     return grammar
+
+
+@lru_cache(maxsize=128)
+def _problem_of(grammar: str) -> str:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py")), str(_TRIAL_CPU_SECONDS), *MARKS]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
+    if -trial.returncode in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+        return "it is too complex"
+    if trial.returncode:
+        raise RuntimeError(f"Trying a grammar ended with status {trial.returncode}: {trial.stderr.decode()[-500:]}")
+    return _readable(trial.stdout.decode())
+
+
+def _readable(error: str) -> str:
+    """llguidance's message, without its places in the grammar and its quotations of it, which no caller wrote."""
+    if error.startswith("NoExtension"):
+        return "no answer fits it"
+    if in_regex := re.search(r"^error: (.*)", error, re.MULTILINE):
+        return f"in a regex, {in_regex[1]:.300}"
+    first_line = re.sub(r"^at \S+: (failed to compile JSON schema: )?", "", error.partition("\n")[0])
+    return first_line.partition(". Enable ")[0][:300]

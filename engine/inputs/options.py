@@ -51,6 +51,8 @@ class Options:
                 raise RequestError(f"A logit_bias is {bias}, but must be from -100 to 100.", "logit_bias")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.ignore_eos and self.grammar is not None:
+            raise RequestError("ignore_eos cannot go with tools or a format, whose answers must end.", "ignore_eos")
 
     def resolve(self, spec: ModelSpec, room: int) -> Sampling:
         """`room` is the most tokens that fit after the prompt."""

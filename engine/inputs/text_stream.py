@@ -2,6 +2,7 @@
 
 import codecs
 
+from engine.checkpoint.vocabulary import TOOL_TAGS
 from engine.inputs.tokenizer import Tokenizer
 
 
@@ -16,7 +17,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
-        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)):
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TOOL_TAGS:
             return self._release(self._utf8.decode(data))
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
             text, self.stopped = self.flush(), True

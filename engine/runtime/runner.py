@@ -25,6 +25,7 @@ from engine.planning.fit import plan_rank
 from engine.planning.sizes import LargestStep, largest_step
 from engine.runtime import memory
 from engine.runtime.batch import BatchBuilder
+from engine.runtime.constraints import Constraints
 from engine.runtime.graphs import DecodeGraphs, captures
 from engine.runtime.sampler import Sampler
 from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
@@ -57,7 +58,8 @@ class Runner:
 
         self.features: dict[str, torch.Tensor] = {}
         self.vision_seconds = 0.0  # of the last step
-        self.sampler = Sampler()
+        self.constraints = Constraints(config.checkpoint, self.spec)
+        self.sampler = Sampler(self.constraints)
         self.graphs: DecodeGraphs | None = None
         self.allocate_cache(num_pages=0)
 
@@ -75,6 +77,7 @@ class Runner:
             self.graphs = DecodeGraphs(self._decode, self.cache, self.builder, limits)
             self.graphs.prepare(self._graph_sizes(), self._everyone)
         if self.group.rank == 0:
+            self.constraints.warm_up()
             config.warn_about(limits, self.spec)
             logger.info("Kernels: %s. Decode graphs: %s.", describe(self.kernels), self.graphs.sizes or "none")
             logger.info(

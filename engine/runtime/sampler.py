@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from engine.runtime.constraints import Constraints, Masks
 from engine.runtime.draw import draw
 from engine.runtime.transfer import download, upload
 from engine.types import Admission, Sampled, StepResult
@@ -28,8 +29,9 @@ class _History:
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, constraints: Constraints) -> None:
         self._histories: dict[str, _History] = {}
+        self._constraints = constraints
 
     def __len__(self) -> int:
         return len(self._histories)
@@ -38,11 +40,13 @@ class Sampler:
         for request_id in released:
             del self._histories[request_id]
         self._histories |= {admission.request_id: _History(admission) for admission in admitted}
+        self._constraints.update(released, admitted)
 
     def sample(self, raw: torch.Tensor, request_ids: list[str]) -> StepResult:
         """Draw the next token of each request from its row of `raw` [rows, vocab]."""
         histories = [self._histories[request_id] for request_id in request_ids]
-        tokens, highest = _choose(raw, histories)
+        masks = self._constraints.masks(request_ids) if self._constraints else None
+        tokens, highest = _choose(raw, histories, masks)
         wanted = [history.rules.top_logprobs for history in histories]
         columns = [tokens[:, None], highest[:, None], *_logprobs(raw, tokens, wanted)]
         # The step's one wait for the device. float32 holds any token id exactly.
@@ -51,10 +55,13 @@ class Sampler:
         result = {}
         for request_id, history, count, row in zip(request_ids, histories, wanted, table, strict=True):
             token_id, best, *rest = row
+            problem = masks.problems.get(request_id, "") if masks else ""
+            if problem or not math.isfinite(best):
+                result[request_id] = Sampled(None, problem=problem)
+                continue
             history.record(int(token_id))
-            if not math.isfinite(best):
-                result[request_id] = Sampled(None)
-            elif count is None:
+            self._constraints.record(request_id, int(token_id))
+            if count is None:
                 result[request_id] = Sampled(int(token_id))
             else:
                 top = tuple(zip(map(int, rest[1::2]), rest[2::2], strict=True))
@@ -62,10 +69,12 @@ class Sampler:
         return result
 
 
-def _choose(raw: torch.Tensor, histories: list[_History]) -> tuple[torch.Tensor, torch.Tensor]:
+def _choose(raw: torch.Tensor, histories: list[_History], masks: Masks | None) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's token, and its highest logit, which is not finite if the model overflowed."""
     logits = raw.to(torch.float32, copy=True)
     _apply_bias_and_penalties(logits, histories)
+    if masks and masks.rows:  # before top-k and top-p, which then choose among the allowed tokens
+        masks.apply(logits)
     highest, tokens = logits.max(dim=1)
     random = [i for i, h in enumerate(histories) if h.rules.temperature >= _GREEDY_BELOW and h.rules.top_k != 1]
     if random:

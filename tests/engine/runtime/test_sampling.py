@@ -5,8 +5,10 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from engine.checkpoint.files import Checkpoint
 from engine.errors import RequestError
 from engine.local import Options
+from engine.runtime.constraints import Constraints
 from engine.runtime.draw import draw
 from engine.runtime.sampler import Sampler
 from engine.types import Admission, Sampling
@@ -85,8 +87,8 @@ def test_bias_and_penalties_follow_openai_and_logprobs_stay_raw(engine, referenc
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_logits_that_are_not_finite_fail_their_request_alone(temperature, bad):
-    sampler, logits = Sampler(), torch.zeros(2, 600)
+def test_logits_that_are_not_finite_fail_their_request_alone(tiny, spec, temperature, bad):
+    sampler, logits = Sampler(Constraints(Checkpoint(str(tiny)), spec)), torch.zeros(2, 600)
     logits[0, 17], logits[1, 33] = bad, 50
     rules = Sampling(1, temperature, top_p=0.9, top_logprobs=2)
     sampler.update([], [Admission(name, rules, np.zeros(1, np.int32), []) for name in "ab"])

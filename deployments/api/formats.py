@@ -1,0 +1,74 @@
+"""The fields with which OpenAI's, TGI's and vLLM's clients ask for structured output."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from deployments.api.structured import Constraint
+from deployments.api.wire import ApiObject, Json
+from engine.errors import RequestError
+
+
+class ResponseFormat(ApiObject):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: Json | None = None  # OpenAI's, with the schema under "schema"
+    value: Any = None  # TGI's
+    schema_: Any = Field(None, alias="schema")  # llama.cpp's
+
+    def constraints(self) -> Iterator[Constraint]:
+        if self.type == "regex":
+            yield Constraint("regex", self.value, "response_format.value")
+        elif self.type == "json_schema":
+            name, named = ("json_schema", self.json_schema) if self.value is None else ("value", self.value)
+            schema = named.get("schema") if isinstance(named, dict) else None
+            yield Constraint("json_schema", schema, f"response_format.{name}.schema")
+        elif self.type != "text":
+            if self.schema_ is not None:
+                yield Constraint("json_schema", self.schema_, "response_format.schema")
+            elif self.value is not None or self.type == "json":
+                yield Constraint("json_schema", self.value, "response_format.value")
+            else:
+                yield Constraint("json_object", None, "response_format")
+
+
+class StructuredOutputs(ApiObject):
+    unsupported = {
+        **{name: [] for name in ("grammar", "structural_tag", "whitespace_pattern")},
+        **{name: [False] for name in ("disable_any_whitespace", "disable_additional_properties")},
+    }
+    json_: Any = Field(None, alias="json")
+    regex: Any = None
+    choice: Any = None
+    json_object: bool = False
+
+    def constraints(self) -> Iterator[Constraint]:
+        yield from _given("structured_outputs.", self.json_, self.regex, self.choice)
+        if self.json_object:
+            yield Constraint("json_object", None, "structured_outputs.json_object")
+
+
+class FormatFields(ApiObject):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+
+    def constraint(self) -> Constraint | None:
+        given = [c for field in (self.response_format, self.structured_outputs) if field for c in field.constraints()]
+        given += _given("guided_", self.guided_json, self.guided_regex, self.guided_choice)
+        if len(given) > 1:  # a schema beside JSON mode only says more
+            given = [c for c in given if c.kind != "json_object" or all(o.kind != "json_schema" for o in given)]
+        if len(given) > 1:
+            raise RequestError(f"Give only one of {given[0].where} and {given[1].where}.", given[1].where)
+        return given[0] if given else None
+
+
+def _given(prefix: str, schema: Any, regex: Any, choice: Any) -> list[Constraint]:
+    fields = (
+        Constraint("json_schema", schema, f"{prefix}json"),
+        Constraint("regex", regex, f"{prefix}regex"),
+        Constraint("choice", choice, f"{prefix}choice"),
+    )
+    return [field for field in fields if field.value is not None]

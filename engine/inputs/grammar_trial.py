@@ -1,0 +1,40 @@
+"""A program that compiles the grammar on its input, and prints what is wrong with it, if anything.
+
+It is a process of its own because a few kilobytes of schema can keep llguidance busy for minutes, or overflow its
+stack. Its arguments are the CPU seconds that it may take, and the special tokens that the grammar may name.
+"""
+
+import resource
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+_STACK_BYTES = 2**20  # less than a shard's threads have
+
+
+class _Bytes:
+    bos_token_id, eos_token_id = None, 256
+
+    def __init__(self, special: list[str]) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)] + [name.encode() for name in ("<|end|>", *special)]
+        self.special_token_ids = list(range(256, len(self.tokens)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+def problem_of(grammar: str, special: list[str]) -> str:
+    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(_Bytes(special))), grammar, log_level=0)
+    matcher.compute_bitmask()
+    return matcher.get_error()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # its signal ends the process
+    threading.stack_size(_STACK_BYTES)
+    problem = ThreadPoolExecutor(1).submit(problem_of, sys.stdin.buffer.read().decode(), sys.argv[2:]).result()
+    sys.stdout.buffer.write(problem.encode())

@@ -1,0 +1,138 @@
+"""Which tokens each request's grammar allows next. Runs on rank 0, in threads, while the model computes."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from engine.checkpoint.files import Checkpoint
+from engine.checkpoint.spec import ModelSpec
+from engine.checkpoint.vocabulary import Vocabulary, read_vocabulary
+from engine.errors import RequestError
+from engine.runtime.transfer import upload
+from engine.types import Admission
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# llguidance's own limits miss some costly grammars, and every request in a step waits for the slowest mask.
+_PATIENCE_SECONDS = 3.0  # a step's longest wait
+_CPU_SECONDS = 1.0  # what a request may use at once
+_CPU_SECONDS_PER_TOKEN = 0.025  # and on average
+_MOST_THREADS = 1024  # started as needed, so that no mask queues behind one that is stuck
+_TOO_COSTLY = "it takes too long to compute"
+
+
+class Masks(NamedTuple):
+    rows: list[int]
+    bits: list[bytes]  # for each of those rows, a bit for each token, lowest first
+    problems: dict[str, str]  # by request id
+
+    def apply(self, logits: torch.Tensor) -> None:
+        """Sets the logit of each token that is not allowed to minus infinity."""
+        device, vocab = logits.device, logits.shape[1]
+        packed = np.frombuffer(bytearray().join(self.bits), np.uint8).reshape(len(self.rows), -1, 1)
+        allowed = upload(packed, device) & upload(1 << np.arange(8, dtype=np.uint8), device)
+        rows = upload(self.rows, device)
+        masked = logits.index_select(0, rows).masked_fill_(allowed.flatten(1)[:, :vocab] == 0, -torch.inf)
+        logits.index_copy_(0, rows, masked)
+
+
+class Constraints:
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        self._checkpoint, self._spec = checkpoint, spec
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "grammar")
+        self._next_masks: dict[str, tuple[_Matcher, Future[bytes]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._next_masks)
+
+    def warm_up(self) -> None:
+        """Index the vocabulary now, or the first grammar would hold up its step."""
+        _ = self._tokenizer
+
+    def update(self, released: list[str], admitted: list[Admission]) -> None:
+        for request_id in released:
+            self._next_masks.pop(request_id, None)
+        for request_id, sampling, _, output_ids in admitted:
+            if sampling.grammar is not None:
+                self._advance(request_id, _Matcher(self._tokenizer, sampling.grammar), output_ids)
+
+    def masks(self, request_ids: list[str]) -> Masks:
+        masks = Masks([], [], {})
+        futures = {row: self._next_masks[i][1] for row, i in enumerate(request_ids) if i in self._next_masks}
+        late = wait(futures.values(), _PATIENCE_SECONDS).not_done
+        for row, future in futures.items():
+            if problem := _TOO_COSTLY if future in late else future.exception():  # a thread cannot be stopped
+                masks.problems[request_ids[row]] = f"The answer's format cannot be enforced: {problem}."
+            else:
+                masks.rows.append(row)
+                masks.bits.append(future.result())
+        return masks
+
+    def record(self, request_id: str, token_id: int) -> None:
+        if request_id in self._next_masks and token_id not in self._spec.eos_token_ids:
+            self._advance(request_id, self._next_masks[request_id][0], [token_id])
+
+    def _advance(self, request_id: str, matcher: "_Matcher", token_ids: list[int]) -> None:
+        self._next_masks[request_id] = matcher, self._threads.submit(matcher.mask_after, token_ids)
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer | str":
+        """Or why there is none. Requests without a grammar are served even so."""
+        try:
+            from llguidance import LLTokenizer, TokenizerWrapper
+
+            vocabulary = read_vocabulary(self._checkpoint.metadata_folder(), self._spec.text.vocab_size)
+            eos = sorted(self._spec.eos_token_ids)
+            return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, eos[0])), eos_token=eos)
+        except Exception as error:
+            return f"llguidance cannot be set up for this model ({error})"
+
+
+class _Matcher:
+    """One request's place in its grammar. llguidance releases the GIL while it works."""
+
+    def __init__(self, tokenizer: "LLTokenizer | str", grammar: str) -> None:
+        self._tokenizer, self._grammar = tokenizer, grammar
+        self._state: LLMatcher | None = None
+        self._seconds_left = _CPU_SECONDS
+
+    def mask_after(self, token_ids: list[int]) -> bytes:
+        started = time.thread_time()
+        self._state = self._state or self._compile()
+        self._state.consume_tokens(token_ids)
+        mask = self._state.compute_bitmask()
+        if self._state.is_error():
+            raise RequestError(self._state.get_error().partition("\n")[0][:300])
+        earned = _CPU_SECONDS_PER_TOKEN * len(token_ids)
+        self._seconds_left = min(_CPU_SECONDS, self._seconds_left + earned - (time.thread_time() - started))
+        if self._seconds_left < 0:
+            raise RequestError(_TOO_COSTLY)
+        return mask
+
+    def _compile(self) -> "LLMatcher":
+        if isinstance(self._tokenizer, str):
+            raise RequestError(self._tokenizer)
+        from llguidance import LLMatcher, LLParserLimits
+
+        return LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+class _Tokens:
+    """A tokenizer as llguidance wraps one."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, eos_token_id: int) -> None:
+        self.tokens, self.special_token_ids = vocabulary
+        self.eos_token_id = eos_token_id
+        self._id_of_byte = {token[0]: i for i, token in enumerate(self.tokens) if len(token) == 1}
+
+    def __call__(self, text: bytes) -> Sequence[int]:
+        """Byte by byte will do, since our grammars never force a tokenization."""
+        return [self._id_of_byte[byte] for byte in text]
