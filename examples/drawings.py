@@ -29,7 +29,7 @@ def one_shape() -> Path:
 def moving_circle() -> Path:
     path = _new_file("moving-circle.mp4", "a red circle that moves from left to right")
     with av.open(str(path), "w") as file:
-        stream = file.add_stream("mpeg4", rate=10, width=SIDE, height=SIDE)
+        stream = file.add_stream("h264", rate=10, width=SIDE, height=SIDE)
         for left in range(10, 130, 6):
             image, pen = _blank()
             pen.ellipse((left, 16, left + 80, 96), RED)

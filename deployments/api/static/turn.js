@@ -71,8 +71,9 @@ export class Turn {
   }
 }
 
-function describe({ width, height, processed_width, processed_height, tokens }) {
-  return `${width}×${height} → ${processed_width}×${processed_height} · ${tokens.toLocaleString("en")} tokens`;
+function describe({ width, height, processed_width, processed_height, frames, tokens }) {
+  const sizes = `${width}×${height} → ${processed_width}×${processed_height}`;
+  return [sizes, frames && `${frames} frames`, `${tokens.toLocaleString("en")} tokens`].filter(Boolean).join(" · ");
 }
 
 function copyButton(command) {

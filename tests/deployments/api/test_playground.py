@@ -1,0 +1,319 @@
+"""The playground, in Chromium. The answers come from a script, since no model at hand draws boxes."""
+
+import asyncio
+import base64
+import io
+import json
+import os
+import random
+import shutil
+import subprocess
+
+import av
+import httpx
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from deployments.api.errors import unavailable
+from engine.types import Output
+from tests.support.api import local_api
+from tests.support.http import wait_for
+
+KEY = "a-secret-key"
+CHAT = "**/v1/chat/completions"
+MARKUP = "<img src=x onerror=alert(1)><b>bold"
+HANG = object()
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+
+
+class ScriptedModel:
+    """Answers with `script`: pieces of text, an error to raise, or HANG to wait until the request is cancelled."""
+
+    def __init__(self, limits):
+        self._limits, self.script, self.requests, self.running = limits, [], [], 0
+
+    async def probe(self):
+        return self._limits
+
+    limits = probe
+
+    async def generate(self, request, stream, record):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            yield []
+            for step in self.script:
+                if step is HANG:
+                    await asyncio.Event().wait()
+                if isinstance(step, Exception):
+                    raise step
+                yield [Output(0, step, None, (), None)]
+            yield [Output(0, "", None, (), "stop")]
+        finally:
+            self.running -= 1
+
+
+@pytest.fixture(scope="module")
+def site(engine):
+    with local_api(engine, ScriptedModel(engine.limits), api_key=KEY, model_id="Qwen/Qwen2-VL-2B-Instruct") as api:
+        yield api
+
+
+@pytest.fixture
+def model(site):
+    site.service.model.script = ["Fine."]
+    return site.service.model
+
+
+@pytest.fixture(scope="module")
+def tab(site):
+    """One for all the tests, because loading it takes longer than most of them."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("there is no chromium or google-chrome on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), "--disable-sync"])
+        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        page.set_default_timeout(20_000)
+        expect.set_options(timeout=20_000)
+        page.goto(site.url)
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def page(tab, model):
+    """Fails the test on a script error, or on anything that the content policy blocks."""
+    script = """(key) => {
+        for (const button of document.querySelectorAll("#clear, #tray button")) button.click();
+        document.querySelector("#composer").reset();
+        document.querySelector("#key").value = key;
+    }"""
+    tab.evaluate(script, KEY)
+    yield tab
+    assert tab.page_errors() == []
+    assert [message.text for message in tab.console_messages() if "Content Security Policy" in message.text] == []
+
+
+def picture(width, height, kind="PNG"):
+    noise = random.Random(0).randbytes(3 * width * height)
+    Image.frombytes("RGB", (width, height), noise).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def pick(page, name, data, kind="image/png"):
+    page.locator("#picker").set_input_files({"name": name, "mimeType": kind, "buffer": data})
+
+
+def hand_over(page, how, name, data, kind):
+    """Drops or pastes a file."""
+    script = """([how, name, data, type]) => {
+        const files = new DataTransfer();
+        files.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, {type}));
+        const Kind = how === "drop" ? DragEvent : ClipboardEvent;
+        document.body.dispatchEvent(new Kind(how, {dataTransfer: files, clipboardData: files, bubbles: true}));
+    }"""
+    page.evaluate(script, [how, name, base64.b64encode(data).decode(), kind])
+
+
+def send(page, text):
+    """Returns the request's body."""
+    page.get_by_label("Message").fill(text)
+    with page.expect_request(CHAT) as sent:
+        page.keyboard.press("Enter")
+    return sent.value.post_data_json
+
+
+def ask(page, text):
+    body = send(page, text)
+    page.wait_for_function("() => document.querySelector('#stop').hidden")
+    return body
+
+
+def last(page, selector):
+    return page.locator("article").last.locator(selector)
+
+
+def marks(page):
+    """Each mark's label and its left, top, right and bottom on the screen, in percent of the picture."""
+    script = """async (drawing) => {
+        await drawing.querySelector("img")?.decode();
+        const frame = drawing.querySelector("img, .blank").getBoundingClientRect();
+        return [...drawing.querySelectorAll(".mark")].map((mark) => {
+            const {left, top, right, bottom} = mark.querySelector("polygon, .point").getBoundingClientRect();
+            const place = (x, y) => [(x - frame.x) / frame.width, (y - frame.y) / frame.height];
+            const edges = [...place(left, top), ...place(right, bottom)];
+            return [mark.textContent, ...edges.map((edge) => Math.round(100 * edge))];
+        });
+    }"""
+    return [tuple(mark) for mark in last(page, ".drawing").evaluate(script)]
+
+
+def test_the_page_needs_no_key_and_serves_only_its_own_files(site):
+    with httpx.Client(base_url=site.url) as client:
+        assert "default-src 'none'" in client.get("/").raise_for_status().headers["content-security-policy"]
+        for name in ("missing.js", "..%2Fplayground.py", "%2E%2E"):
+            assert client.get(f"/playground/{name}").status_code == 404
+
+
+def test_a_conversation_with_picked_dropped_and_pasted_files(page, model):
+    files = [picture(56, 28), picture(90, 60), picture(28, 84)]
+    pick(page, "picked.png", files[0])
+    hand_over(page, "drop", "unwanted.png", files[0], "image/png")
+    hand_over(page, "drop", "dropped.png", files[1], "image/png")
+    hand_over(page, "paste", "pasted.png", files[2], "image/png")
+    page.get_by_label("Remove unwanted.png").press("Enter")
+    page.get_by_label("Temperature").fill("0.5")
+    page.get_by_label("Max tokens").fill("77")
+    model.script = ["A <|box_start|>", "(1,2)<|box_end|> 猫"]
+    [first] = ask(page, "What are these?")["messages"]
+
+    assert [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in first["content"][:3]] == files
+    request = model.requests[-1]
+    sampling = request.sampling
+    assert (sampling.temperature, sampling.max_tokens, sampling.skip_special_tokens) == (0.5, 77, False)
+    expect(last(page, ".answer .text")).to_have_text("".join(model.script))
+    expect(last(page, ".figures")).to_contain_text(f"{len(request.token_ids)} tokens in3 out")
+    expect(last(page, ".figures")).to_contain_text("to first token")
+    expect(last(page, "figcaption").nth(1)).to_have_text("dropped.png90×60 → 84×56 · 6 tokens")  # noqa: RUF001
+
+    answer = {"role": "assistant", "content": "".join(model.script)}
+    assert ask(page, "And?")["messages"] == [first, answer, {"role": "user", "content": "And?"}]
+    page.get_by_role("button", name="New chat").press("Enter")
+    assert ask(page, "Hello")["messages"] == [{"role": "user", "content": "Hello"}]
+
+
+def test_the_sample_can_be_sent_at_once(page):
+    page.get_by_role("button", name="Try a sample").press("Enter")
+    with page.expect_response(CHAT) as answered:
+        page.keyboard.press("Enter")
+    assert answered.value.ok
+    [message] = answered.value.request.post_data_json["messages"]
+    assert [part["type"] for part in message["content"]] == ["image_url", "text"]
+
+
+def test_a_video_is_known_by_its_name_and_shown(page):
+    with av.open(file := io.BytesIO(), "w", "webm") as clip:
+        stream = clip.add_stream("libvpx", rate=2, width=64, height=48)
+        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", (64, 48))) for _ in range(4)), None]:
+            clip.mux(stream.encode(frame))
+    hand_over(page, "drop", "clip.webm", file.getvalue(), "")
+    ask(page, "What happens?")
+    expect(last(page, "figcaption")).to_contain_text("4 frames")
+    expect(last(page, "video")).to_have_js_property("videoWidth", 64)
+
+
+def test_a_refused_message_comes_back_and_is_left_out_of_the_history(page):
+    pick(page, "broken.png", b"not a picture")
+    ask(page, "What happens?")
+    expect(last(page, ".error")).to_contain_text("400: ")
+    expect(page.get_by_label("Message")).to_have_value("What happens?")
+    page.get_by_label("Remove broken.png").press("Enter")
+    assert ask(page, "Hello")["messages"] == [{"role": "user", "content": "Hello"}]
+
+
+def test_boxes_and_points_land_on_the_picture(page, model):
+    pick(page, "unshowable.tiff", picture(112, 56, "TIFF"), "image/tiff")
+    pick(page, "tall.png", picture(280, 560))  # taller than it is shown
+    model.script = [
+        "<|object_ref_start|>cats<|object_ref_end|><|box_start|>(100,200),",
+        "(500,900)<|box_end|><|box_start|>(900,900),(1200,700)<|box_end|> <|box_start|>(250,750)<|box_end|>",
+        "<|quad_start|>(100,100),(300,150),(280,400),(50,300)<|quad_end|> <|box_start|>(1,2,3)<|box_end|>",
+        '```json\n[{"label": "a {b}", "bbox_2d": [70, 140, 140, 280]}, {"point_2d": [140, 420]}, {"bbox_2d": "no"}]```',
+        '<points x1="10" y1="20" x2="30" y2="40" alt="eyes">eyes</points> <|box_start|>(5,5),(9',
+    ]
+    ask(page, "Find them.")
+    on_the_grid = [
+        ("cats", 10, 20, 50, 90),
+        ("cats", 90, 70, 100, 90),
+        ("", 25, 75, 25, 75),
+        ("", 5, 10, 30, 40),
+        ("a {b}", 7, 14, 14, 28),
+        ("", 14, 42, 14, 42),
+        ("eyes", 1, 2, 1, 2),
+        ("eyes", 3, 4, 3, 4),
+    ]
+    assert marks(page) == on_the_grid
+
+    page.get_by_label("Box coordinates").select_option("pixels")
+    assert marks(page)[4:6] == [("a {b}", 25, 25, 50, 50), ("", 50, 75, 50, 75)]
+
+    page.get_by_label("Box coordinates").select_option("grid")
+    page.get_by_label("Picture to draw on").select_option(index=0)
+    blank = last(page, ".drawing .blank").bounding_box()
+    assert blank["width"] == 2 * blank["height"]
+    assert marks(page) == on_the_grid
+
+
+def test_the_models_name_decides_the_coordinates(page):
+    script = """async (names) => {
+        const {extent} = await import("./playground/grounding.js");
+        return names.map((name) => extent("auto", name, {width: 90, processed_width: 84, processed_height: 56}));
+    }"""
+    names = ["Qwen/Qwen2-VL-2B-Instruct", "Qwen/Qwen2.5-VL-7B-Instruct", "/models/qwen2_5_vl", "Qwen/Qwen3-VL-8B"]
+    assert page.evaluate(script, names) == [[1000, 1000], [84, 56], [84, 56], [1000, 1000]]
+
+
+def test_answers_labels_and_file_names_stay_text(page, model):
+    pick(page, f"{MARKUP}.png", picture(56, 56))
+    expect(page.locator("#tray span")).to_have_text(f"{MARKUP}.png")
+    model.script = [f"<|object_ref_start|>{MARKUP}<|object_ref_end|><|box_start|>(1,2),(3,4)<|box_end|>"]
+    ask(page, MARKUP)
+    expect(last(page, ".text")).to_have_text([MARKUP, model.script[0]])
+    expect(last(page, "figcaption b")).to_have_text(f"{MARKUP}.png")
+    expect(last(page, ".label")).to_have_text(MARKUP)
+
+
+def test_an_answer_streams_and_can_be_stopped(page, model):
+    for stop in (page.get_by_role("button", name="Stop").click, lambda: page.keyboard.press("Escape")):
+        model.script = ["So far", HANG]
+        send(page, "Go on.")
+        expect(last(page, ".answer .text")).to_have_text("So far")
+        assert model.running == 1
+        stop()
+        expect(last(page, ".ending")).to_have_text("Stopped")
+        wait_for(lambda: model.running == 0, 10, every=0.01)
+        expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_errors_are_shown(page, model):
+    model.script = ["So far", unavailable(f"The replica was lost. {MARKUP}")]
+    ask(page, "Hi")
+    expect(last(page, ".error")).to_have_text(f"The replica was lost. {MARKUP}")
+
+    page.get_by_label("API key").fill("wrong")
+    ask(page, "Hi")
+    expect(last(page, ".error")).to_contain_text("401: Send the server's key")
+
+    page.route(CHAT, lambda route: route.fulfill(status=502, body="Bad Gateway"), times=1)
+    ask(page, "Hi")
+    expect(last(page, ".error")).to_have_text("502: Bad Gateway")
+
+    chunk = json.dumps({"choices": [{"delta": {"content": "Half"}}]})
+    page.route(CHAT, lambda route: route.fulfill(body=f": waiting\n\ndata: {chunk}\r\n\r\n"), times=1)
+    ask(page, "Hi")
+    expect(last(page, ".answer .text")).to_have_text("Half")
+    expect(last(page, ".error")).to_contain_text("closed before the answer was complete")
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl on PATH")
+@pytest.mark.parametrize(("shell", "plain_http"), [("sh", False), ("bash", True)])
+def test_the_copied_command_repeats_the_request(page, model, shell, plain_http):
+    if plain_http:  # loopback counts as secure, so the API has to be hidden
+        page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined, configurable: true}) && null")
+    pick(page, "large.png", picture(224, 224))
+    ask(page, f'It\'s "{shell}": $HOME `id` $(id) \\n \\\nJSON\n!! \t猫 \x01\x7f\x85')
+    sent = model.requests[-1]
+    page.get_by_role("button", name="Copy as curl").press("Enter")
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    command = page.evaluate("delete navigator.clipboard && navigator.clipboard.readText()")
+
+    assert KEY not in command
+    assert len(command) > 128 * 1024  # Linux's limit for one argument
+    environment = {"PATH": os.environ["PATH"], "API_KEY": KEY}
+    ran = subprocess.run([shell], input=command, env=environment, capture_output=True, text=True, timeout=30)
+    assert ran.stdout.endswith("data: [DONE]\n\n"), ran.stderr
+    repeated = model.requests[-1]
+    assert repeated is not sent
+    assert repeated.token_ids.tolist() == sent.token_ids.tolist()
+    assert repeated.spans[0].image.key == sent.spans[0].image.key
