@@ -4,17 +4,19 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 
 import fastapi
 
+from deployments.api.chat_response import FINGERPRINT
 from deployments.api.completions.choice import ChoiceWriter
 from deployments.api.completions.replies import Completion, CompletionChoice, Usage
 from deployments.api.completions.request import CompletionRequest
 from deployments.api.prepare import Prepared
 from deployments.api.service import Batch, Exchange, choices
+from deployments.api.structured import compile_constraint
 from deployments.api.tgi.headers import closing_headers, opening_headers
-from deployments.api.tgi.info import VERSION
 from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.wire import event
 from engine.errors import RequestError
@@ -35,15 +37,17 @@ async def answer_completion(exchange: Exchange, body: CompletionRequest) -> fast
 
 
 async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared]:
-    settings, options = exchange.service.settings, body.options()
+    service, settings = exchange.service, exchange.service.settings
     if body.n > (most := settings.max_best_of):
         raise RequestError(f"n is {body.n}; the limit is {most} (--max-best-of).", "n")
     if (count := len(body.prompt) * body.n) > (most := settings.max_client_batch_size):
         raise RequestError(f"The prompts times n are {count}; the limit is {most} (--max-client-batch-size).", "prompt")
     texts = {f"prompt[{index}]": text for index, text in enumerate(body.prompt)}
     prompts = raw_prompts(texts, settings.max_images, body.truncate_prompt_tokens)
+    constraint = body.constraint()
+    options = body.options(await asyncio.to_thread(compile_constraint, constraint, service) if constraint else None)
     try:
-        return [await exchange.prepare(prompt, options) for prompt in prompts]
+        return [await exchange.prepare(replace(prompt, media=body.mm_processor_kwargs), options) for prompt in prompts]
     except RequestError as error:
         raise RequestError(str(error), "prompt" if error.param == "messages" else error.param) from None
 
@@ -81,7 +85,7 @@ class _Reply:
             "object": "text_completion",
             "created": self._created,
             "model": self._model,
-            "system_fingerprint": f"qwen2vl-serve-{VERSION}",
+            "system_fingerprint": FINGERPRINT,
             "choices": parts,
         }
         if self._media:

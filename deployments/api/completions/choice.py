@@ -10,8 +10,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 class ChoiceWriter:
     def __init__(self, index: int, echoed: str, sampling: Sampling, tokenizer: Tokenizer) -> None:
-        self._index, self._echoed, self._tokenizer = index, echoed, tokenizer
-        self._wants_logprobs = sampling.top_logprobs is not None
+        self._index, self._echoed, self._sampling, self._tokenizer = index, echoed, sampling, tokenizer
         # Without stop strings, which delay the engine's text and would shift the offsets.
         self._decoder = TextStream(tokenizer, skip_special_tokens=sampling.skip_special_tokens)
         self._offset = 0
@@ -21,7 +20,9 @@ class ChoiceWriter:
         text, self._echoed = self._echoed + "".join(output.text for output in outputs), ""
         reason = outputs[-1].finish_reason
         assert reason != "error"  # the exchange raises those
-        logprobs = self._logprobs(outputs) if self._wants_logprobs else None
+        if reason and self._sampling.grammar and outputs[-1].token_id not in self._sampling.stop_token_ids:
+            reason = "length"  # even after a stop string, so that `stop` means valid
+        logprobs = self._logprobs(outputs) if self._sampling.top_logprobs is not None else None
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, outputs: list[Output]) -> CompletionLogprobs:

@@ -6,25 +6,22 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from deployments.api.chat_request import StreamOptions
-from deployments.api.wire import ApiObject
+from deployments.api.content import MediaOptions
+from deployments.api.formats import FormatFields
 from engine.inputs.options import Options
 
 
-class CompletionRequest(ApiObject):
+class CompletionRequest(FormatFields):
     model_config = ConfigDict(use_attribute_docstrings=True)
     unsupported = {
         "suffix": [""],
-        "typical_p": [1],
-        "min_p": [0],
-        "min_tokens": [0],
-        "stop_token_ids": [[]],
-        "bad_words": [[]],
-        "use_beam_search": [False],
-        "include_stop_str_in_output": [False],
-        "response_format": [{"type": "text"}],
-        **{name: [] for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar")},
-        **{name: [] for name in ("structured_outputs", "grammar", "allowed_token_ids", "prompt_logprobs")},
-        **{name: [] for name in ("prompt_embeds", "adapter_id", "max_new_tokens", "max_completion_tokens")},
+        **{name: [1] for name in ("typical_p", "length_penalty")},
+        **{name: [0] for name in ("min_p", "min_tokens")},
+        **{name: [[]] for name in ("stop_token_ids", "bad_words", "logits_processors")},
+        **{name: [False] for name in ("include_stop_str_in_output", "use_beam_search")},
+        **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
+        **{name: [] for name in ("adapter_id", "allowed_token_ids", "prompt_logprobs", "prompt_embeds")},
+        **{name: [] for name in ("max_new_tokens", "max_completion_tokens")},
     }
 
     prompt: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, fail_fast=True)
@@ -41,6 +38,7 @@ class CompletionRequest(ApiObject):
     """Report log-probabilities, with so many of the likeliest tokens at each step."""
     truncate_prompt_tokens: int | None = Field(None, ge=1)
     """Keep only a prompt's last so many tokens."""
+    mm_processor_kwargs: MediaOptions | None = None
     max_tokens: int | None = None
     """Default: all the room that the prompt leaves."""
     temperature: float | None = None
@@ -68,6 +66,8 @@ class CompletionRequest(ApiObject):
             raise ValueError("echo cannot go with logprobs, since the prompt's log-probabilities are not computed")
         return self
 
-    def options(self) -> Options:
+    def options(self, grammar: str | None) -> Options:
         given = {field.name: getattr(self, field.name, None) for field in fields(Options)}
-        return replace(Options(**given), logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
+        return replace(
+            Options(**given), grammar=grammar, logprobs=self.logprobs is not None, top_logprobs=self.logprobs
+        )

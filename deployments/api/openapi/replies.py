@@ -55,6 +55,7 @@ class _Head(TypedDict):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     media: NotRequired[MediaSizes]
 
 

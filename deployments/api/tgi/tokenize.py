@@ -10,6 +10,7 @@ import fastapi
 from deployments.api.chat_request import ChatRequest
 from deployments.api.content import Prompt
 from deployments.api.service import Exchange
+from deployments.api.structured import check_size
 from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.tgi.replies import ChatTokenizeResponse, SimpleToken
 from deployments.api.tgi.request import TokenizeRequest
@@ -21,11 +22,14 @@ async def answer_tokenize(exchange: Exchange, body: TokenizeRequest) -> fastapi.
 
 
 async def answer_chat_tokenize(exchange: Exchange, chat: ChatRequest) -> fastapi.Response:
-    return await _answer(
-        exchange,
-        chat.prompt(),
-        lambda text, tokens: ChatTokenizeResponse(tokenize_response=tokens, templated_text=text),
-    )
+    def prompt() -> Prompt:
+        check_size([dict(tool.function) for tool in chat.tools], "tools", exchange.service.settings)
+        return chat.prompt()
+
+    def shape(text: str, tokens: list[SimpleToken]) -> ChatTokenizeResponse:
+        return {"tokenize_response": tokens, "templated_text": text}
+
+    return await _answer(exchange, await asyncio.to_thread(prompt), shape)
 
 
 async def _answer(

@@ -8,6 +8,8 @@ from tests.support.chats import A, data_url, user
 from tests.support.http import client_of
 from tests.support.tgi import scripted
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's view of this route
+
 CHAT = user(A, "What is this?")
 TEMPLATED = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -72,6 +74,17 @@ def test_a_stop_string_is_left_out_and_offsets_follow_the_text(api, complete):
 def test_special_tokens(api, complete, skip, text):
     with scripted(api, api.engine.tokenizer.encode("<|box_start|>(1,2)<|box_end|><|im_end|>")):
         assert complete(max_tokens=None, extra_body={"skip_special_tokens": skip}).choices[0].text == text
+
+
+@pytest.mark.parametrize(("stop", "text", "reason"), [(None, "yes, it is", "stop"), (",", "yes", "length")])
+def test_a_constrained_answer_says_stop_only_if_it_is_whole(complete, stop, text, reason):
+    [choice] = complete(max_tokens=20, stop=stop, extra_body={"guided_choice": ["yes, it is"]}).choices
+    assert (choice.text, choice.finish_reason) == (text, reason)
+
+
+def test_pixel_limits(complete):
+    [image] = complete(prompt=TEMPLATED, extra_body={"mm_processor_kwargs": {"max_pixels": 56 * 84}}).media
+    assert (image["processed_width"], image["processed_height"]) == (84, 28)
 
 
 def test_truncate_prompt_tokens(api, complete):

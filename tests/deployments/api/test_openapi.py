@@ -26,6 +26,8 @@ from tests.support.tgi import events_of, http
 
 SPEC = build_spec(has_key=False)
 POSTS = [path for path, verbs in SPEC["paths"].items() if "post" in verbs]
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
+FUZZED = POSTS if EXAMPLES else ["/v1/chat/completions", "/v1/completions", "/", "/tokenize"]  # each body, once
 PICTURE = data_url(png(30, 30))
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 
@@ -66,7 +68,8 @@ def with_pictures(value, key=None):
         return {name: with_pictures(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [with_pictures(item, key) for item in value]
-    return PICTURE if key in ("url", "image_url") and isinstance(value, str) and len(value) % 2 == 0 else value
+    is_url = key in ("url", "image_url", "image", "video") and isinstance(value, str)
+    return PICTURE if is_url and len(value) % 2 == 0 else value
 
 
 def test_the_spec_is_valid_and_has_every_route(api, schema):
@@ -108,12 +111,10 @@ def test_replies_have_no_field_that_the_spec_lacks(api, stream):
 
 @pytest.mark.usefixtures("contained")
 @pytest.mark.parametrize("mode", GenerationMode, ids=lambda mode: mode.value)
-@pytest.mark.parametrize("path", POSTS)
+@pytest.mark.parametrize("path", FUZZED)
 def test_generated_requests_cause_no_failure_hang_or_leak(api, schema, path, mode):
-    examples = int(os.environ.get("FUZZ_EXAMPLES", 5))
-
     @hypothesis.seed(int(os.environ.get("FUZZ_SEED", 0)))
-    @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.settings(max_examples=EXAMPLES or 6, suppress_health_check=list(hypothesis.HealthCheck))
     @hypothesis.given(schema[path]["POST"].as_strategy(generation_mode=mode))
     def send(case):
         case.body = with_pictures(case.body)

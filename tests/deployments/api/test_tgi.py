@@ -261,6 +261,15 @@ def test_both_tokenizing_routes_count_images(api, reference):
     assert chat["templated_text"] == re.sub(r"!\[]\(.*?\)", "<|vision_start|><|image_pad|><|vision_end|>", TEMPLATED)
 
 
+def test_chat_tokenize_shows_tools_within_their_limit(api):
+    def tokenize(description):
+        tools = [{"type": "function", "function": {"name": "look_up", "description": description}}]
+        return http.post(f"{api.url}/chat_tokenize", json={"messages": as_openai(user("Hi")), "tools": tools}).json()
+
+    assert "look_up" in tokenize("Short")["templated_text"]
+    assert "--max-schema-bytes" in tokenize("x" * 2**16)["error"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("route", "body"),
@@ -324,6 +333,8 @@ def test_replies_fit_tgis_schemas(api):
     assert_fits_tgi(http.get(f"{api.url}/v1/models").json()["data"][0], "ModelInfo")
     completion = http.post(f"{api.url}/v1/completions", json={"prompt": ["a", "b"], "max_tokens": 2})
     assert_fits_tgi(completion.json(), "CompletionFinal")
+    answer = http.post(f"{api.url}/v1/chat/completions", json=chat | {"max_tokens": 2, "logprobs": True})
+    assert_fits_tgi(answer.json(), "ChatCompletion")
 
 
 @pytest.mark.parametrize(
