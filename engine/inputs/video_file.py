@@ -18,19 +18,19 @@ from PIL.Image import Transpose
 
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
+from engine.inputs import containers
 from engine.inputs.images import as_seen, resized, turned
 from engine.inputs.media import MediaPolicy, Sizing
 from engine.inputs.video import Timing, Video
 
-CONTAINERS = "MP4, MOV, WebM, Matroska, AVI, GIF"
 CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mpeg2video", "mjpeg", "prores", "ffv1", "gif")
 _OPTIONS = {
-    "format_whitelist": "mov,matroska,avi,gif",  # others, such as playlists, name files and URLs
     "protocol_whitelist": "none",
     # Opening would decode frames, before any limit is checked. This codec has to give the size, and reads only headers.
     "codec_whitelist": "mpeg4",
 }
 _MAX_FRAME_RATE = 240  # times `max_video_seconds`, this bounds the frames in a file
+_MAX_INDEX_RATE = 1200  # likewise the entries of an MP4's index, over all its tracks
 _BYTES_PER_PIXEL = 64  # H.264 and HEVC keep up to 16 frames, here of 10 bits; then come the copies in RGB
 _PADDING = 320  # on each side: codecs work in whole blocks, and FFmpeg counts their scratch space as pictures
 _TURNS = {  # by the signs of a display matrix's a, b, c and d
@@ -58,14 +58,17 @@ class VideoFile(Video):
         self, data: bytes, spec: VisionSpec, name: str, sizing: Sizing, timing: Timing, policy: MediaPolicy
     ) -> None:
         super().__init__(spec, name, policy)
-        self._data, self._sizing = data, sizing
+        self._data, self._sizing, self._demuxer = data, sizing, containers.demuxer(data)
+        most = policy.max_video_seconds * _MAX_INDEX_RATE
+        if self._demuxer == "mov" and containers.index_exceeds(data, most):
+            raise self._too_long(f"has an index that is compressed, or of more than {most} entries")
         with self._open() as (container, stream):
             self._stored = stream.codec_context.width, stream.codec_context.height
             self.size = round(self._stored[0] * (stream.sample_aspect_ratio or 1)), self._stored[1]
             self.check_size(*self._stored)
             if not all(self._stored):
                 raise self.error("is damaged (it does not give its size)")
-            self._timed = container.format.name != "avi"  # which has times for decoding, but not for showing
+            self._timed = self._demuxer != "avi"  # which has times for decoding, but not for showing
             self._packets = self._scan(container, stream)
             tick = stream.time_base or 0
         self._times = times = sorted(packet.time for packet in self._packets if packet.shown)
@@ -150,9 +153,11 @@ class VideoFile(Video):
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
         try:
-            container = av.open(io.BytesIO(self._data), "r", container_options=_OPTIONS, metadata_errors="ignore")
+            container = av.open(
+                io.BytesIO(self._data), "r", self._demuxer, container_options=_OPTIONS, metadata_errors="ignore"
+            )
         except Exception:
-            raise self.error(f"is damaged, or in none of these formats: {CONTAINERS}") from None
+            raise self.error(f"is damaged, or in none of these formats: {containers.NAMES}") from None
         try:
             with container:
                 stream = next(

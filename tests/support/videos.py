@@ -16,9 +16,9 @@ _CLIENT = httpx.Client(timeout=60, headers={"Connection": "close"})
 
 
 def encoded(frames, rate=10, container="mp4", codec="libx264", layout="yuv420p", times=None, prepare=None, **options):
-    """`times` are in milliseconds, and `prepare` is called with the stream."""
+    """`times` are in milliseconds, and `prepare` is called with the stream. `muxing` has the container's options."""
     file = io.BytesIO()
-    with av.open(file, "w", container) as output:
+    with av.open(file, "w", container, options.pop("muxing", {})) as output:
         stream = output.add_stream(codec, rate=rate, options=options)
         (stream.height, stream.width), stream.pix_fmt = np.asarray(frames[0]).shape[:2], layout
         stream.codec_context.thread_count = 1

@@ -12,7 +12,7 @@ import torch
 from transformers.models import qwen2_vl
 
 from engine.errors import RequestError
-from engine.inputs import video_file
+from engine.inputs import containers
 from engine.inputs.media import MediaPolicy, Sizing
 from engine.inputs.video import FrameList, Timing
 from engine.inputs.video_file import VideoFile
@@ -92,16 +92,21 @@ FILES = {
     "H.264 with B-frames": {"g": "12", "bf": "3", "x264-params": "b-adapt=0:scenecut=0"},
     "H.264 with open groups": {"g": "12", "bf": "3", "x264-params": "open-gop=1:b-adapt=0:scenecut=0"},
     "H.264 in Matroska": {"container": "matroska", "g": "12", "bf": "3"},
+    "H.264 in fragments": {"g": "12", "bf": "3", "muxing": {"movflags": "frag_keyframe+empty_moov"}},
+    "WebM without a length": {"container": "webm", "codec": "libvpx", "muxing": {"live": "1"}},
     "H.264 in AVI": {"container": "avi", "g": "12", "bf": "3"},
-    "HEVC, 10 bits": {
+    "HEVC in HDR": {
         "codec": "libx265",
         "layout": "yuv420p10le",
-        "x265-params": "keyint=12:log-level=none:pools=none",
+        "x265-params": "keyint=12:colorprim=bt2020:transfer=arib-std-b67:colormatrix=bt2020nc:log-level=none:pools=none",
     },
     "MPEG-4 in MOV": {"container": "mov", "codec": "mpeg4", "g": "12", "bf": "2"},
     "VP8": {"container": "webm", "codec": "libvpx", "g": "12"},
     "VP9": {"container": "webm", "codec": "libvpx-vp9", "g": "12", "cpu-used": "8"},
     "AV1": {"codec": "libsvtav1", "g": "12", "preset": "12", "svtav1-params": "lp=1"},
+    "H.264, interlaced": {"x264-params": "interlaced=1"},
+    "MPEG-2": {"codec": "mpeg2video", "rate": 25, "g": "12", "bf": "2"},
+    "ProRes": {"container": "mov", "codec": "prores", "layout": "yuv422p10le"},
     "MJPEG": {"container": "avi", "codec": "mjpeg", "layout": "yuvj420p"},
     "GIF": {"container": "gif", "codec": "gif", "layout": "rgb8"},
 }
@@ -185,6 +190,16 @@ def test_a_container_cannot_understate_the_size_of_its_frames(video):
         clip.decode()
 
 
+@pytest.mark.parametrize(("box", "offset"), [(b"stsz", 12), (b"elst", 8)])
+def test_a_small_file_cannot_declare_a_huge_index(video, monkeypatch, box, offset):
+    file, huge = encoded(panning(4)), (10**7).to_bytes(4)
+    at, media = file.rindex(box) + offset, file.index(b"mdat") + 100
+    assert video(file[:media] + box + huge * 3 + file[media + 16 :]).chosen  # among the frames it means nothing
+    monkeypatch.delattr(av, "open")
+    with pytest.raises(RequestError, match=r"index .*\(--max-video-seconds"):
+        video(file[:at] + huge + file[at + 4 :])
+
+
 def test_a_file_that_names_another_is_not_followed(video, tmp_path, monkeypatch):
     (tmp_path / "other.mp4").write_bytes(encoded(panning(4)))
     monkeypatch.chdir(tmp_path)
@@ -192,7 +207,7 @@ def test_a_file_that_names_another_is_not_followed(video, tmp_path, monkeypatch)
     assert len(every_frame(playlist)) == 4  # FFmpeg would
     with pytest.raises(RequestError, match="none of these formats"):
         video(playlist)
-    monkeypatch.delitem(video_file._OPTIONS, "format_whitelist")  # either guard is enough
+    monkeypatch.setattr(containers, "demuxer", lambda data: "concat")  # either guard is enough
     with pytest.raises(RequestError, match="none of these formats"):
         video(playlist)
 

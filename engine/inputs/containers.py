@@ -1,0 +1,52 @@
+"""What must be known about a video file before FFmpeg opens it."""
+
+import re
+from collections.abc import Iterator
+
+NAMES = "MP4, MOV, WebM, Matroska, AVI, GIF"
+
+_SIGNATURES = {b"\x1a\x45\xdf\xa3": "matroska", b"RIFF": "avi", b"GIF8": "gif"}
+_COUNT_AT = {b"stsz": 12, b"stz2": 12, b"trun": 8, b"elst": 8}  # from a box's name to its number of entries
+_COUNTED = re.compile(b"|".join([*_COUNT_AT, b"cmov"]))
+
+
+def demuxer(data: bytes) -> str:
+    """FFmpeg is not left to guess, since some of its formats, such as playlists, name other files and URLs."""
+    return _SIGNATURES.get(data[:4], "mov")
+
+
+def index_exceeds(mp4: bytes, limit: int) -> bool:
+    """FFmpeg builds an MP4's index on opening it, and a kilobyte can declare gigabytes of entries.
+
+    Boxes are searched for and not walked, because FFmpeg accepts them in more places than the standard does.
+    """
+    samples, edits = 0, 1
+    for start, end in _outside_media(mp4):
+        for box in _COUNTED.finditer(mp4, start, end):
+            if box[0] == b"cmov":  # a compressed index, whose size cannot be seen
+                return True
+            at = box.start() + _COUNT_AT[box[0]]
+            count = int.from_bytes(mp4[at : at + 4])
+            if box[0] == b"elst":  # each edit may repeat every sample
+                edits = max(edits, count)
+            else:
+                samples += max(1, count)
+            if samples * edits > limit:
+                return True
+    return False
+
+
+def _outside_media(mp4: bytes) -> Iterator[tuple[int, int]]:
+    """The stretches between the `mdat` boxes, whose compressed frames could spell any name by chance."""
+    start = at = 0
+    while at + 8 <= len(mp4):
+        size = int.from_bytes(mp4[at : at + 4]) or len(mp4) - at
+        if size == 1:
+            size = int.from_bytes(mp4[at + 8 : at + 16])
+        if size < 8:
+            break
+        if mp4[at + 4 : at + 8] == b"mdat":
+            yield start, at
+            start = min(at + size, len(mp4))
+        at += size
+    yield start, len(mp4)
