@@ -98,7 +98,7 @@ FILES = {
     "HEVC in HDR": {
         "codec": "libx265",
         "layout": "yuv420p10le",
-        "x265-params": "keyint=12:colorprim=bt2020:transfer=arib-std-b67:colormatrix=bt2020nc:log-level=none:pools=none",
+        "x265-params": "keyint=12:colorprim=bt2020:transfer=arib-std-b67:colormatrix=9:log-level=none:pools=none",
     },
     "MPEG-4 in MOV": {"container": "mov", "codec": "mpeg4", "g": "12", "bf": "2"},
     "VP8": {"container": "webm", "codec": "libvpx", "g": "12"},
