@@ -93,7 +93,8 @@ class ChatRequest(ToolFields, FormatFields):
     top_logprobs: int | None = None
 
     def options(self, grammar: str | None = None) -> Options:
-        given = {field.name: getattr(self, field.name, None) for field in fields(Options)} | {"grammar": grammar}
+        given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
+        given["grammar"] = grammar
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         return Options(**given)

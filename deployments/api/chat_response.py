@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from deployments.api.prepare import Prepared
-from deployments.api.service import Batch
+from deployments.api.streaming import Batch
 from deployments.api.tools.reader import CallReader
 from deployments.api.wire import Json, event
 from engine.inputs.tokenizer import Tokenizer

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import RequestError
+from engine.inputs.schema import mixes_keys
 
 # The special tokens that a grammar may name: those with which Qwen points at things in a picture.
 MARKS = tuple(f"<|{kind}_{side}|>" for kind in ("object_ref", "box", "quad") for side in ("start", "end"))
@@ -21,11 +22,16 @@ _HEADER = '%llguidance {"no_forcing": true}\n'
 # A space, or a new line and its indent. Without a bound a model can write whitespace until max_tokens.
 _INDENTED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,24}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+# By default, a model that begins to write \u00e9 must finish it as a control character.
+_ALL_ESCAPES: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+# Where other keys are allowed, llguidance would take "\u0061" for one of them, free of the rules for "a".
+_NO_U_ESCAPES: dict[str, Any] = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 def json_rule(schema: dict[str, Any], one_line: bool = False) -> str:
     """A rule's body: the JSON that `schema` accepts. Its own `x-guidance`, which could turn checks off, is replaced."""
-    return "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE if one_line else _INDENTED})
+    escapes = _NO_U_ESCAPES if mixes_keys(schema) else _ALL_ESCAPES
+    return "%json " + json.dumps(schema | {"x-guidance": escapes | (_ONE_LINE if one_line else _INDENTED)})
 
 
 def regex_rule(pattern: str) -> str:

@@ -8,7 +8,7 @@ from engine.errors import RequestError
 
 Schema = dict[str, Any]
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_HOLD_DATA = ("const", "enum", "default", "examples")  # under any other keyword there may be a schema, if only for $ref
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ABOUT_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 _LARGEST_EXACT = 2**53  # llguidance holds numbers as doubles
@@ -30,6 +30,14 @@ def tightened(schema: Schema, where: str) -> Schema:
     return schema
 
 
+def mixes_keys(schema: Schema) -> bool:
+    """Whether some object has rules for certain keys, and also allows others."""
+    return any(
+        part.get("patternProperties") or (part.get("properties") and part.get("additionalProperties") is not False)
+        for part in _parts(schema)
+    )
+
+
 def _parts(schema: Any) -> Iterator[Schema]:
     if isinstance(schema, list):
         for item in schema:
@@ -37,10 +45,10 @@ def _parts(schema: Any) -> Iterator[Schema]:
     elif isinstance(schema, dict):
         yield schema
         for keyword, value in schema.items():
-            if keyword in _HOLD_SCHEMAS:
-                yield from _parts(value)
-            elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+            if keyword in _NAME_SCHEMAS and isinstance(value, dict):
                 yield from _parts(list(value.values()))
+            elif keyword not in _HOLD_DATA:
+                yield from _parts(value)
 
 
 def _combines(part: Schema) -> bool:

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+from huggingface_hub import InferenceClient
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.chats import CHATS, A, as_openai, data_url, image_part, mixed_chats, png, user
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, picture_host, post
+from tests.support.videos import OWN_SIZE, encoded, panning, video_part
 
 MAX_BODY_BYTES = 64 * 2**20
 
@@ -134,7 +136,7 @@ BAD = {
     "no messages": ({"messages": []}, "messages", "at least 1"),
     "role": ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
     "no content": ({"messages": [{"role": "user", "content": None}]}, "messages[0].content", "required"),
-    "part type": ({"messages": user({"type": "video_url"})}, "messages[0].content[0]", "video_url"),
+    "part type": ({"messages": user({"type": "input_audio"})}, "messages[0].content[0]", "input_audio"),
     "no url": (
         {"messages": user({"type": "image_url", "image_url": {}})},
         "messages[0].content[0].image_url.url",
@@ -149,9 +151,10 @@ BAD = {
     "type": ({"temperature": "hot"}, "temperature", "number"),
     "range": ({"top_p": 2}, "top_p", "from 0 to 1"),
     "token id": ({"logit_bias": {"5000": 1}}, "logit_bias", "0 to 1099"),
-    "n": ({"n": 2}, "n", "except as 1"),
-    "format": ({"response_format": {"type": "json_object"}}, "response_format", "Not supported"),
-    "pixels": ({"messages": with_image("x", max_pixels=9)}, "messages[0].content[1].max_pixels", "Not supported"),
+    "n": ({"n": 17}, "n", "16 (--max-best-of)"),
+    "format": ({"guided_json": {"type": "text"}}, "guided_json", "Invalid type"),
+    "unsupported": ({"min_p": 0.1}, "min_p", "except as 0"),
+    "pixels": ({"messages": with_image("x", max_pixels=0)}, "messages[0].content[1].max_pixels", "1"),
     "zero": ({"max_completion_tokens": 0}, "max_completion_tokens", "1"),
 }
 
@@ -187,3 +190,31 @@ def test_models_and_unknown_routes(server, tiny):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(str(tiny), 40960)]
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         client.embeddings.create(model="m", input="x")
+
+
+def test_video_a_schema_and_several_choices_cross_every_process(server, api):
+    """tests/deployments/api checks these in one process, so here it is enough that the answers are the same."""
+    schema = {"type": "object", "properties": {"n": {"enum": list(range(50))}}, "required": ["n"]}
+    fields = {
+        "messages": user(video_part(encoded(panning(12)), **OWN_SIZE), image_part(data_url(A))),
+        "response_format": {"type": "json_schema", "json_schema": {"name": "count", "schema": schema, "strict": True}},
+        **{"n": 3, "temperature": 3, "seed": 1, "max_tokens": 30},
+    }
+    served, local = (post(target, **fields).raise_for_status().json() for target in (server, api))
+    assert [served[key] for key in ("choices", "media", "usage")] == [local[key] for key in ("choices", "media", "usage")]
+    streamed = ["", "", ""]
+    for chunk in events(post(server, **fields, stream=True)):
+        streamed[chunk.choices[0].index] += chunk.choices[0].delta.content
+    assert streamed == [choice["message"]["content"] for choice in served["choices"]]
+    assert len(set(streamed)) > 1
+
+
+def test_tgis_routes_and_the_pages_behind_serves_proxy(server, api):
+    prompt, options = f"![]({data_url(A)})Hi", {"max_new_tokens": 8, "details": True}
+    served, local = (InferenceClient(base_url=target.url) for target in (server, api))
+    expected = local.text_generation(prompt, **options).generated_text
+    assert served.text_generation(prompt, **options).generated_text == expected
+    assert list(served.text_generation(prompt, stream=True, **options))[-1].generated_text == expected
+    assert httpx.get(f"{server.url}/info").json()["max_total_tokens"] == 40960
+    for page in ("/", "/docs", "/openapi.json", "/playground/main.js"):
+        assert httpx.get(server.url + page).status_code == 200

@@ -1,0 +1,116 @@
+"""The fields of a chat request that shape its prompt and its choices."""
+
+import gc
+
+import pytest
+
+from deployments.api.content import Placed, TextPart
+from tests.support.api import LocalModel, local_api
+from tests.support.chats import A, data_url, image_part
+from tests.support.steering import wanting
+from tests.support.tgi import events_of, http
+
+HI = [{"role": "user", "content": "Hi"}]
+BEGUN = [*HI, {"role": "assistant", "content": "Well, "}]
+
+
+def post(api, **fields):
+    return http.post(f"{api.url}/v1/chat/completions", json={"messages": HI, "max_tokens": 6} | fields)
+
+
+def texts(response):
+    return [choice["message"]["content"] for choice in response.raise_for_status().json()["choices"]]
+
+
+def test_several_choices_whole_and_streamed(api):
+    fields = {"temperature": 1, "seed": 5, "ignore_eos": True, "max_completion_tokens": 8}
+    whole, alone = post(api, n=3, **fields), post(api, **fields)
+    assert len(set(texts(whole))) == 3
+    assert texts(whole)[:1] == texts(alone)
+    prompt = alone.json()["usage"]["prompt_tokens"]
+    assert whole.json()["usage"] == {"prompt_tokens": prompt, "completion_tokens": 24, "total_tokens": prompt + 24}
+
+    *chunks, last = events_of(post(api, n=3, stream=True, stream_options={"include_usage": True}, **fields))
+    assert last["usage"] == whole.json()["usage"]
+    for index, text in enumerate(texts(whole)):
+        own = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+        assert "".join(choice["delta"]["content"] for choice in own) == text
+        assert (own[0]["delta"]["role"], own[-1]["finish_reason"]) == ("assistant", "length")
+    api.assert_nothing_is_held()
+
+
+CONTINUED, NEW_TURN = {"continue_final_message": True}, {"add_generation_prompt": True}
+
+
+@pytest.mark.parametrize(
+    ("fields", "as_in_transformers"),
+    [
+        ({}, CONTINUED),
+        (CONTINUED | {"add_generation_prompt": False}, CONTINUED),
+        (NEW_TURN, NEW_TURN),
+        ({"continue_final_message": False}, NEW_TURN),
+        ({"response_format": {"type": "json_object"}}, NEW_TURN),
+        ({"add_generation_prompt": False}, {}),
+    ],
+    ids=str,
+)
+def test_a_final_assistant_message(api, reference, fields, as_in_transformers):
+    post(api, messages=BEGUN, max_tokens=1, **fields).raise_for_status()
+    expected = reference.tokenizer.apply_chat_template(BEGUN, tokenize=False, **as_in_transformers)
+    assert reference.tokenizer.decode(api.last_request.token_ids) == expected
+
+
+def test_truncation_keeps_the_end(api, reference):
+    post(api, truncate_prompt_tokens=9, max_tokens=1).raise_for_status()
+    whole = reference.tokenizer.apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    assert api.last_request.token_ids.tolist() == reference.tokenizer.encode(whole)[-9:]
+
+
+def test_special_tokens_are_shown_on_request(api):
+    with wanting(api.engine, "<|box_start|>1<|box_end|>"):
+        assert texts(post(api)) == ["1"]
+        assert texts(post(api, skip_special_tokens=False)) == ["<|box_start|>1<|box_end|>"]
+
+
+def test_media_are_described_once(api):
+    messages = [{"role": "user", "content": [image_part(data_url(A))]}]
+    [described] = post(api, messages=messages, max_tokens=1).json()["media"]
+    first, *rest = events_of(post(api, messages=messages, max_tokens=1, n=2, stream=True))
+    assert first["media"] == [described]
+    assert not any("media" in body for body in (*rest, post(api).json()))
+
+
+def test_a_waiting_request_keeps_none_of_its_messages(engine):
+    def parts():
+        return sum(type(item) in (Placed, TextPart) for item in gc.get_objects())
+
+    class Counting(LocalModel):
+        def generate(self, *arguments):
+            held.append(parts())
+            return super().generate(*arguments)
+
+    held = []
+    with local_api(engine, Counting(engine)) as api:
+        gc.collect()
+        before = parts()
+        post(api, messages=[*BEGUN, {"role": "user", "content": [image_part(data_url(A))]}], max_tokens=1)
+    assert held == [before]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"n": 17}, "n", "16 (--max-best-of)"),
+        ({"n": 0}, "n", "1"),
+        (CONTINUED | NEW_TURN, "continue_final_message", "both"),
+        (CONTINUED | {"response_format": {"type": "json_object"}}, "continue_final_message", "format"),
+        ({"functions": [{"name": "f"}]}, "functions", "Not supported"),
+        ({"allowed_token_ids": [1]}, "allowed_token_ids", "Not supported"),
+    ],
+    ids=str,
+)
+def test_refusals(api, fields, param, cause):
+    response = post(api, **fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert cause in error["message"]
