@@ -1,9 +1,16 @@
 """A matrix product with a weight that is laid out for this device."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 
 from engine.kernels.dtypes import cpu_has_bfloat16
+
+# oneDNN, and torch in front of it, each keep a kernel for the last 1,024 shapes. Every step brings new ones, and the
+# heap that they pin grows by gigabytes. A step uses about a dozen. Both read these at their first product.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "32")
 
 
 class Linear:
