@@ -15,8 +15,10 @@ from deployments.cluster.policy import autoscaling_config
 from deployments.ingress import Ingress
 from deployments.logs import configure_logging
 from deployments.scheduler import Scheduler
-from deployments.settings import Settings, check_serve_args, load_settings, to_engine_config
+from deployments.settings import Settings, to_engine_config
+from deployments.settings_sources import check_serve_args, load_settings
 from deployments.telemetry.collector import Metrics
+from deployments.tgi_flags import translate
 from deployments.watchdog import silence_limit
 from engine.config import EngineConfig
 from engine.parallel.plan import plan_shards
@@ -29,8 +31,11 @@ _HEAD_NODE = "node:__internal_head__"
 def build(args: dict[str, Any]) -> Application:
     """What `import_path` names in a Serve config. `args` holds the settings; the environment overrides them."""
     check_serve_args(args)
-    settings = load_settings({}, os.environ, args)
+    given = translate({}, os.environ)
+    settings = load_settings({}, given.environ, args)
     configure_logging(settings.json_output)
+    for notice in given.notices:
+        logger.warning("%s", notice)
     gpus = 0 if settings.device == "cpu" else visible_gpus()
     config = engine_config(settings, gpus)
     if config.device == "cuda" and config.num_shard > gpus:

@@ -14,7 +14,8 @@ from deployments.bench import command as bench
 from deployments.bench.measure import BenchError
 from deployments.local_ray import loopback_environment, stop_on_signals
 from deployments.logs import configure_logging, write_only_json
-from deployments.settings import Settings, flag_name, load_settings, read_config_file, variable_name
+from deployments.settings import Settings, flag_name
+from deployments.settings_sources import load_settings, read_config_file, variable_name
 from deployments.tgi_flags import add_tgi_flags, translate, use_hub_cache
 from engine.errors import SetupError
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 import ray
 import torch
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
 from deployments.local_ray import local_ray
@@ -22,6 +24,7 @@ from engine.runtime.memory import find_hardware
 logger = logging.getLogger(__name__)
 
 _APPLICATION = "qwen2vl"
+_FAILING_SECONDS = 8  # in which requests that wait for the model learn that it has failed
 
 
 def run_server(settings: Settings) -> None:
@@ -44,28 +47,35 @@ def run_server(settings: Settings) -> None:
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
         try:
+            started = True if settings.min_replicas else None
             while ray_is_alive():
-                if settings.min_replicas == 0 and _never_started():
-                    raise SetupError(_cause("The model failed to start."))
+                if not started and (started := _first_start()) is False:
+                    cause = _cause("The model failed to start.")
+                    _drain(_FAILING_SECONDS)
+                    raise SetupError(cause)
                 time.sleep(1)
         except KeyboardInterrupt:
             seconds = settings.graceful_termination_timeout
             logger.info("Stopping. Open requests have %g seconds to finish; interrupt again to cut them.", seconds)
-            _drain()
+            _drain(seconds)
             raise
         raise SetupError("Ray's own processes ended, so the server cannot go on.")
 
 
-def _drain() -> None:
-    """serve.shutdown() would stop the proxy first, and cut the streams at once."""
-    while True:
-        with suppress(TimeoutError):  # Serve's own, after a minute
-            return serve.delete(_APPLICATION)
+def _drain(seconds: float) -> None:
+    """The ingress first: Serve would stop the model with it, under a request that is still fetching or must resume."""
+    with suppress(RayError, RayServeException, TimeoutError):
+        ingresses = serve.get_deployment_handle("Ingress", _APPLICATION)
+        if all(ingresses.broadcast("drain", seconds).results(timeout_s=seconds + 10)):
+            serve.delete(_APPLICATION)  # which lets the replicas send their last traces
 
 
-def _never_started() -> bool:
-    """Whether Serve has given up on a model whose first replica was left to the first request."""
-    return serve.status().applications[_APPLICATION].status == "DEPLOY_FAILED"
+def _first_start() -> bool | None:
+    """Whether the model's first replica started, or None until that is known."""
+    model = serve.status().applications[_APPLICATION].deployments["Scheduler"]
+    if "RUNNING" in model.replica_states:
+        return True
+    return False if model.status_trigger == "REPLICA_STARTUP_FAILED" else None
 
 
 def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:

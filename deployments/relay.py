@@ -28,10 +28,10 @@ class Address(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """That a replica has queued a request, or is about to run its first step."""
+    """That a replica holds a request: queued, about to run its first step, or past its last."""
 
     replica: str
-    started: bool
+    running: bool
 
 
 Event = Notice | Output

@@ -1,16 +1,18 @@
 """The model as an ingress sees it: replicas behind a Serve handle, any of which may be lost at any moment."""
 
 import asyncio
+import contextvars
 import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
+from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
-from ray.serve.handle import DeploymentHandle
+from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
 from deployments import relay
 from deployments.api.errors import ApiError, unavailable
@@ -26,13 +28,16 @@ logger = logging.getLogger(__name__)
 
 LOSSES_BEFORE_TRIAL = 2  # a request that has lost this many replicas runs alone until its next token
 MAX_LOSSES = 8
-_PROBE_SECONDS = 3.0
+FORGIVING_TOKENS = 256  # an attempt that gets this far wipes out the earlier losses
+_REPLICAS_ASKED, _ASK_SECONDS = 3, 1.0
 _LIMITS_FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
-_KEEP_ALIVE_SECONDS = 15.0
+_WAKE_SECONDS = 2.0
 # Each write costs Serve's proxy about a millisecond of CPU, so tokens that come faster than this share one.
 # The first and the last token never wait.
 _WRITE_INTERVAL_SECONDS = 0.05
+
+_FAILED_TO_START = "The model failed to start, or has been removed. The server's log has the cause."
 
 
 class _Attempt:
@@ -41,7 +46,7 @@ class _Attempt:
     def __init__(self, request: Request, stream: bool, record: Record) -> None:
         self.request, self._stream, self._record = request, stream, record
         self.outputs: list[Output] = []
-        self.queued = self.started = False
+        self.queued = self.running = False
         self.changed = asyncio.Event()
 
     @property
@@ -51,7 +56,7 @@ class _Attempt:
 
     @property
     def on_trial(self) -> bool:
-        return self.request.alone and self.started and not self.outputs
+        return self.request.alone and self.running and not self.outputs
 
     def hear(self, event: relay.Event) -> None:
         if isinstance(event, Output):
@@ -59,8 +64,8 @@ class _Attempt:
             self._record.output_tokens += 1
             self._record.enter("generate")
         else:
-            self.queued, self.started, self._record.replica = True, event.started, event.replica
-            if event.started and self._record.stage == "queue":
+            self.queued, self.running, self._record.replica = True, event.running, event.replica
+            if event.running and self._record.stage == "queue":
                 self._record.enter("prefill")
         if self._stream:
             self.changed.set()
@@ -81,20 +86,34 @@ class RemoteModel:
         self._attempts: dict[str, _Attempt] = {}
         self._limits: Limits | None = None
         self._limits_time = -float("inf")
-        self._failed_for_good = False
+        self._asking: asyncio.Task[Limits | None] | None = None
+        self._own_context = contextvars.copy_context()
+        self._gone: str | None = None  # why no replica will come
+        self._cut = False
 
     async def listen(self, host: str) -> None:
         self._address = await self._receiver.listen(host)
 
     async def probe(self) -> Limits | None:
-        if self._may_sleep and not self._failed_for_good:
+        if self._may_sleep and not self._gone:
             return self._limits
-        return await self._ask_limits(_PROBE_SECONDS, ping=True)
+        if limits := await self._ask(ping=True):
+            return limits
+        raise unavailable(self._gone or "No model replica can answer now. It may be loading or restarting.")
 
     async def limits(self) -> Limits:
         if self._limits and time.monotonic() - self._limits_time < _LIMITS_FRESH_SECONDS:
             return self._limits
-        return await self._ask_limits(self._patience, ping=False)
+        deadline = time.monotonic() + self._patience
+        while not (limits := await self._ask_for_all()):
+            self._raise_if_waiting_is_useless(deadline)
+        return limits
+
+    def cut(self) -> None:
+        """End every answer that is in progress, with an error."""
+        self._cut = True
+        for attempt in self._attempts.values():
+            attempt.changed.set()
 
     async def generate(self, request: Request, stream: bool, record: Record) -> AsyncGenerator[list[Output], None]:
         """When a replica is lost, the request goes to another with the tokens that have arrived."""
@@ -107,10 +126,12 @@ class RemoteModel:
                         yield batch
                 return
             except (RayError, RayServeException) as error:
-                self._raise_if_final(error)
-                if not isinstance(_cause(error), OtherModel):
-                    losses, deadline = losses + 1, time.monotonic() + self._patience
-                    _raise_if_hopeless(attempt, losses, _cause(error))
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                losses = _losses_after(attempt, losses, cause)
+                if isinstance(cause, OtherModel):
+                    self._raise_if_waiting_is_useless(deadline)
+                else:
+                    deadline = time.monotonic() + self._patience
                     record.resumes += 1
                     record.enter("resume")
             output_ids = (*request.output_ids, *(o.token_id for o in attempt.outputs if o.token_id is not None))
@@ -123,15 +144,21 @@ class RemoteModel:
         """Yields all that arrived, even if the call then fails. It must be queued on a replica by `deadline`."""
         request, sent = attempt.request, 0
         self._attempts[request.id] = attempt
-        call = self._scheduler.generate.remote(request, self._address, model=self._model, pieces=footprint(request))
+        call = self._call("generate", request, self._address, pieces=footprint(request))
         returned = asyncio.ensure_future(call)
         returned.add_done_callback(attempt.on_return)
         try:
             while not returned.done():
-                left = _KEEP_ALIVE_SECONDS if attempt.queued else min(_KEEP_ALIVE_SECONDS, deadline - time.monotonic())
-                if left <= 0:
-                    raise self._waited_too_long()
-                await _wait(attempt.changed, left)
+                await _wait(attempt.changed, _WAKE_SECONDS)
+                if self._cut:
+                    raise unavailable(
+                        "The server stopped before the answer was whole (--graceful-termination-timeout)."
+                    )
+                # Serve does not tell a call that is already waiting that no replica will come, so ask anew.
+                if not (attempt.queued or returned.done()):
+                    await self._ask_for_all()
+                    if not attempt.queued:
+                        self._raise_if_waiting_is_useless(deadline)
                 if attempt.ever_queued:
                     new, sent = attempt.outputs[sent:], len(attempt.outputs)
                     yield new
@@ -140,7 +167,7 @@ class RemoteModel:
         finally:
             del self._attempts[request.id]
             if not returned.done():
-                call.cancel()
+                _cancel(call)
                 returned.cancel()
         if not returned.exception():
             for output in returned.result()[len(attempt.outputs) :]:
@@ -149,42 +176,68 @@ class RemoteModel:
             yield attempt.outputs[sent:]
         returned.result()
 
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> DeploymentResponse:
+        """Outside the HTTP request's context, whose calls share an id: a custom router would lose all but one."""
+        return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self._model, **kwargs)
+
     def _deliver(self, request_id: str, event: relay.Event) -> None:
         if attempt := self._attempts.get(request_id):
             attempt.hear(event)
 
-    async def _ask_limits(self, patience: float, ping: bool) -> Limits:
+    async def _ask_for_all(self) -> Limits | None:
+        """One question at a time, however many requests wait."""
+        if not self._asking or self._asking.done():
+            self._asking = asyncio.create_task(self._ask(ping=False))
+        return await asyncio.shield(self._asking)
+
+    async def _ask(self, ping: bool) -> Limits | None:
+        """Asks one more replica each second, since one may be frozen. None if none answers."""
+        calls = []
         try:
-            # Not wait_for: in Python 3.11 it drops a cancellation that comes as the call ends, and the request of
-            # a client that has left would then run on.
-            async with asyncio.timeout(patience):
-                while True:
-                    call = self._scheduler.limits.remote(model=self._model, ping=ping)
-                    try:
-                        limits = await call
-                        self._limits, self._limits_time, self._failed_for_good = limits, time.monotonic(), False
-                        return limits
-                    except (RayError, RayServeException) as error:
-                        self._raise_if_final(error)
-                    finally:
-                        call.cancel()
-                    await asyncio.sleep(_RETRY_SECONDS)
-        except TimeoutError:
-            now = unavailable("No model replica can answer now. It may be loading or restarting.")
-            raise (now if ping else self._waited_too_long()) from None
+            for _ in range(_REPLICAS_ASKED):
+                calls.append(asyncio.create_task(self._ask_one(ping)))
+                answered, _ = await asyncio.wait(calls, timeout=_ASK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if answered:
+                    return answered.pop().result()
+            self._gone = None  # Serve would have refused at once
+            return None
+        finally:
+            for call in calls:
+                call.cancel()
 
-    def _raise_if_final(self, error: Exception) -> None:
-        if isinstance(cause := _cause(error), RequestError):
-            raise cause from None
-        if isinstance(error, DeploymentUnavailableError):
-            self._failed_for_good = True
-            raise unavailable("The model failed to start, or is being removed. The server's log says which.") from None
+    async def _ask_one(self, ping: bool) -> Limits | None:
+        while True:
+            call = self._call("limits", ping=ping)
+            try:
+                limits = await call
+            except DeploymentUnavailableError:
+                self._gone = _FAILED_TO_START
+                return None
+            except (RayError, RayServeException):
+                await asyncio.sleep(_RETRY_SECONDS)
+            except asyncio.CancelledError:
+                _cancel(call)
+                raise
+            else:
+                self._limits, self._limits_time, self._gone = limits, time.monotonic(), None
+                return limits
 
-    def _waited_too_long(self) -> ApiError:
-        return unavailable(f"No model replica was ready within {self._patience:g} seconds (--replica-wait-timeout).")
+    def _raise_if_waiting_is_useless(self, deadline: float) -> None:
+        if self._gone:
+            raise unavailable(self._gone)
+        if time.monotonic() > deadline:
+            raise unavailable(f"No model replica was ready within {self._patience:g} seconds (--replica-wait-timeout).")
 
 
-def _raise_if_hopeless(attempt: _Attempt, losses: int, cause: BaseException) -> None:
+def _losses_after(attempt: _Attempt, losses: int, cause: BaseException) -> int:
+    """How many lost replicas now count against a request. Raises if it is not to be tried again."""
+    if isinstance(cause, RequestError):
+        raise cause
+    if isinstance(cause, DeploymentUnavailableError):
+        raise unavailable(_FAILED_TO_START)
+    if isinstance(cause, OtherModel) or (attempt.queued and not attempt.running):
+        return losses
+    losses = 1 if len(attempt.outputs) >= FORGIVING_TOKENS else losses + 1
     if isinstance(cause, ConnectionError):
         logger.warning("%s", cause)
     elif attempt.on_trial:
@@ -192,10 +245,12 @@ def _raise_if_hopeless(attempt: _Attempt, losses: int, cause: BaseException) -> 
         raise ApiError(500, message, code="request_kills_replicas", retry=False)
     if losses >= MAX_LOSSES:
         raise unavailable(f"This request lost its model replica {losses} times.", retry=False)
+    return losses
 
 
-def _cause(error: Exception) -> BaseException:
-    return error.cause if isinstance(error, RayTaskError) else error
+def _cancel(call: DeploymentResponse) -> None:
+    with suppress(RayError, RayServeException):  # it raises again whatever kept the call from being routed
+        call.cancel()
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -79,7 +79,7 @@ class Scheduler:
         call = self._calls[request.id] = _Call(reply_to)
         try:
             self._observer.arrived(request, pieces)
-            self._relay.send([(reply_to, request.id, relay.Notice(self._name, started=False))])
+            self._relay.send([(reply_to, request.id, relay.Notice(self._name, running=False))])
             self._wake.set()
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
@@ -119,15 +119,20 @@ class Scheduler:
 
     async def _step(self) -> None:
         started, plan = time.perf_counter(), self._scheduler.plan()
-        notice = relay.Notice(self._name, started=True)
-        self._relay.send((self._calls[new.request_id].reply_to, new.request_id, notice) for new in plan.admitted)
+        if any(self._scheduler.running[new.request_id].alone for new in plan.admitted):
+            await self._shards.ping()  # it will be blamed if this step fails, so the shards must be sound before it
+        admitted = [new.request_id for new in plan.admitted if new.request_id in self._calls]
+        self._relay.send(
+            (self._calls[name].reply_to, name, relay.Notice(self._name, running=True)) for name in admitted
+        )
         result, vision_seconds = await self._shards.step(plan)
-        early = []
+        early: list[tuple[relay.Address, str, relay.Event]] = []
         for request_id, output in self._scheduler.finish_step(result).items():
             call = self._calls[request_id]
             call.outputs.append(output)
             if output.finish_reason:
                 call.ended.set()
+                early.append((call.reply_to, request_id, relay.Notice(self._name, running=False)))
             else:
                 early.append((call.reply_to, request_id, output))
         self._relay.send(early)

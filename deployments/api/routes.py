@@ -29,7 +29,7 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
-        await service.model.probe()
+        await service.probe()
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -41,7 +41,7 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
     @app.get("/v1/models")
     async def models(http: fastapi.Request) -> Json:
         service.authorize(http)
-        limits = await service.model.probe()  # clients poll this route to learn that the server is up
+        limits = await service.probe()  # clients poll this route to learn that the server is up
         card = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "qwen2vl-serve"}
         length = limits.max_total_tokens if limits else settings.max_total_tokens
         return {"object": "list", "data": [card | {"max_model_len": length}]}

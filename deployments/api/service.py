@@ -2,20 +2,18 @@
 
 import asyncio
 import hmac
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
 import fastapi
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from deployments.api.content import Prompt
-from deployments.api.errors import ApiError, as_api_error
+from deployments.api.errors import ApiError, as_api_error, unavailable
 from deployments.api.prepare import Prepared, Preparer
-from deployments.api.wire import Body, Json, event, parse_json, read_body, validate
+from deployments.api.streaming import Batch, EventStream, kept_alive, merged, prepend
+from deployments.api.wire import Body, Json, parse_json, read_body, validate
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from deployments.telemetry.requests import RequestObserver
@@ -25,10 +23,7 @@ from engine.inputs.options import Options
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request
 
-_QUIET_SECONDS = 10
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
-
-Batch = tuple[int, list[Output]]  # a request's index, and its new outputs, of which there may be none
 
 
 class Model(Protocol):
@@ -49,7 +44,8 @@ class Service:
         self.settings, self.spec, self.tokenizer, self.model = settings, spec, tokenizer, model
         self.preparer = Preparer(spec, tokenizer, settings)
         self._observer = observer
-        self._slots_taken = 0
+        self._slots_taken = self._bytes_held = 0
+        self.stopping = False
 
     @asynccontextmanager
     async def accept(self, http: fastapi.Request) -> AsyncIterator["Exchange"]:
@@ -57,8 +53,20 @@ class Service:
             record = held.enter_context(self._observer.observe(http.scope["route"].path, http.headers))
             held.enter_context(_noting_errors(record))
             self.authorize(http)
+            self._refuse_if_stopping()
             held.enter_context(self._slot())
-            yield Exchange(self, http, record, held)
+            exchange = Exchange(self, http, record, held)
+            held.callback(exchange.hold, 0)
+            yield exchange
+
+    async def probe(self) -> Limits | None:
+        """As `Model.probe`."""
+        self._refuse_if_stopping()
+        return await self.model.probe()
+
+    def _refuse_if_stopping(self) -> None:
+        if self.stopping:
+            raise unavailable("The server is stopping.")
 
     def authorize(self, http: fastapi.Request) -> None:
         if key := self.settings.api_key:
@@ -66,6 +74,14 @@ class Service:
             right = hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().encode())
             if scheme.lower() != "bearer" or not right:
                 raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    def trade_bytes(self, before: int, after: int) -> None:
+        """Change what one request holds. A request that is alone may hold any amount."""
+        others, limit = self._bytes_held - before, self.settings.max_held_bytes
+        if after > before and others and others + after > limit:
+            message = f"Other requests hold the server's {limit} bytes for bodies and pixels (--max-held-bytes)."
+            raise ApiError(429, message, code="overloaded")
+        self._bytes_held = others + after
 
     @contextmanager
     def _slot(self) -> Iterator[None]:
@@ -84,6 +100,11 @@ class Exchange:
 
     def __init__(self, service: Service, http: fastapi.Request, record: Record, held: AsyncExitStack) -> None:
         self.service, self.record, self._http, self._held = service, record, http, held
+        self._bytes = self._pixel_bytes = 0
+
+    def hold(self, size: int) -> None:
+        self.service.trade_bytes(self._bytes, size)
+        self._bytes = size
 
     async def body(self, kind: type[Body] | Callable[[Any], type[Body]]) -> Body:
         """`kind` may be a function of the JSON. Drop the result once it is prepared: it can hold megabytes."""
@@ -92,7 +113,9 @@ class Exchange:
             data = parse_json(body)
             return validate(kind if isinstance(kind, type) else kind(data), data)
 
-        return await asyncio.to_thread(parse, await read_body(self._http, self.service.settings.payload_limit))
+        return await asyncio.to_thread(
+            parse, await read_body(self._http, self.service.settings.payload_limit, self.hold)
+        )
 
     async def prepare(self, prompt: Prompt, options: Options) -> Prepared:
         settings = self.service.settings
@@ -104,7 +127,10 @@ class Exchange:
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec)
         self.record.enter("wait")
-        return await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
+        prepared = await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
+        self._pixel_bytes += sum({image.key: image.pixels.nbytes for _, image in prepared.request.spans}.values())
+        self.hold(max(self._bytes, self._pixel_bytes))
+        return prepared
 
     async def whole(self, requests: Sequence[Request]) -> list[list[Output]]:
         """Each request's outputs."""
@@ -124,17 +150,18 @@ class Exchange:
         """`events` yields text for each batch, if only "". An error ends the stream with `error_body` as an event."""
         batches = await self._held.enter_async_context(aclosing(self._generate(requests, stream=True)))
         first = await anext(batches)  # once the stream has begun, its status can no longer change
-        return _EventStream(_written(events(_prepend(first, batches)), error_body), self._held.pop_all(), headers)
+        return EventStream(kept_alive(events(prepend(first, batches)), error_body), self._held.pop_all(), headers)
 
     async def _generate(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
         record, unfinished = self.record, len(requests)
         record.enter("queue")
+        self.hold(self._pixel_bytes)  # the body is gone by now
         answers = [
             self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
             for index, request in enumerate(requests)
         ]
         with _noting_errors(record):  # here too, since a stream turns its error into an event
-            async with aclosing(_merged(answers)) as batches:
+            async with aclosing(merged(answers)) as batches:
                 async for index, outputs in batches:
                     reason = outputs[-1].finish_reason if outputs else None
                     if reason == "error":
@@ -157,53 +184,6 @@ def _failure(output: Output) -> ApiError:
     return ApiError(500, "The model's output was not finite. With float16 that is overflow: use --dtype bfloat16.")
 
 
-async def _merged(answers: list[AsyncGenerator[list[Output], None]]) -> AsyncGenerator[Batch, None]:
-    if len(answers) == 1:  # without a task for each batch
-        async with aclosing(answers[0]):
-            async for outputs in answers[0]:
-                yield 0, outputs
-        return
-
-    arrived: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
-
-    async def pump(index: int) -> None:
-        try:
-            async with aclosing(answers[index]):
-                async for outputs in answers[index]:
-                    arrived.put_nowait((index, outputs))
-            arrived.put_nowait(None)
-        except Exception as error:
-            arrived.put_nowait(error)
-
-    pumps = [asyncio.create_task(pump(index)) for index in range(len(answers))]
-    try:
-        for _ in pumps:
-            while item := await arrived.get():
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-    finally:
-        for task in pumps:
-            task.cancel()
-
-
-async def _written(events: AsyncIterator[str], error_body: Callable[[ApiError], Json]) -> AsyncIterator[str]:
-    written = time.monotonic()
-    try:
-        async for text in events:
-            if text or time.monotonic() - written > _QUIET_SECONDS:
-                yield text or ": waiting\n\n"  # a comment, or a load balancer may close the connection
-                written = time.monotonic()
-    except (ApiError, RequestError) as error:  # the status has been sent; clients raise on this event
-        yield event(error_body(as_api_error(error)))
-
-
-async def _prepend(first: Batch, rest: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
-    yield first
-    async for batch in rest:
-        yield batch
-
-
 @contextmanager
 def _noting_errors(record: Record) -> Iterator[None]:
     try:
@@ -211,16 +191,3 @@ def _noting_errors(record: Record) -> Iterator[None]:
     except Exception as error:
         record.status = as_api_error(error).status
         raise
-
-
-class _EventStream(StreamingResponse):
-    """Releases what the request holds however the response ends, even if it never starts."""
-
-    def __init__(self, events: AsyncIterator[str], held: AsyncExitStack, headers: Mapping[str, str] | None) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._held = held
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:
-            await super().__call__(scope, receive, send)

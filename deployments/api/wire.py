@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import fastapi
@@ -36,7 +37,8 @@ class ApiObject(BaseModel):
         return data
 
 
-async def read_body(http: fastapi.Request, limit: int) -> bytes:
+async def read_body(http: fastapi.Request, limit: int, hold: Callable[[int], None]) -> bytes:
+    """`hold` is told the size as it grows, and may refuse."""
     too_large = ApiError(413, f"The request's body is larger than the limit of {limit} bytes (--payload-limit).")
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -46,13 +48,14 @@ async def read_body(http: fastapi.Request, limit: int) -> bytes:
             async for part in http.stream():
                 body += part
                 if len(body) > limit:
-                    break
+                    raise too_large
+                hold(len(body))
+    except ApiError:
+        raise
     except TimeoutError:
         raise ApiError(408, f"The request's body did not arrive within {MAX_BODY_SECONDS:g} seconds.") from None
     except Exception:  # Starlette's ClientDisconnect, or under Serve whatever error ended its call to the proxy
         raise ApiError(400, "The connection closed before the request's body had arrived.") from None
-    if len(body) > limit:
-        raise too_large
     return bytes(body)
 
 

@@ -1,6 +1,7 @@
 """The request router that Serve runs in each ingress, for the calls to the scheduler deployment."""
 
 import asyncio
+from itertools import count
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -15,6 +16,7 @@ class PrefixRouter(RequestRouter):
         super().__init__(*args, **kwargs)
         self._sightings = Sightings()
         self._by_hash = False
+        self._probes = count()
 
     def initialize_state(self, **kwargs: Any) -> None:
         self._by_hash = kwargs.get("by_hash", False)
@@ -33,6 +35,9 @@ class PrefixRouter(RequestRouter):
         }
         if not replicas:
             return []
+        if "pieces" not in asked:  # a probe. They go round, so that a second one does not meet the same frozen replica.
+            turn, ring = next(self._probes) % len(replicas), list(replicas.values())
+            return [[ring.pop(turn)], ring]
         candidates = [
             Candidate(
                 name,
@@ -41,7 +46,7 @@ class PrefixRouter(RequestRouter):
             )
             for name, replica in replicas.items()
         ]
-        first = replicas.pop(choose(candidates, asked.get("pieces", ()), self._sightings, self._by_hash))
+        first = replicas.pop(choose(candidates, asked["pieces"], self._sightings, self._by_hash))
         return [[first], list(replicas.values())]  # Serve tries the rest if the first does not answer
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:

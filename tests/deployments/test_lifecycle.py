@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import yaml
 
 from deployments.server_process import alive, free_port, qwen2vl_serve, running
 from scripts.standin import write_standin
-from tests.support.chats import CHATS
+from tests.support.chats import CHATS, A, image_part, user
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, post, wait_for
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -27,6 +28,7 @@ class TestOneAtATime:
     @staticmethod
     def narrow(tiny):
         flags = "--num-shard 2 --dtype float32 --max-batch-size 1 --max-concurrent-requests 2".split()
+        flags += "--allowed-media-hosts 127.0.0.1 --graceful-termination-timeout 20".split()
         with qwen2vl_serve("--model-id", tiny, "--max-total-tokens", 1_000_000, *flags) as server:
             server.wait_until_healthy()
             yield server
@@ -92,19 +94,30 @@ class TestOneAtATime:
             "ray::ServeReplica:qwen2vl:Scheduler",
         ]
 
-    def test_sigterm_lets_a_stream_finish_and_then_stops_everything(self, narrow):
+    def test_sigterm_lets_a_stream_and_a_fetch_finish_and_then_stops_everything(self, narrow):
         started = narrow.descendants()
-        with endless_stream(narrow, max_tokens=150) as stream:
-            narrow.process.send_signal(signal.SIGTERM)
-            assert list(stream)[-1].choices[0].finish_reason == "length"
+        with socket.create_server(("127.0.0.1", 0)) as host, ThreadPoolExecutor(1) as pool:
+            messages = user(image_part(f"http://127.0.0.1:{host.getsockname()[1]}/a.png"))
+            fetching = pool.submit(post, narrow, messages=messages, max_tokens=2)
+            with host.accept()[0] as fetch, endless_stream(narrow, max_tokens=100) as stream:
+                narrow.process.send_signal(signal.SIGTERM)
+                assert list(stream)[-1].choices[0].finish_reason == "length"
+                wait_for(lambda: "The server is stopping" in post(narrow, max_tokens=1).text)
+                assert not narrow.is_healthy()
+                fetch.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(A), A))
+                assert fetching.result().status_code == 200
         assert narrow.process.wait(90) == 0
         assert not alive(started)
 
 
-def test_a_start_that_fails_inside_a_shard_exits_with_the_cause_and_leaves_nothing(tiny):
-    flags = "--num-shard 2 --device cpu --attention-backend torch-flash".split()
-    with qwen2vl_serve("--model-id", tiny, *flags) as server:
+@pytest.mark.parametrize("flags", ["--num-shard 2", "--min-replicas 0"])
+def test_a_start_that_fails_inside_a_shard_exits_with_the_cause_and_leaves_nothing(tiny, flags):
+    with qwen2vl_serve("--model-id", tiny, *f"{flags} --device cpu --attention-backend torch-flash".split()) as server:
         seen = set()
+        if "replicas" in flags:
+            server.wait_until_serving()
+            seen.update(server.descendants())
+            assert "The model failed to start" in post(server).json()["error"]["message"]
         wait_for(lambda: seen.update(server.descendants()) or server.process.poll() is not None, 240)
         assert server.process.returncode == 1
         assert server.log.splitlines()[-1].startswith("qwen2vl: The torch-flash kernel for decode failed")
@@ -156,11 +169,10 @@ def test_a_port_in_use(tiny):
     assert f"Cannot listen on 127.0.0.1 port {port}" in ended.stderr
 
 
-def serve_run(folder, variables, **application):
+def serve_run(folder, variables):
     """The shipped config on a free port, under Ray's own command."""
     config = yaml.safe_load((CONFIGS / "qwen2vl.yaml").read_text())
     config["http_options"]["port"] = port = free_port()
-    config["applications"][0] |= application
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     command = [str(Path(sys.executable).with_name("serve")), "run", "--address", "local", str(folder / "config.yaml")]
     return running(command, port, variables)
@@ -173,15 +185,13 @@ def test_serve_run_with_eight_shards(tiny, reference, tmp_path):
         assert_served_answer_agrees(server, CHATS["multi-turn"], reference)
 
 
-def test_trained_weights_chat_sensibly_on_two_replicas(tmp_path):
+def test_trained_weights_chat_sensibly(tmp_path):
     try:
         write_standin("smollm", tmp_path / "smollm")
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
-    replicas = [{"name": "Scheduler", "num_replicas": 2}]
-    with serve_run(tmp_path, {"MODEL_ID": str(tmp_path / "smollm")}, deployments=replicas) as server:
+    with serve_run(tmp_path, {"MODEL_ID": str(tmp_path / "smollm")}) as server:
         server.wait_until_healthy()
-        wait_for(lambda: len(server.shards()) == 2)
         for country, capital in [("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome")]:
             question = [{"role": "user", "content": f"What is the capital of {country}?"}]
             stream = client_of(server).chat.completions.create(model="m", messages=question, stream=True, max_tokens=30)

@@ -6,7 +6,7 @@ from deployments.relay import Notice, Receiver, Sender
 from deployments.server_process import free_port
 from engine.types import Output
 
-EVENTS = [("a", Notice("replica", started=True)), ("b", Output(7, "東", -0.5, ((7, -0.5), (9, -2.0)), None))]
+EVENTS = [("a", Notice("replica", running=True)), ("b", Output(7, "東", -0.5, ((7, -0.5), (9, -2.0)), None))]
 
 
 async def connected(change=lambda address: address):

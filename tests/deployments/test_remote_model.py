@@ -27,9 +27,25 @@ REQUEST = Request("", np.arange(3, dtype=np.int32), np.zeros((3, 3), np.int32), 
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(remote_model, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(remote_model, "_WRITE_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(remote_model, "_WAKE_SECONDS", 0.02)
+    monkeypatch.setattr(remote_model, "_ASK_SECONDS", 0.02)
 
 
-def remote(limits=None, generate=None, **settings):
+class Unroutable:
+    """As Serve's response to a call on a deployment that has failed: even cancelling it raises."""
+
+    def cancel(self):
+        raise DeploymentUnavailableError("Scheduler")
+
+    def __await__(self):
+        yield self.cancel()
+
+
+def never(**_):
+    return asyncio.get_running_loop().create_future()
+
+
+def remote(limits=never, generate=None, **settings):
     handle = SimpleNamespace(limits=SimpleNamespace(remote=limits), generate=SimpleNamespace(remote=generate))
     return RemoteModel(handle, Settings(**settings), EngineConfig("m"))
 
@@ -51,10 +67,10 @@ class Replicas:
             raise fate
         if fate == "never":
             await asyncio.Event().wait()
-        self.model._deliver(request.id, Notice("r", started=False))
+        self.model._deliver(request.id, Notice("r", running=False))
         if fate == "queued":
             raise RayActorError
-        self.model._deliver(request.id, Notice("r", started=True))
+        self.model._deliver(request.id, Notice("r", running=True))
         outputs = [Output(n, "", None, (), "length" if n == 19 else None) for n in range(len(request.output_ids), 20)]
         for n, output in enumerate(outputs[:-1][:fate]):
             self.model._deliver(request.id, output)
@@ -80,7 +96,7 @@ def raised_there(error):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("fates", [(), (0,), (5,), (19,), (3, 4), (0, 0, 1, "queued", 2), ("queued",) * 7])
+@pytest.mark.parametrize("fates", [(), (0,), (5,), (19,), (3, 4), (0, 0, 1, "queued", 2), ("queued",) * 20])
 def test_no_token_is_repeated_or_missing(fates, stream):
     replicas = Replicas(*fates)
     assert replicas.answer(stream) == list(range(20))
@@ -122,12 +138,31 @@ def test_the_wait_for_a_replica_is_bounded(fates):
     assert replicas.calls[-1].cancelled()
 
 
-def test_a_sleeping_model_is_healthy_until_it_has_failed_to_wake():
-    async def fail():
-        raise DeploymentUnavailableError("Scheduler")
+def test_a_waiting_request_learns_that_no_replica_will_come():
+    with pytest.raises(ApiError, match="failed to start"):
+        Replicas(3, "never", limits=lambda **_: Unroutable()).answer()
 
+
+def test_progress_wipes_out_earlier_losses(monkeypatch):
+    monkeypatch.setattr(remote_model, "FORGIVING_TOKENS", 2)
+    assert Replicas(*[1, 2] * 6).answer() == list(range(20))
+
+
+def test_one_frozen_replica_does_not_fail_a_probe():
     async def scenario():
-        model = remote(limits=lambda **_: asyncio.ensure_future(fail()), min_replicas=0)
+        calls = [never(), never()]
+        calls[1].set_result("limits")
+        frozen = calls[0]
+        assert await remote(limits=lambda **_: calls.pop(0)).probe() == "limits"
+        await asyncio.sleep(0)
+        assert frozen.cancelled()
+
+    asyncio.run(scenario())
+
+
+def test_a_sleeping_model_is_healthy_until_it_has_failed_to_wake():
+    async def scenario():
+        model = remote(limits=lambda **_: Unroutable(), min_replicas=0)
         assert await model.probe() is None
         for ask in (model.limits, model.probe):
             with pytest.raises(ApiError, match="failed to start"):

@@ -7,7 +7,8 @@ import yaml
 from deployments.app import bundles, engine_config
 from deployments.cli import build_parser
 from deployments.local_ray import loopback_environment
-from deployments.settings import Settings, flag_name, load_settings, read_config_file
+from deployments.settings import Settings, flag_name
+from deployments.settings_sources import load_settings, read_config_file
 from deployments.shard import cuda_index
 from engine.errors import SetupError
 

@@ -10,7 +10,8 @@ from ray.serve._private import constants
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.app import build, bundles
-from deployments.settings import Settings, check_serve_args, load_settings, to_engine_config, variable_name
+from deployments.settings import Settings, to_engine_config
+from deployments.settings_sources import check_serve_args, load_settings, variable_name
 from tests.k8s.render import DEMO_MODEL, K8S, OVERLAYS, ROOT, node_resources, of_kind, pods, ray_service, serve_config
 
 PODS_PER_REPLICA = {"cpu-demo": 1, "one-gpu": 1, "multi-gpu": 1, "multi-node": 2}

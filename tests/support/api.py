@@ -73,6 +73,7 @@ class Api:
 
     def assert_nothing_is_held(self):
         wait_for(lambda: not self.engine.scheduler.has_work, 10, every=0.01)
+        wait_for(lambda: self.service._bytes_held == self.service._slots_taken == 0, 10, every=0.01)
         assert self.engine.scheduler.pool.num_free == self.engine.limits.num_pages
 
 
@@ -85,7 +86,9 @@ def local_api(engine, model=None, **settings):
 
     observer = RequestObserver(Tally())
     service = Service(Settings(**settings), engine.spec, engine.tokenizer, model or LocalModel(engine), observer)
-    server = uvicorn.Server(uvicorn.Config(create_api(service, scrape), log_level="warning", loop="asyncio"))
+    server = uvicorn.Server(
+        uvicorn.Config(create_api(service, scrape), log_level="warning", loop="asyncio", lifespan="off")
+    )
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -14,7 +14,8 @@ from deployments.api.completions.choice import ChoiceWriter
 from deployments.api.completions.replies import Completion, CompletionChoice, Usage
 from deployments.api.completions.request import CompletionRequest
 from deployments.api.prepare import Prepared
-from deployments.api.service import Batch, Exchange, choices
+from deployments.api.service import Exchange, choices
+from deployments.api.streaming import Batch
 from deployments.api.structured import compile_constraint
 from deployments.api.tgi.headers import closing_headers, opening_headers
 from deployments.api.tgi.inputs import raw_prompts

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import fastapi
 
 from deployments.api.prepare import Prepared
-from deployments.api.service import Batch, Exchange, Service, choices
+from deployments.api.service import Exchange, Service, choices
+from deployments.api.streaming import Batch
 from deployments.api.structured import compile_constraint, read_schema
 from deployments.api.tgi.answer import Answer
 from deployments.api.tgi.errors import error_event

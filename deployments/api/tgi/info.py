@@ -11,7 +11,7 @@ VERSION = version("qwen2vl-serve")
 
 async def describe(service: Service) -> Info:
     """A model that is scaled to zero stays asleep. If it has never run, the lengths are the most that it may take."""
-    settings, limits = service.settings, await service.model.probe()
+    settings, limits = service.settings, await service.probe()
     total = limits.max_total_tokens if limits else settings.max_total_tokens or service.spec.text.trained_length
     return {
         "model_id": settings.model_id,

@@ -75,7 +75,7 @@ def add_tgi_routes(app: fastapi.FastAPI, service: Service) -> None:
 
     @app.get("/ping")
     async def ping() -> dict[str, str]:
-        await service.model.probe()
+        await service.probe()
         return {"status": "ok"}
 
 
