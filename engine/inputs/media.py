@@ -79,7 +79,9 @@ class Media(ABC):
         most = self.policy.max_decoding_seconds
         self._deadline = self._deadline or time.monotonic() + most
         if time.monotonic() > self._deadline:
-            raise self.error(f"was not decoded within the limit of {most:g} seconds; ask for fewer frames")
+            raise self.error(
+                f"was not decoded within the limit of {most:g} seconds (--max-decoding-seconds); ask for fewer frames"
+            )
 
     def describe(self) -> dict[str, str | int]:
         names = "width", "height", "processed_width", "processed_height", "tokens"

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from engine.checkpoint.files import read_json
+from engine.checkpoint.vocabulary import spelled_bytes
 from engine.errors import RequestError, SetupError
 
 _QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast")
@@ -65,9 +66,4 @@ class Tokenizer:
         """May be part of a character. Ids that only pad the model's vocabulary have no bytes."""
         if token_id in self._added:
             return self._added[token_id].content.encode()
-        return (self.backend.id_to_token(token_id) or "").translate(_BYTE_OF_LETTER).encode("latin-1")
-
-
-# Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_OF_LETTER = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
+        return spelled_bytes(self.backend.id_to_token(token_id) or "")

@@ -1,9 +1,10 @@
 import subprocess
 import sys
 
-from deployments.server_process import qwen2vl_serve
+from engine.local import Engine, EngineConfig
 from scripts.demo_model.score import score
 from scripts.run_demo import TOY
+from tests.support.api import local_api
 
 
 def test_the_demo_answers_its_questions():
@@ -15,6 +16,5 @@ def test_the_demo_answers_its_questions():
 
 def test_the_toy_is_small_and_scores_95_percent_on_unseen_scenes():
     assert sum(path.stat().st_size for path in TOY.iterdir()) <= 5_000_000
-    with qwen2vl_serve("--model-id", TOY, "--device", "cpu") as server:
-        server.wait_until_healthy()
-        assert min(score(server.url, count=500, seed=11).values()) >= 0.95
+    with local_api(Engine(EngineConfig(str(TOY)))) as api:
+        assert min(score(api.url, count=500, seed=11).values()) >= 0.95

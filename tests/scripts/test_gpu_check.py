@@ -19,7 +19,7 @@ def gpu_check(tmp_path, *flags):
 
 
 def test_the_script_runs_without_ray_when_rehearsed_on_a_cpu(tmp_path):
-    ended = gpu_check(tmp_path, "--device", "cpu", "--only", "r", "--bench", "tiny")
+    ended = gpu_check(tmp_path, "--device", "cpu", "--only", "ranks", "--bench", "tiny")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "Two ranks over gloo" in ended.stdout
     assert ended.stdout.count("times as fast") == 2
