@@ -1,12 +1,12 @@
 """The body of `POST /v1/chat/completions`."""
 
-from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from deployments.api.content import MediaOptions, Part, Placed, Prompt, Turn
+from deployments.api.content import Part, Placed, Prompt, Turn
 from deployments.api.formats import FormatFields
+from deployments.api.openai_fields import GenerationFields
 from deployments.api.tools.fields import ToolCall, ToolFields
 from deployments.api.tools.prompt import results_as_user_turns, with_calls, with_tools
 from deployments.api.wire import ApiObject
@@ -17,10 +17,6 @@ from engine.inputs.prompt import Form
 
 def _text_as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _listed(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
 
 
 class ChatMessage(ApiObject):
@@ -47,11 +43,7 @@ class ChatMessage(ApiObject):
         return Turn(self.role, with_calls(parts, self.tool_calls))
 
 
-class StreamOptions(ApiObject):
-    include_usage: bool = False
-
-
-class ChatRequest(ToolFields, FormatFields):
+class ChatRequest(ToolFields, FormatFields, GenerationFields):
     unsupported = {
         "modalities": [["text"]],
         "function_call": ["none", "auto"],
@@ -69,35 +61,12 @@ class ChatRequest(ToolFields, FormatFields):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-    truncate_prompt_tokens: int | None = Field(None, ge=1)
-    mm_processor_kwargs: MediaOptions | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1)
-    max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    stop: Annotated[
-        list[str], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=str | list[str])
-    ] = []
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
     def options(self, grammar: str | None = None) -> Options:
-        given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
-        given["grammar"] = grammar
-        if self.max_completion_tokens is not None:
-            given["max_tokens"] = self.max_completion_tokens
-        return Options(**given)
+        return self._options(grammar=grammar, max_tokens=self.max_completion_tokens or self.max_tokens)
 
     def prompt(self) -> Prompt:
         turns = results_as_user_turns([message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)])

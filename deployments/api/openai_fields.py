@@ -1,0 +1,46 @@
+"""The fields that OpenAI's chat and completion requests have in common."""
+
+from dataclasses import fields
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from deployments.api.content import MediaOptions
+from deployments.api.wire import ApiObject
+from engine.inputs.options import Options
+
+OneOrMore = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]
+)
+
+
+class StreamOptions(ApiObject):
+    include_usage: bool = False
+
+
+class GenerationFields(ApiObject):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    """Answers to each prompt."""
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    """Keep only a prompt's last so many tokens."""
+    mm_processor_kwargs: MediaOptions | None = None
+    max_tokens: int | None = None
+    """Default: all the room that the prompt leaves."""
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: Annotated[list[str], Field(fail_fast=True), OneOrMore] = []
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    def _options(self, **overrides: Any) -> Options:
+        return Options(**{field.name: getattr(self, field.name, None) for field in fields(Options)} | overrides)
