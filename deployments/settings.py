@@ -124,7 +124,7 @@ class Settings(BaseModel):
     """Characters in one of them."""
     max_best_of: Count = 16
     """The largest n or best_of."""
-    max_client_batch_size: Count = 16
+    max_client_batch_size: Count = 32
     """Answers to one request to /v1/completions: its prompts times n."""
     min_replicas: CountOrZero = 1
     """The fewest copies of the model. With 0, the first request waits for one to load."""

@@ -30,7 +30,10 @@ async def answer_chat(exchange: Exchange, chat: ChatRequest) -> fastapi.Response
 
 
 async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Expected]:
-    grammar, prompt = await asyncio.to_thread(lambda: (_grammar(chat, exchange.service), chat.prompt()))
+    grammar = (
+        await exchange.service.compiling(_grammar, chat) if chat.tools or chat.offer() or chat.constraint() else None
+    )
+    prompt = await asyncio.to_thread(chat.prompt)
     return await exchange.prepare(prompt, chat.options(grammar)), Expected(bool(chat.offer()), chat.has_fixed_form())
 
 

@@ -1,12 +1,13 @@
 """The body of `POST /v1/chat/completions`."""
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.content import Part, Placed, Prompt, Turn
 from deployments.api.formats import FormatFields
-from deployments.api.openai_fields import GenerationFields
+from deployments.api.openai_fields import FOREIGN_FIELDS, GenerationFields
 from deployments.api.tools.fields import ToolCall, ToolFields
 from deployments.api.tools.prompt import results_as_user_turns, with_calls, with_tools
 from deployments.api.wire import ApiObject
@@ -26,6 +27,7 @@ class ChatMessage(ApiObject):
         list[Part], Field(fail_fast=True), BeforeValidator(_text_as_parts, json_schema_input_type=str | list[Part])
     ]
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -43,20 +45,29 @@ class ChatMessage(ApiObject):
         return Turn(self.role, with_calls(parts, self.tool_calls))
 
 
+def _in_call_order(messages: list[ChatMessage]) -> list[tuple[int, ChatMessage]]:
+    """Each with its index. Tools finish in any order, and the model pairs results with calls by their order alone."""
+    ordered: list[tuple[int, ChatMessage]] = []
+    for are_results, group in groupby(enumerate(messages), key=lambda item: item[1].role == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1][1].tool_calls)}
+            run.sort(key=lambda item: places.get(item[1].tool_call_id, len(places)))
+        ordered += run
+    return ordered
+
+
 class ChatRequest(ToolFields, FormatFields, GenerationFields):
-    unsupported = {
+    unsupported = FOREIGN_FIELDS | {
         "modalities": [["text"]],
         "function_call": ["none", "auto"],
         "reasoning_effort": ["none"],
         "verbosity": ["medium"],
-        **{name: [1] for name in ("best_of", "typical_p", "length_penalty")},
-        **{name: [0] for name in ("min_p", "min_tokens")},
-        **{name: [[]] for name in ("functions", "stop_token_ids", "bad_words", "documents", "logits_processors")},
+        "best_of": [1],
+        "echo": [False],
+        **{name: [[]] for name in ("functions", "documents")},
         **{name: [{}] for name in ("chat_template_kwargs", "media_io_kwargs")},
-        **{name: [False] for name in ("echo", "include_stop_str_in_output", "use_beam_search")},
-        **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
-        **{name: [] for name in ("chat_template", "adapter_id", "allowed_token_ids", "prompt_logprobs")},
-        **{name: [] for name in ("max_new_tokens", "audio", "web_search_options")},
+        **{name: [] for name in ("chat_template", "audio", "web_search_options")},
     }
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     continue_final_message: bool | None = None
@@ -69,7 +80,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields):
         return self._options(grammar=grammar, max_tokens=self.max_completion_tokens or self.max_tokens)
 
     def prompt(self) -> Prompt:
-        turns = results_as_user_turns([message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)])
+        turns = results_as_user_turns([message.turn(f"messages[{i}]") for i, message in _in_call_order(self.messages)])
         if self.offer():
             turns = with_tools(turns, self.tools, self.tool_prompt)
         return Prompt(turns, self._form(), self.mm_processor_kwargs, self.truncate_prompt_tokens)

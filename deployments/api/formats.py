@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from deployments.api.structured import Constraint
+from deployments.api.structured import Constraint, tgi_schema
 from deployments.api.wire import ApiObject, Json
 from engine.errors import RequestError
 
@@ -19,10 +19,12 @@ class ResponseFormat(ApiObject):
     def constraints(self) -> Iterator[Constraint]:
         if self.type == "regex":
             yield Constraint("regex", self.value, "response_format.value")
+        elif self.type == "json_schema" and self.value is not None:
+            yield tgi_schema(self.value, "response_format.value")
         elif self.type == "json_schema":
-            name, named = ("json_schema", self.json_schema) if self.value is None else ("value", self.value)
-            schema = named.get("schema") if isinstance(named, dict) else None
-            yield Constraint("json_schema", schema, f"response_format.{name}.schema")
+            yield Constraint(
+                "json_schema", (self.json_schema or {}).get("schema"), "response_format.json_schema.schema"
+            )
         elif self.type != "text":
             if self.schema_ is not None:
                 yield Constraint("json_schema", self.schema_, "response_format.schema")

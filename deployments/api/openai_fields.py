@@ -14,6 +14,18 @@ OneOrMore = BeforeValidator(
 )
 
 
+# What other servers and libraries take, that would change the answer. Each has its values that ask for nothing.
+FOREIGN_FIELDS: dict[str, list[Any]] = {
+    **{name: [1] for name in ("typical_p", "length_penalty", "num_beams")},
+    **{name: [0] for name in ("min_p", "min_tokens", "min_new_tokens", "no_repeat_ngram_size")},
+    **{name: [[]] for name in ("stop_token_ids", "stop_sequences", "bad_words", "logits_processors")},
+    **{name: [False] for name in ("include_stop_str_in_output", "use_beam_search")},
+    **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
+    **{name: [] for name in ("adapter_id", "allowed_token_ids", "prompt_logprobs", "max_new_tokens", "do_sample")},
+    **{name: [] for name in ("min_pixels", "max_pixels", "fps")},  # these belong in mm_processor_kwargs
+}
+
+
 class StreamOptions(ApiObject):
     include_usage: bool = False
 

@@ -40,11 +40,15 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
 
     @app.get("/v1/models")
     async def models(http: fastapi.Request) -> Json:
+        return {"object": "list", "data": [await model(http)]}
+
+    @app.get("/v1/models/{name:path}", include_in_schema=False)
+    async def model(http: fastapi.Request) -> Json:
         service.authorize(http)
         limits = await service.probe()  # clients poll this route to learn that the server is up
         card = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "qwen2vl-serve"}
         length = limits.max_total_tokens if limits else settings.max_total_tokens
-        return {"object": "list", "data": [card | {"max_model_len": length}]}
+        return card | {"max_model_len": length}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:

@@ -3,9 +3,10 @@
 import asyncio
 import hmac
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import fastapi
 
@@ -24,6 +25,9 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 
 class Model(Protocol):
@@ -45,6 +49,7 @@ class Service:
         self.preparer = Preparer(spec, tokenizer, settings)
         self._observer = observer
         self._slots_taken = self._bytes_held = 0
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
         self.stopping = False
 
     @asynccontextmanager
@@ -67,6 +72,10 @@ class Service:
     def _refuse_if_stopping(self) -> None:
         if self.stopping:
             raise unavailable("The server is stopping.")
+
+    async def compiling(self, work: Callable[[Given, "Service"], Made], given: Given) -> Made:
+        """Make a grammar. Each waits for a process, so they have threads of their own and hold up no other request."""
+        return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, work, given, self)
 
     def authorize(self, http: fastapi.Request) -> None:
         if key := self.settings.api_key:
@@ -128,7 +137,7 @@ class Exchange:
         options.check(self.service.spec)
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
-        self._pixel_bytes += sum({image.key: image.pixels.nbytes for _, image in prepared.request.spans}.values())
+        self._pixel_bytes += _pixel_bytes(prepared.request)
         self.hold(max(self._bytes, self._pixel_bytes))
         return prepared
 
@@ -155,7 +164,7 @@ class Exchange:
     async def _generate(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
         record, unfinished = self.record, len(requests)
         record.enter("queue")
-        self.hold(self._pixel_bytes)  # the body is gone by now
+        self.hold(sum(map(_pixel_bytes, requests)))  # the body is gone by now, but Ray copies each choice's pixels
         answers = [
             self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
             for index, request in enumerate(requests)
@@ -176,6 +185,10 @@ def choices(request: Request, count: int) -> list[Request]:
     """Copies that sample differently. The first is what the request alone would give."""
     sampling = request.sampling
     return [replace(request, sampling=replace(sampling, seed=sampling.seed + i * _SEED_STEP)) for i in range(count)]
+
+
+def _pixel_bytes(request: Request) -> int:
+    return sum({image.key: image.pixels.nbytes for _, image in request.spans}.values())
 
 
 def _failure(output: Output) -> ApiError:

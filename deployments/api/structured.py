@@ -19,8 +19,15 @@ class Constraint(NamedTuple):
     where: str  # its place in the body, by which errors name it
 
 
+def tgi_schema(value: Any, where: str) -> Constraint:
+    """From the `value` of TGI's json_schema, which is a schema or holds one."""
+    if isinstance(value, dict) and "schema" in value:
+        return Constraint("json_schema", value["schema"], f"{where}.schema")
+    return Constraint("json_schema", value, where)
+
+
 def compile_constraint(constraint: Constraint, service: "Service") -> str:
-    """The grammar for `Options.grammar`. This blocks, so call it in a thread."""
+    """The grammar for `Options.grammar`. This blocks, so call it through `Service.compiling`."""
     return grammar.compile_rules(f"start: {rule_of(constraint, service.settings)}", constraint.where)
 
 
@@ -29,7 +36,10 @@ def rule_of(constraint: Constraint, settings: Settings) -> str:
     if kind == "json_object":
         return grammar.json_rule({"type": "object"})
     if kind == "json_schema":
-        return grammar.json_rule(tightened(read_schema(value, where, settings), where))
+        schema = read_schema(value, where, settings)
+        if "properties" in schema:  # TGI's users leave the type out, which by the standard allows any value
+            schema = {"type": "object"} | schema
+        return grammar.json_rule(tightened(schema, where))
     check_size(value, where, settings)
     if kind == "regex":
         if not isinstance(value, str) or (len(value) - len(value.rstrip("\\"))) % 2:

@@ -55,7 +55,7 @@ def compile_rules(rules: str, where: str) -> str:
 @lru_cache(maxsize=128)
 def _problem_of(grammar: str) -> str:
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py")), str(_TRIAL_CPU_SECONDS), *MARKS]
-    trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=60)
     if -trial.returncode in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
         return "it is too complex"
     if trial.returncode:

@@ -188,6 +188,7 @@ def test_a_body_past_the_limit(server):
 def test_models_and_unknown_routes(server, tiny):
     client = client_of(server)
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(str(tiny), 40960)]
+    assert client.models.retrieve("any/name").id == str(tiny)
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         client.embeddings.create(model="m", input="x")
 
@@ -201,7 +202,9 @@ def test_video_a_schema_and_several_choices_cross_every_process(server, api):
         **{"n": 3, "temperature": 3, "seed": 1, "max_tokens": 30},
     }
     served, local = (post(target, **fields).raise_for_status().json() for target in (server, api))
-    assert [served[key] for key in ("choices", "media", "usage")] == [local[key] for key in ("choices", "media", "usage")]
+    assert [served[key] for key in ("choices", "media", "usage")] == [
+        local[key] for key in ("choices", "media", "usage")
+    ]
     streamed = ["", "", ""]
     for chunk in events(post(server, **fields, stream=True)):
         streamed[chunk.choices[0].index] += chunk.choices[0].delta.content

@@ -46,7 +46,7 @@ async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared
     texts = {f"prompt[{index}]": text for index, text in enumerate(body.prompt)}
     prompts = raw_prompts(texts, settings.max_images, body.truncate_prompt_tokens)
     constraint = body.constraint()
-    options = body.options(await asyncio.to_thread(compile_constraint, constraint, service) if constraint else None)
+    options = body.options(await service.compiling(compile_constraint, constraint) if constraint else None)
     try:
         return [await exchange.prepare(replace(prompt, media=body.mm_processor_kwargs), options) for prompt in prompts]
     except RequestError as error:

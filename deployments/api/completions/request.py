@@ -5,22 +5,13 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from deployments.api.formats import FormatFields
-from deployments.api.openai_fields import GenerationFields, OneOrMore
+from deployments.api.openai_fields import FOREIGN_FIELDS, GenerationFields, OneOrMore
 from engine.inputs.options import Options
 
 
 class CompletionRequest(FormatFields, GenerationFields):
     model_config = ConfigDict(use_attribute_docstrings=True)
-    unsupported = {
-        "suffix": [""],
-        **{name: [1] for name in ("typical_p", "length_penalty")},
-        **{name: [0] for name in ("min_p", "min_tokens")},
-        **{name: [[]] for name in ("stop_token_ids", "bad_words", "logits_processors")},
-        **{name: [False] for name in ("include_stop_str_in_output", "use_beam_search")},
-        **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
-        **{name: [] for name in ("adapter_id", "allowed_token_ids", "prompt_logprobs", "prompt_embeds")},
-        **{name: [] for name in ("max_new_tokens", "max_completion_tokens")},
-    }
+    unsupported = FOREIGN_FIELDS | {"suffix": [""], "prompt_embeds": [], "max_completion_tokens": []}
 
     prompt: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, fail_fast=True), OneOrMore]
     """One text or several, which get no chat template. `![](url)` is an image."""

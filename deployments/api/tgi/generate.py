@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import fastapi
 
 from deployments.api.prepare import Prepared
-from deployments.api.service import Exchange, Service, choices
+from deployments.api.service import Exchange, choices
 from deployments.api.streaming import Batch
-from deployments.api.structured import compile_constraint, read_schema
+from deployments.api.structured import compile_constraint
 from deployments.api.tgi.answer import Answer
 from deployments.api.tgi.errors import error_event
 from deployments.api.tgi.headers import closing_headers, opening_headers
 from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.tgi.replies import GenerateResponse, StreamResponse
-from deployments.api.tgi.request import GenerateRequest, Grammar
+from deployments.api.tgi.request import GenerateRequest
 from deployments.api.wire import Json, event
 from engine.errors import RequestError
 from engine.inputs.tokenizer import Tokenizer
@@ -53,10 +53,11 @@ async def answer_generate(
 async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) -> Prepared:
     service, parameters, wanted = exchange.service, body.parameters, body.parameters.max_new_tokens
     [prompt] = raw_prompts({"inputs": body.inputs}, service.settings.max_images, parameters.truncate)
+    grammar = parameters.grammar
     options = replace(
         parameters.options(logprobs),
         max_tokens=wanted and min(wanted, _PROMISED_TOKENS),
-        grammar=await asyncio.to_thread(_compile, parameters.grammar, service) if parameters.grammar else None,
+        grammar=await service.compiling(compile_constraint, grammar.constraint()) if grammar else None,
     )
     try:
         request, media = await exchange.prepare(prompt, options)
@@ -67,15 +68,6 @@ async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) ->
         request = replace(request, sampling=replace(request.sampling, max_tokens=min(wanted, room)))
         exchange.record.max_tokens = request.sampling.max_tokens
     return Prepared(request, media)
-
-
-def _compile(grammar: Grammar, service: Service) -> str:
-    constraint = grammar.constraint()
-    if constraint.kind == "json_schema":
-        schema = read_schema(constraint.value, constraint.where, service.settings)
-        if "properties" in schema:  # TGI's users leave the type out, which by the standard allows any value
-            constraint = constraint._replace(value={"type": "object"} | schema)
-    return compile_constraint(constraint, service)
 
 
 @dataclass(frozen=True)

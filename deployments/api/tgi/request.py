@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from deployments.api.structured import Constraint
+from deployments.api.structured import Constraint, tgi_schema
 from deployments.api.wire import ApiObject
 from engine.inputs.options import Options
 
@@ -20,14 +20,26 @@ class Grammar(ApiObject):
         where = "parameters.grammar.value"
         if self.type == "regex":
             return Constraint("regex", self.value, where)
-        if self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value:
-            return Constraint("json_schema", self.value["schema"], f"{where}.schema")
+        if self.type == "json_schema":
+            return tgi_schema(self.value, where)
         return Constraint("json_schema", self.value, where)
 
 
 class GenerateParameters(ApiObject):
     model_config = ConfigDict(use_attribute_docstrings=True)
-    unsupported = {"typical_p": [1], "watermark": [False], "decoder_input_details": [False], "adapter_id": []}
+    unsupported = {
+        "typical_p": [1],
+        "watermark": [False],
+        "decoder_input_details": [False],
+        "adapter_id": [],
+        # Other servers' names, which TGI drops in silence.
+        **{name: [0] for name in ("presence_penalty", "min_p", "min_new_tokens", "no_repeat_ngram_size")},
+        **{name: [1] for name in ("n", "num_beams", "num_return_sequences")},
+        **{name: [] for name in ("max_tokens", "response_format", "guided_json", "guided_regex", "guided_choice")},
+        "stop_sequences": [[]],
+        "logit_bias": [{}],
+        "ignore_eos": [False],
+    }
 
     max_new_tokens: int | None = Field(None, ge=1, lt=2**32)
     """Default: all the room that the prompt leaves."""

@@ -27,6 +27,7 @@ class CalledFunction(ApiObject):
 
 
 class ToolCall(ApiObject):
+    id: str | int | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 

@@ -1,7 +1,9 @@
 """The fields of a chat request that shape its prompt and its choices."""
 
 import gc
+import json
 
+import httpx
 import pytest
 
 from deployments.api.content import Placed, TextPart
@@ -114,3 +116,25 @@ def test_refusals(api, fields, param, cause):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize("kind", ["json", "json_schema"])
+def test_a_schema_with_properties_but_no_type_gives_an_object(api, kind):
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    reply = post(api, response_format={"type": kind, "value": schema}, n=6, temperature=2, seed=1, max_tokens=60).json()
+    assert [list(json.loads(choice["message"]["content"])) for choice in reply["choices"]] == [["ok"]] * 6
+
+
+def test_tool_results_are_shown_in_the_order_of_their_calls(api):
+    calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": "{}"}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"result {name}"} for name in "ba"]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": calls}, *results]
+    text = httpx.post(f"{api.url}/chat_tokenize", json={"messages": messages}).json()["templated_text"]
+    assert text.index("result a") < text.index("result b")
+
+
+@pytest.mark.parametrize("field", [{"stop_sequences": ["a"]}, {"min_p": 0.1}, {"no_repeat_ngram_size": 2}])
+def test_another_servers_field_is_refused_on_every_route(api, field):
+    assert post(api, **field).json()["error"]["param"] in field
+    assert httpx.post(f"{api.url}/v1/completions", json={"prompt": "a", **field}).json()["error"]["param"] in field
+    assert httpx.post(f"{api.url}/generate", json={"inputs": "a", "parameters": field}).status_code == 422

@@ -99,7 +99,7 @@ def test_truncate_prompt_tokens(api, complete):
         ({"echo": True, "logprobs": 0}, "echo"),
         ({"best_of": 3, "n": 2}, "best_of"),
         ({"n": 17}, "--max-best-of"),
-        ({"prompt": ["a"] * 6, "n": 3}, "--max-client-batch-size"),
+        ({"prompt": ["a"] * 11, "n": 3}, "--max-client-batch-size"),
         ({"prompt": ["![](data:,)" * 33] * 2}, "--max-images"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [1, 2]}, "prompt[0]"),

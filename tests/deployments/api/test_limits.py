@@ -26,3 +26,6 @@ def test_open_requests_share_a_budget_for_bodies_and_pixels(make_engine):
             assert post(api, max_tokens=1).status_code == 200
             assert post(api, max_tokens=1, user="x" * 9000).status_code == 200  # text holds nothing while it runs
         api.assert_nothing_is_held()
+        api.service.settings = api.service.settings.model_copy(update={"max_held_bytes": 3 * 9408})
+        with endless_stream(api, messages=enlarged):
+            assert [post(api, messages=enlarged, max_tokens=1, n=n).status_code for n in (3, 2)] == [429, 200]
