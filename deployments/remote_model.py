@@ -30,6 +30,7 @@ LOSSES_BEFORE_TRIAL = 2  # a request that has lost this many replicas runs alone
 MAX_LOSSES = 8
 FORGIVING_TOKENS = 256  # an attempt that gets this far wipes out the earlier losses
 _REPLICAS_ASKED, _ASK_SECONDS = 3, 1.0
+_IN_FLIGHT_SECONDS = 0.5
 _LIMITS_FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
 _WAKE_SECONDS = 2.0
@@ -85,7 +86,7 @@ class RemoteModel:
         self._receiver = relay.Receiver(self._deliver)
         self._attempts: dict[str, _Attempt] = {}
         self._limits: Limits | None = None
-        self._limits_time = -float("inf")
+        self._limits_time = self._last_token_time = -float("inf")
         self._asking: asyncio.Task[Limits | None] | None = None
         self._own_context = contextvars.copy_context()
         self._gone: str | None = None  # why no replica will come
@@ -97,7 +98,15 @@ class RemoteModel:
     async def probe(self) -> Limits | None:
         if self._may_sleep and not self._gone:
             return self._limits
-        if limits := await self._ask(ping=True):
+        # In a burst the question waits behind other calls. A token made since it was asked is as good an answer.
+        asking, proof_from = asyncio.create_task(self._ask(ping=True)), time.monotonic() + _IN_FLIGHT_SECONDS
+        try:
+            while not (await asyncio.wait([asking], timeout=0.1))[0]:
+                if self._last_token_time > proof_from:
+                    return self._limits
+        finally:
+            asking.cancel()
+        if limits := asking.result():
             return limits
         raise unavailable(self._gone or "No model replica can answer now. It may be loading or restarting.")
 
@@ -181,6 +190,8 @@ class RemoteModel:
         return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self._model, **kwargs)
 
     def _deliver(self, request_id: str, event: relay.Event) -> None:
+        if isinstance(event, Output):
+            self._last_token_time = time.monotonic()
         if attempt := self._attempts.get(request_id):
             attempt.hear(event)
 

@@ -109,7 +109,7 @@ class Exchange:
 
     def __init__(self, service: Service, http: fastapi.Request, record: Record, held: AsyncExitStack) -> None:
         self.service, self.record, self._http, self._held = service, record, http, held
-        self._bytes = self._pixel_bytes = 0
+        self._bytes = self._body_bytes = 0
 
     def hold(self, size: int) -> None:
         self.service.trade_bytes(self._bytes, size)
@@ -122,9 +122,9 @@ class Exchange:
             data = parse_json(body)
             return validate(kind if isinstance(kind, type) else kind(data), data)
 
-        return await asyncio.to_thread(
-            parse, await read_body(self._http, self.service.settings.payload_limit, self.hold)
-        )
+        body = await read_body(self._http, self.service.settings.payload_limit, self.hold)
+        self._body_bytes = len(body)  # Serve keeps what arrived last, which may be all of it, until the request ends
+        return await asyncio.to_thread(parse, body)
 
     async def prepare(self, prompt: Prompt, options: Options) -> Prepared:
         settings = self.service.settings
@@ -137,8 +137,7 @@ class Exchange:
         options.check(self.service.spec)
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
-        self._pixel_bytes += _pixel_bytes(prepared.request)
-        self.hold(max(self._bytes, self._pixel_bytes))
+        self.hold(self._bytes + _pixel_bytes(prepared.request))
         return prepared
 
     async def whole(self, requests: Sequence[Request]) -> list[list[Output]]:
@@ -164,7 +163,7 @@ class Exchange:
     async def _generate(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
         record, unfinished = self.record, len(requests)
         record.enter("queue")
-        self.hold(sum(map(_pixel_bytes, requests)))  # the body is gone by now, but Ray copies each choice's pixels
+        self.hold(self._body_bytes + sum(map(_pixel_bytes, requests)))  # Ray copies each choice's pixels
         answers = [
             self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
             for index, request in enumerate(requests)

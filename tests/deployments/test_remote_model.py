@@ -160,6 +160,21 @@ def test_one_frozen_replica_does_not_fail_a_probe():
     asyncio.run(scenario())
 
 
+def test_tokens_that_keep_coming_answer_a_probe_that_is_stuck_in_line(monkeypatch):
+    monkeypatch.setattr(remote_model, "_ASK_SECONDS", 60)
+    monkeypatch.setattr(remote_model, "_IN_FLIGHT_SECONDS", 0.01)
+
+    async def scenario():
+        model = remote()
+        probing = asyncio.create_task(model.probe())
+        while not probing.done():
+            model._deliver("any", Output(1, "", None, (), None))
+            await asyncio.sleep(0.01)
+        return probing.exception()
+
+    assert asyncio.run(scenario()) is None
+
+
 def test_a_sleeping_model_is_healthy_until_it_has_failed_to_wake():
     async def scenario():
         model = remote(limits=lambda **_: Unroutable(), min_replicas=0)

@@ -24,8 +24,8 @@ def test_open_requests_share_a_budget_for_bodies_and_pixels(make_engine):
         api.assert_nothing_is_held()
         with endless_stream(api):
             assert post(api, max_tokens=1).status_code == 200
-            assert post(api, max_tokens=1, user="x" * 9000).status_code == 200  # text holds nothing while it runs
+            assert post(api, max_tokens=1, user="x" * 9000).status_code == 429
         api.assert_nothing_is_held()
-        api.service.settings = api.service.settings.model_copy(update={"max_held_bytes": 3 * 9408})
+        api.service.settings = api.service.settings.model_copy(update={"max_held_bytes": 3 * 9408 + 5000})
         with endless_stream(api, messages=enlarged):
             assert [post(api, messages=enlarged, max_tokens=1, n=n).status_code for n in (3, 2)] == [429, 200]
