@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from engine.config import AttentionBackend, Device, DType, EngineConfig
+from engine.config import AttentionBackend, Device, DType, EngineConfig, Quantize
 
 
 def _as_list(value: Any) -> Any:
@@ -52,6 +52,8 @@ class Settings(BaseModel):
     """auto, cuda or cpu. auto uses GPUs if there are any."""
     dtype: DType = "auto"
     """auto, bfloat16, float16 or float32. auto is bfloat16 where the hardware has it."""
+    quantize: Quantize | None = None
+    """int8, on a CPU: 8-bit weights and activations. It is faster, and changes answers a little."""
     num_shard: Count | None = None
     """How many shards the model is split over. Default: the visible GPUs over --max-replicas, or one CPU shard."""
     cpus_per_shard: float | None = Field(None, gt=0)
@@ -74,6 +76,14 @@ class Settings(BaseModel):
     """Requests that run at once. Default: the limit on concurrent requests, up to 256."""
     max_concurrent_requests: Count = 128
     """Requests in progress, running or waiting, for each of --max-replicas. One more gets a 429."""
+    speculate: Annotated[CountOrZero, Field(le=16)] = 0
+    """Tokens to guess from the context and check in each step. Answers stay the same."""
+    prefix_caching: bool = True
+    """Keep the KV pages of earlier requests, for prompts that begin the same way."""
+    max_cached_image_tokens: CountOrZero = 16384
+    """Tokens of encoded images that each shard keeps for later requests."""
+    max_cached_pixel_bytes: CountOrZero = 256 * 2**20
+    """Decoded images that each ingress keeps for later requests."""
     min_pixels: Count | None = None
     """Smaller images are enlarged to this area. Default: the checkpoint's."""
     max_pixels: Count | None = None

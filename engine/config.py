@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 Device = Literal["cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 AttentionBackend = Literal["auto", "flash-attn", "torch-flash", "triton", "torch"]
+Quantize = Literal["int8"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class EngineConfig:
     max_batch_size: int = 128
     min_pixels: int | None = None
     max_pixels: int | None = None
+    quantize: Quantize | None = None
+    speculate: int = 0
+    prefix_caching: bool = True
+    max_cached_image_tokens: int = 16384
 
     def __post_init__(self) -> None:
         required = self.required_length

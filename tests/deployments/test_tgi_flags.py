@@ -73,8 +73,8 @@ def test_a_refusal_gives_the_reason(launch, name, line):
 
 
 def test_all_refusals_come_at_once(launch):
-    with pytest.raises(SystemExit, match=r"(?s)--max-top-n-tokens is '21'.*--quantize.*--speculate"):
-        launch("--quantize bitsandbytes-nf4 --speculate 2 --max-top-n-tokens 21")
+    with pytest.raises(SystemExit, match=r"(?s)--max-top-n-tokens is '21'.*--ngrok"):
+        launch("--ngrok --max-top-n-tokens 21")
 
 
 def test_what_asks_for_nothing_and_other_programs_variables_pass_in_silence(launch):
