@@ -5,8 +5,7 @@ import contextvars
 import math
 import pickle
 from collections import Counter
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
@@ -25,8 +24,7 @@ class ShardGroup:
         assert group is not None, "the scheduler deployment always has bundles"
         self._own_context = contextvars.copy_context()
         self._ping: asyncio.Task[list[int]] | None = None
-        self._steps = count()
-        self.running_step: int | None = None
+        self._sent = self._ended = 0
         self._cpus = sum(bundle["CPU"] for bundle in group.bundle_specs) / config.num_shard
         actor_class = ray.remote(concurrency_groups={"probe": 1})(Shard)  # type: ignore[call-overload]
         self._shards: list[Any] = [
@@ -60,14 +58,22 @@ class ShardGroup:
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, SetupError) else error) from None
 
-    async def step(self, plan: StepPlan) -> tuple[StepResult, float]:
-        """The tokens, and the seconds that the vision encoder took."""
+    def step(self, plan: StepPlan) -> Awaitable[tuple[StepResult, float]]:
+        """Sends the plan at once, behind any that are still running. Gives the tokens and the encoder's seconds."""
         # Serialized once for all shards. Pixels go through the object store, so that a node gets one copy.
         pickled = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
         argument = ray.put(pickled) if plan.encode_images else pickled
-        self.running_step = next(self._steps)
-        results = await self._on_each(lambda shard, _: shard.step.remote(argument))
-        self.running_step = None
+        self._sent += 1
+        return asyncio.ensure_future(self._first_of([shard.step.remote(argument) for shard in self._shards]))
+
+    @property
+    def running_step(self) -> int | None:
+        """The number of the oldest step that has not ended."""
+        return self._ended if self._ended < self._sent else None
+
+    async def _first_of(self, calls: list[Any]) -> tuple[StepResult, float]:
+        results = await asyncio.gather(*calls)
+        self._ended += 1
         return results[0]
 
     async def ping(self) -> list[int]:

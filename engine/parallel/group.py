@@ -41,6 +41,12 @@ class Group:
             self._backend.allreduce([partial]).wait()
         return partial
 
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rank 0's values on every rank, in place. The tensor must be contiguous."""
+        if self.size > 1:
+            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
+        return tensor
+
     def gather_columns(self, part: torch.Tensor, widths: list[int]) -> torch.Tensor | None:
         """On rank 0, each rank's [rows, widths[rank]] side by side. None on the others."""
         if self.size == 1:
