@@ -3,18 +3,59 @@
 from __future__ import annotations
 
 import socket
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from engine.parallel.shared_memory import SharedMemory
+
+
+class Collectives(Protocol):
+    """On contiguous tensors, of the same shape on every rank."""
+
+    def all_reduce(self, tensor: torch.Tensor) -> None: ...
+
+    def broadcast(self, tensor: torch.Tensor) -> None: ...
+
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor on rank 0, and nothing on the others."""
+
+
+class Distributed:
+    """`Collectives` over one of torch's process groups: NCCL or gloo."""
+
+    def __init__(self, process_group: Any, rank: int, size: int) -> None:
+        self._group, self._gathered = process_group, size if rank == 0 else 0
+
+    @classmethod
+    def gloo(cls, store: dist.Store, rank: int, size: int, host: str) -> Distributed:
+        # Not the process-wide group, so that ranks can also be threads of one process.
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+        options._timeout = dist.default_pg_timeout
+        return cls(dist.ProcessGroupGloo(store, rank, size, options), rank, size)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        self._group.allreduce([tensor]).wait()
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
+
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self._gathered)]
+        self._group.gather([parts] if parts else [], [tensor], dist.GatherOptions()).wait()
+        return parts
+
 
 class Group:
     """Every rank must make the same calls in the same order. With one rank they cost nothing."""
 
-    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None, capturable: bool = True) -> None:
-        self.rank, self.size, self._backend = rank, size, backend
+    def __init__(
+        self, rank: int = 0, size: int = 1, collectives: Collectives | None = None, capturable: bool = True
+    ) -> None:
+        self.rank, self.size, self.collectives = rank, size, collectives if size > 1 else None
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
         self.reductions = 0  # each block of the model makes one, so this shows that a long step is moving
 
@@ -22,38 +63,38 @@ class Group:
     def connect(
         cls, store: dist.Store, rank: int, size: int, device: torch.device, host: str, own_gpu: bool = True
     ) -> Group:
-        """Meet the other ranks: over NCCL if each has a GPU of its own, else over gloo, listening on `host` alone."""
+        """Meet the other ranks.
+
+        Over NCCL if each has a GPU of its own, in memory if they are CPU ranks that can share some, and otherwise
+        over gloo, listening on `host` alone.
+        """
         if size == 1:
             return cls()
         if device.type == "cuda" and own_gpu:
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
-            return cls(rank, size, dist.group.WORLD)
-        # Not the process-wide group, so that ranks can also be threads of one process.
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-        options._timeout = dist.default_pg_timeout
-        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options), capturable=False)
+            return cls(rank, size, Distributed(dist.group.WORLD, rank, size))
+        shared = SharedMemory.connect(store, rank, size) if device.type == "cpu" else None
+        return cls(rank, size, shared or Distributed.gloo(store, rank, size, host), capturable=False)
 
     def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
-        """Sum over ranks, in place."""
+        """Sum over ranks, in place. The tensor must be contiguous."""
         self.reductions += 1
-        if self.size > 1:
-            self._backend.allreduce([partial]).wait()
+        if self.collectives:
+            self.collectives.all_reduce(partial)
         return partial
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's values on every rank, in place. The tensor must be contiguous."""
-        if self.size > 1:
-            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
+        if self.collectives:
+            self.collectives.broadcast(tensor)
         return tensor
 
     def gather_columns(self, part: torch.Tensor, widths: list[int]) -> torch.Tensor | None:
         """On rank 0, each rank's [rows, widths[rank]] side by side. None on the others."""
-        if self.size == 1:
+        if not self.collectives:
             return part
-        padded = F.pad(part, (0, max(widths) - part.shape[1])).contiguous()
-        parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else []
-        self._backend.gather([parts] if parts else [], [padded], dist.GatherOptions()).wait()
+        missing = max(widths) - part.shape[1]
+        parts = self.collectives.gather((F.pad(part, (0, missing)) if missing else part).contiguous())
         return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1) if parts else None
 
     def minimum(self, value: int, device: torch.device) -> int:

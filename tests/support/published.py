@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from engine.checkpoint.files import Checkpoint
 from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes
 from engine.kernels.select import load_kernels
-from engine.parallel.group import Group
+from engine.parallel.group import Distributed, Group
 from engine.planning.fit import Hardware
 from engine.runtime import memory, runner, sampler
 
@@ -86,7 +86,8 @@ def weightless_rank(monkeypatch, config, rank):
     monkeypatch.setattr(Checkpoint, "weight_files", lambda self: [])
     monkeypatch.setattr(memory, "find_hardware", lambda *args: Hardware(True, 2**40))
     monkeypatch.setattr(sampler, "download", download)
-    made = runner.Runner(config, Group(rank, config.num_shard, collectives), META)
+    group = Group(rank, config.num_shard, Distributed(collectives, rank, config.num_shard))
+    made = runner.Runner(config, group, META)
     made.kernels = load_kernels(DEFAULT_KERNELS)
     return made, collectives, reads
 
