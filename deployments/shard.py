@@ -1,18 +1,23 @@
 """The `Shard` actor: one rank of a model replica."""
 
+import gc
 import os
-import pickle
 
 import psutil
 import ray
 
 from deployments.logs import configure_logging
+from deployments.relay import Address
+from deployments.step_link import Listener
 from engine.config import EngineConfig
-from engine.types import Limits, StepResult
+from engine.types import Limits, StepPlan, StepResult
 
 
 class Shard:
-    """torch is imported inside the methods, so that a process which only names this class need not load it."""
+    """torch is imported inside the methods, so that a process which only names this class need not load it.
+
+    Every method but `ping` runs on one thread, which matters since torch's thread pool belongs to its caller.
+    """
 
     def __init__(self, config: EngineConfig, rank: int, json_output: bool) -> None:
         configure_logging(json_output)
@@ -53,8 +58,17 @@ class Shard:
     def start(self) -> Limits:
         return self._runner.start()
 
-    def step(self, pickled_plan: bytes) -> tuple[StepResult, float]:
-        return self._runner.step(pickle.loads(pickled_plan)), self._runner.vision_seconds
+    def listen(self) -> Address:
+        self._listener = Listener(self._host)
+        return self._listener.address
+
+    def run(self) -> None:
+        """Carry out the scheduler's plans until it leaves."""
+        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
+        self._listener.serve(self._step, answers=self._rank == 0)
+
+    def _step(self, plan: StepPlan) -> tuple[StepResult, float]:
+        return self._runner.step(plan), self._runner.vision_seconds
 
 
 def cuda_index(gpu_id: str, visible_devices: str | None) -> int:

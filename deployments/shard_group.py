@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import math
-import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,6 +12,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.shard import Shard
+from deployments.step_link import Links
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.types import Limits, StepPlan, StepResult
@@ -24,7 +24,7 @@ class ShardGroup:
         assert group is not None, "the scheduler deployment always has bundles"
         self._own_context = contextvars.copy_context()
         self._ping: asyncio.Task[list[int]] | None = None
-        self._sent = self._ended = 0
+        self._links = Links()
         self._cpus = sum(bundle["CPU"] for bundle in group.bundle_specs) / config.num_shard
         actor_class = ray.remote(concurrency_groups={"probe": 1})(Shard)  # type: ignore[call-overload]
         self._shards: list[Any] = [
@@ -54,27 +54,22 @@ class ShardGroup:
         try:
             store = await self._shards[0].host_store.remote()
             await self._on_each(lambda shard, rank: shard.load.remote(store, threads[rank], ranks[nodes[rank]]))
-            return (await self._on_each(lambda shard, _: shard.start.remote()))[0]
+            limits = await self._on_each(lambda shard, _: shard.start.remote())
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, SetupError) else error) from None
+        await self._links.connect(await self._on_each(lambda shard, _: shard.listen.remote()))
+        for shard in self._shards:
+            shard.run.remote()
+        return limits[0]
 
     def step(self, plan: StepPlan) -> Awaitable[tuple[StepResult, float]]:
         """Sends the plan at once, behind any that are still running. Gives the tokens and the encoder's seconds."""
-        # Serialized once for all shards. Pixels go through the object store, so that a node gets one copy.
-        pickled = pickle.dumps(plan, pickle.HIGHEST_PROTOCOL)
-        argument = ray.put(pickled) if plan.encode_images else pickled
-        self._sent += 1
-        return asyncio.ensure_future(self._first_of([shard.step.remote(argument) for shard in self._shards]))
+        return self._links.send(plan)
 
     @property
     def running_step(self) -> int | None:
         """The number of the oldest step that has not ended."""
-        return self._ended if self._ended < self._sent else None
-
-    async def _first_of(self, calls: list[Any]) -> tuple[StepResult, float]:
-        results = await asyncio.gather(*calls)
-        self._ended += 1
-        return results[0]
+        return self._links.running
 
     async def ping(self) -> list[int]:
         """How many blocks of the model each shard has computed."""
@@ -86,6 +81,7 @@ class ShardGroup:
         return await asyncio.shield(self._ping)
 
     def kill(self) -> None:
+        self._links.close()
         for shard in self._shards:
             ray.kill(shard)
 
