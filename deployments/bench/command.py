@@ -4,19 +4,21 @@ import argparse
 import asyncio
 import json
 import os
+import sys
 from dataclasses import asdict
 from itertools import product
 
 import numpy as np
 
 from deployments.bench.load import make_prompts
-from deployments.bench.measure import Target, measure, summarize
+from deployments.bench.measure import Target, api_url, measure, summarize
 
 _COLUMNS = {
     "load": "load",
     "concurrency": "at once",
     "requests": "requests",
     "prompt_tokens": "tokens in",
+    "cached_tokens": "cached",
     "output_tokens": "tokens out",
     "first_token_ms": "first token ms",
     "first_token_p95_ms": "its p95 ms",
@@ -42,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    url = args.url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
-    target = Target(url, args.model, os.environ.get("OPENAI_API_KEY"), ignore_eos=not args.allow_eos)
+    target = Target(api_url(args.url), args.model, os.environ.get("OPENAI_API_KEY"), ignore_eos=not args.allow_eos)
     rng, rows = np.random.default_rng(args.seed), []
     for load, concurrency in product(["text", "image"] if args.load == "both" else [args.load], args.concurrency):
         image_size = args.image_size if load == "image" else None
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace) -> None:
         asyncio.run(measure(target, [warm_up], 1, max_tokens=2))
         summary = summarize(asyncio.run(measure(target, prompts, concurrency, args.max_tokens)))
         rows.append({"load": load, "concurrency": concurrency} | asdict(summary))
+        if target.ignore_eos and summary.output_tokens != args.max_tokens:
+            print("The server did not honour ignore_eos: its answers have other lengths.", file=sys.stderr)
         if not args.json:
             if len(rows) == 1:
                 print(_line(dict(_COLUMNS)))

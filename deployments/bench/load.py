@@ -1,4 +1,4 @@
-"""Seeded prompts. No two share a picture or their first words, so that no server can answer from a cache."""
+"""Seeded prompts. No two share a picture or their first tokens, so that no server can answer from a cache."""
 
 import base64
 import io
@@ -13,40 +13,47 @@ _TEXT = "the of and to in is that for with as on by at from light river stone ta
 
 @dataclass(frozen=True)
 class Prompt:
+    system: str
     text: str
     jpeg: bytes | None
 
     def chat(self) -> list[dict[str, Any]]:
         """As `engine.local.Engine` takes it."""
-        return [{"role": "user", "content": [self.jpeg, self.text] if self.jpeg else self.text}]
+        return self._turns([self.jpeg, self.text] if self.jpeg else self.text)
 
     def messages(self) -> list[dict[str, Any]]:
         """As OpenAI's API takes it."""
-        if self.jpeg is None:
-            return [{"role": "user", "content": self.text}]
-        content = [
-            {"type": "image_url", "image_url": {"url": _data_url(self.jpeg)}},
-            {"type": "text", "text": self.text},
-        ]
-        return [{"role": "user", "content": content}]
+        return self._turns([image_part(self.jpeg), {"type": "text", "text": self.text}] if self.jpeg else self.text)
+
+    def _turns(self, content: object) -> list[dict[str, Any]]:
+        return [{"role": "system", "content": self.system}, {"role": "user", "content": content}]
 
 
 def make_prompts(count: int, words: int, image_size: tuple[int, int] | None, rng: np.random.Generator) -> list[Prompt]:
+    """Each opens with a random number as its system message: a template's own would nearly fill a cache's page."""
     return [
-        Prompt(" ".join(rng.choice(_TEXT.split(), words)), _jpeg(image_size, rng) if image_size else None)
+        Prompt(
+            system=f"{rng.integers(10**9):09}",
+            text=" ".join(rng.choice(_TEXT.split(), words)),
+            jpeg=make_jpeg(image_size, rng) if image_size else None,
+        )
         for _ in range(count)
     ]
 
 
 def picture_url(width: int, height: int, seed: int) -> str:
-    return _data_url(_jpeg((width, height), np.random.default_rng(seed)))
+    return data_url(make_jpeg((width, height), np.random.default_rng(seed)))
 
 
-def _data_url(jpeg: bytes) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+def data_url(file: bytes, media_type: str = "image/jpeg") -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
 
 
-def _jpeg(size: tuple[int, int], rng: np.random.Generator) -> bytes:
+def image_part(file: bytes, media_type: str = "image/jpeg") -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_url(file, media_type)}}
+
+
+def make_jpeg(size: tuple[int, int], rng: np.random.Generator) -> bytes:
     """Smooth blots of colour, which compress about as a photograph does."""
     coarse = PIL.Image.fromarray(rng.integers(0, 256, (24, 24, 3), dtype=np.uint8))
     file = io.BytesIO()

@@ -6,7 +6,6 @@ An answer counts only if it is the expected sentence exactly.
 """
 
 import argparse
-import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -14,15 +13,16 @@ from statistics import fmean
 import httpx
 from PIL import Image
 
+from deployments.bench.load import image_part
 from scripts.demo_model.scenes import KINDS, Example, unseen_examples
 
 CONCURRENCY = 8
 
 
-def data_url(image: Image.Image) -> str:
+def png_file(image: Image.Image) -> bytes:
     png = io.BytesIO()
     image.save(png, "PNG")
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return png.getvalue()
 
 
 def score(base_url: str, count: int, seed: int = 0) -> dict[str, float]:
@@ -35,7 +35,7 @@ def score(base_url: str, count: int, seed: int = 0) -> dict[str, float]:
         model = client.get("/v1/models").raise_for_status().json()["data"][0]["id"]
 
         def is_right(example: Example) -> bool:
-            images = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in example.images]
+            images = [image_part(png_file(image), "image/png") for image in example.images]
             message = {"role": "user", "content": [*images, {"type": "text", "text": example.question}]}
             body = {"model": model, "messages": [message], "temperature": 0, "max_tokens": 16}
             reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
