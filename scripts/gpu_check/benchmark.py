@@ -16,6 +16,8 @@ from scripts.gpu_check.checks import only_runner
 
 TOKENS = 64
 REPEATS = 3
+SPEED_TARGET = 5  # times transformers, for one request on the 2B's shape
+BANDWIDTH_TARGET = 0.7  # for one request on the 7B's shape
 
 
 def benchmark(folder: Path, device: str, baseline: bool) -> None:
@@ -23,10 +25,17 @@ def benchmark(folder: Path, device: str, baseline: bool) -> None:
     print(f"\n{folder.name}: a 448x448 image and {TOKENS} tokens a request. Copying moves {bandwidth / 1e9:.0f} GB/s.")
     print("| At once | First token, ms | Per token, ms | Of bandwidth | transformers, ms and ms | Whole request |")
     print("| --- | --- | --- | --- | --- | --- |")
-    config = EngineConfig(str(folder), device="cuda" if device == "cuda" else "cpu", max_batch_total_tokens=32768)
+    config = EngineConfig(
+        str(folder),
+        device="cuda" if device == "cuda" else "cpu",
+        max_batch_total_tokens=32768,
+        prefix_caching=False,  # the same prompts are timed again and again
+        max_cached_image_tokens=0,
+    )
     with closing(Engine(config)) as engine:
         runner = only_runner(engine)
         reference = Reference(folder, runner.dtype, device) if baseline else None
+        verdicts = []
         for count in (1, 8):
             batch = [chats.user(chats.picture(448, 448, seed), "Describe this picture.") for seed in range(count)]
 
@@ -40,11 +49,17 @@ def benchmark(folder: Path, device: str, baseline: bool) -> None:
             first, each = _time(ours)
             share = _decoder_bytes(engine) / each / bandwidth
             cells = [count, f"{first * 1e3:.0f}", f"{each * 1e3:.2f}", f"{share:.0%}", "", ""]
+            if count == 1:
+                verdicts.append(f"decoding uses {share:.0%} of bandwidth (target on 7b: {BANDWIDTH_TARGET:.0%})")
             if reference:
                 their_first, their_each = _time(theirs)
                 ratio = (their_first + (TOKENS - 1) * their_each) / (first + (TOKENS - 1) * each)
                 cells[-2:] = f"{their_first * 1e3:.0f} and {their_each * 1e3:.2f}", f"{ratio:.2f} times as fast"
+                if count == 1:
+                    speeds = f"{ratio:.2f} times transformers' speed in all, {their_each / each:.2f} in decoding"
+                    verdicts.append(f"{speeds} (target on 2b: {SPEED_TARGET})")
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(f"\nOne request on {folder.name}: {'; '.join(verdicts)}.", flush=True)
 
 
 def _time(generate: Callable[[int], object]) -> tuple[float, float]:
