@@ -1,0 +1,1 @@
+"""Measuring the server against its speed targets, beside transformers and other servers."""
