@@ -87,6 +87,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
             "prefill_peak_bytes": rank.peaks.prefill,
             "sampling_peak_bytes": rank.peaks.sampling,
             "step_bytes": rank.step,
+            "image_cache_bytes": rank.image_cache,
             "overhead_bytes": rank.overhead,
             "kv_bytes_per_token": rank.kv_bytes_per_token,
             "kv_cache_bytes": cache_tokens * rank.kv_bytes_per_token,
@@ -114,6 +115,7 @@ def report(plan: dict[str, Any], as_json: bool) -> str:
         ("  vision peak", rank["vision_peak_bytes"], f"{step['image_tokens']:,} image tokens"),
         ("  prefill peak", rank["prefill_peak_bytes"], f"{step['prefill_tokens']:,} prompt tokens"),
         ("  sampling peak", rank["sampling_peak_bytes"], f"{step['sequences']:,} sequences"),
+        ("Image cache", rank["image_cache_bytes"], "--max-cached-image-tokens"),
         ("CUDA, graphs, margin", rank["overhead_bytes"], "allowances"),
         ("KV cache", rank["kv_cache_bytes"], f"{plan['kv_cache_tokens']:,} tokens"),
     ]

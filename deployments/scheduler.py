@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray import serve
@@ -22,9 +23,14 @@ from engine.config import EngineConfig
 from engine.inputs.text_stream import TextStream
 from engine.inputs.tokenizer import Tokenizer
 from engine.scheduling import scheduler
-from engine.types import Limits, Output, Request
+from engine.types import Limits, Output, Request, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
+
+# A plan that is made ahead leaves this long before its step should begin, and no sooner: a request that arrives
+# after it has left must wait for that step too.
+_LEAD_SECONDS = 0.005
+_STEPS_TIMED = 4
 
 
 class OtherModel(Exception):
@@ -42,6 +48,13 @@ class _Call:
     reply_to: relay.Address
     outputs: list[Output] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Step(NamedTuple):
+    """A plan that the shards have been sent."""
+
+    plan: StepPlan
+    result: asyncio.Future[tuple[StepResult, float]]
 
 
 class Scheduler:
@@ -62,6 +75,7 @@ class Scheduler:
         self._calls: dict[str, _Call] = {}
         self._relay = relay.Sender(self._drop_calls_of)
         self._wake = asyncio.Event()
+        self._decode_seconds: deque[float] = deque(maxlen=_STEPS_TIMED)
         watching = watchdog.watch(self._shards.ping, lambda: self._shards.running_step, settings.stuck_after(config))
         self._tasks = [asyncio.create_task(self._vital(work)) for work in (self._run(), watching)]
 
@@ -75,10 +89,10 @@ class Scheduler:
         self._require(model)
         await self._relay.connect(reply_to)
         rules = request.sampling
-        self._scheduler.add(request, TextStream(self._tokenizer, rules.stop, rules.skip_special_tokens))
+        work = self._scheduler.add(request, TextStream(self._tokenizer, rules.stop, rules.skip_special_tokens))
         call = self._calls[request.id] = _Call(reply_to)
         try:
-            self._observer.arrived(request, pieces)
+            self._observer.arrived(request, work, pieces)
             self._relay.send([(reply_to, request.id, relay.Notice(self._name, running=False))])
             self._wake.set()
             await call.ended.wait()
@@ -114,10 +128,11 @@ class Scheduler:
         while True:
             await self._wake.wait()
             while self._scheduler.has_work:
-                await self._step()
+                await self._steps()
             self._wake.clear()
 
-    async def _step(self) -> None:
+    async def _steps(self) -> None:
+        """One step, and then as many as can each be planned while the one before it runs."""
         started, plan = time.perf_counter(), self._scheduler.plan()
         if any(self._scheduler.running[new.request_id].alone for new in plan.admitted):
             await self._shards.ping()  # it will be blamed if this step fails, so the shards must be sound before it
@@ -125,9 +140,32 @@ class Scheduler:
         self._relay.send(
             (self._calls[name].reply_to, name, relay.Notice(self._name, running=True)) for name in admitted
         )
-        result, vision_seconds = await self._shards.step(plan)
+        step: _Step | None = self._send(plan)
+        while step:
+            decoding = self._scheduler.can_plan_ahead
+            following = await self._send_ahead(step, started) if decoding else None
+            result, vision_seconds = await step.result
+            ended = time.perf_counter()
+            self._deliver(self._scheduler.finish_step(result))
+            if result.token_ids or not step.plan.ahead:  # or else its sequences had all ended, and it was skipped
+                self._observer.stepped(step.plan, ended - started, vision_seconds)
+                if decoding:
+                    self._decode_seconds.append(ended - started)
+            step, started = following, ended
+
+    async def _send_ahead(self, step: _Step, started: float) -> _Step | None:
+        due = started + min(self._decode_seconds, default=0.0) - _LEAD_SECONDS
+        if (early := due - time.perf_counter()) > 0:
+            await asyncio.wait([step.result], timeout=early)
+        plan = self._scheduler.plan_ahead()
+        return self._send(plan) if plan else None
+
+    def _send(self, plan: StepPlan) -> _Step:
+        return _Step(plan, asyncio.ensure_future(self._shards.step(plan)))
+
+    def _deliver(self, outputs: list[tuple[str, Output]]) -> None:
         early: list[tuple[relay.Address, str, relay.Event]] = []
-        for request_id, output in self._scheduler.finish_step(result).items():
+        for request_id, output in outputs:
             call = self._calls[request_id]
             call.outputs.append(output)
             if output.finish_reason:
@@ -136,7 +174,6 @@ class Scheduler:
             else:
                 early.append((call.reply_to, request_id, output))
         self._relay.send(early)
-        self._observer.stepped(plan, time.perf_counter() - started, vision_seconds)
 
     async def _vital(self, work: Awaitable[None]) -> None:
         """After any error the ranks may be out of step, so the replica ends itself.

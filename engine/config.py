@@ -115,6 +115,9 @@ class EngineConfig:
             max_batch_size=self.max_batch_size,
             num_pages=pages_for(min(cache_tokens, self.max_batch_total_tokens or cache_tokens), page_size),
             page_size=page_size,
+            prefix_caching=self.prefix_caching,
+            max_cached_image_tokens=self.max_cached_image_tokens,
+            speculate=self.speculate,
         )
 
     def warn_about(self, limits: Limits, spec: ModelSpec) -> None:

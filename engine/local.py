@@ -1,5 +1,6 @@
 """The whole engine in one process, without Ray."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.video import FrameList, Timing
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.scheduling.scheduler import Scheduler
-from engine.types import Output, Request
+from engine.types import Limits, Output, Request
 
 __all__ = ["Completion", "Engine", "EngineConfig", "Options"]
 
@@ -40,6 +41,27 @@ class Completion:
     def finish_reason(self) -> str | None:
         return self.outputs[-1].finish_reason
 
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache."""
+        return self.outputs[0].cached_tokens
+
+
+class _PacedScheduler(Scheduler):
+    """With speculation a step can give a request several tokens. `Engine.step` hands them out one at a time."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self.unread: dict[str, deque[Output]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.unread) or super().has_work
+
+    def cancel(self, request_id: str) -> None:
+        self.unread.pop(request_id, None)
+        super().cancel(request_id)
+
 
 class Engine:
     """The server's scheduler and runners, driven by the caller."""
@@ -50,7 +72,7 @@ class Engine:
         self._builder = RequestBuilder(self.spec, self.tokenizer)
         self.ranks = ProcessRanks(config) if config.device == "cuda" and config.num_shard > 1 else ThreadRanks(config)
         self.limits = self.ranks.limits
-        self.scheduler = Scheduler(self.limits)
+        self.scheduler = _PacedScheduler(self.limits)
 
     def chat(self, messages: Chat, options: Options | None = None) -> Completion:
         return self.generate([self.request(messages, options)])[0]
@@ -78,7 +100,7 @@ class Engine:
         completions = {request.id: Completion(len(request.token_ids), []) for request in requests}
         if len(completions) < len(requests):
             raise RequestError("A request is listed twice. Make one with `request` for each answer.")
-        if self.scheduler.waiting or self.scheduler.running:
+        if self.scheduler.waiting or self.scheduler.running or self.scheduler.unread:
             raise RuntimeError("Requests that were given to `add` are still in progress.")
         try:
             for request in requests:
@@ -96,8 +118,19 @@ class Engine:
         self.scheduler.add(request, TextStream(self.tokenizer, rules.stop, rules.skip_special_tokens))
 
     def step(self) -> dict[str, Output]:
-        """Run one step. Returns the new tokens, by request id."""
-        return self.scheduler.finish_step(self.ranks.step(self.scheduler.plan()))
+        """Run one step, unless the last has tokens left over. Returns at most one new token for each request id."""
+        scheduler = self.scheduler
+        if not scheduler.unread:
+            try:
+                result = self.ranks.step(scheduler.plan())
+            except BaseException:  # Ctrl-C, say. The caches would claim pages that were never written.
+                scheduler.abandon_steps()
+                raise
+            for request_id, output in scheduler.finish_step(result):
+                scheduler.unread.setdefault(request_id, deque()).append(output)
+        outputs = {request_id: unread.popleft() for request_id, unread in scheduler.unread.items()}
+        scheduler.unread = {request_id: unread for request_id, unread in scheduler.unread.items() if unread}
+        return outputs
 
     def close(self) -> None:
         """Free the model's memory, and end any threads or processes."""

@@ -12,6 +12,7 @@ IntArray = NDArray[np.int32]
 FinishReason = Literal["stop", "length", "error"]
 
 SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
+SPECULATIVE_ROWS = 32  # drafts fill a step up to this many tokens
 
 
 @dataclass(frozen=True)
@@ -70,23 +71,12 @@ class Request:
 
 
 class Placement(NamedTuple):
-    """Rows `image_row` onward of an image's features replace `length` tokens of a chunk, from `chunk_row`."""
+    """Rows `image_row` onward of an image's features replace `length` tokens of a step, from `row`."""
 
     key: str
     image_row: int
-    chunk_row: int
+    row: int
     length: int
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence that a step computes."""
-
-    request_id: str
-    start: int  # how many of the sequence's tokens are already in the cache
-    length: int
-    pages: list[int]
-    placements: list[Placement]
-    samples: bool  # whether the chunk reaches the last known token, so that a new one is drawn
 
 
 class Admission(NamedTuple):
@@ -96,6 +86,20 @@ class Admission(NamedTuple):
     sampling: Sampling
     prompt_ids: IntArray
     output_ids: list[int]
+    seat: int = 0  # the number by which plans name it until it is released
+
+
+class NewPages(NamedTuple):
+    """A seat's pages from index `first` on. The shards remember the earlier ones."""
+
+    seat: int
+    first: int
+    pages: list[int]
+
+
+# A chunk is consecutive tokens of one sequence. Its columns: the sequence's seat, how many of its tokens come before,
+# how many it has, and whether a token is drawn after its last.
+SEAT, START, LENGTH, SAMPLES = range(4)
 
 
 @dataclass(eq=False)
@@ -106,21 +110,26 @@ class StepPlan:
     admitted: list[Admission] = field(default_factory=list)
     free_images: list[str] = field(default_factory=list)
     encode_images: list[Image] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    new_pages: list[NewPages] = field(default_factory=list)
+    chunks: IntArray = field(default_factory=lambda: np.empty((0, 4), np.int32))  # [S, 4]
     token_ids: IntArray = field(default_factory=lambda: np.empty(0, np.int32))  # [T]: the chunks', end to end
     positions: IntArray = field(default_factory=lambda: np.empty((0, 3), np.int32))  # [T, 3]
+    placements: list[Placement] = field(default_factory=list)
+    # Guesses at what follows a sequence's newest token, by request id. Each is a chunk, right after that token's.
+    drafts: dict[str, list[int]] = field(default_factory=dict)
+    ahead: bool = False  # whether each chunk is the token that the last step drew, which `token_ids` lacks
 
 
-class Sampled(NamedTuple):
-    """A drawn token. `token_id` is None if the logits were not finite, or with a `problem` of the request's own."""
-
-    token_id: int | None
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
-    problem: str = ""
+Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # of the token that was drawn, and of the likeliest
 
 
-StepResult = dict[str, Sampled]  # by request id
+class StepResult(NamedTuple):
+    """By request id, in built-in types, which pickle several times faster than a class for each token."""
+
+    # The accepted drafts, and one token more. That one is None if the logits were not finite, or with a problem.
+    token_ids: dict[str, list[int | None]]
+    logprobs: dict[str, list[Logprobs]]  # for each of those, if the request wants them
+    problems: dict[str, str]  # of the request's own making
 
 
 class Output(NamedTuple):
@@ -131,6 +140,7 @@ class Output(NamedTuple):
     logprob: float | None
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None
+    cached_tokens: int = 0  # with an answer's first token: how much of the prompt came from the prefix cache
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,9 @@ class Limits:
     max_batch_size: int
     num_pages: int
     page_size: int
+    prefix_caching: bool = False
+    max_cached_image_tokens: int = 0
+    speculate: int = 0
 
     def check(self, prompt_tokens: int, max_tokens: int) -> None:
         if prompt_tokens > self.max_input_tokens:

@@ -80,6 +80,6 @@ def test_5_indices_are_checked_on_the_host(engine):
     with pytest.raises(IndexError, match="token id"):
         builder.build(plan, {}, cpu)
     plan = synthetic_plan([3], engine.limits.page_size)
-    plan.chunks[0].pages[0] = engine.limits.num_pages + 1
+    plan.new_pages[0].pages[0] = engine.limits.num_pages + 1
     with pytest.raises(IndexError, match="page"):
         builder.build(plan, {}, cpu)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from deployments.api.prepare import Prepared
 from deployments.api.streaming import Batch
 from deployments.api.tools.reader import CallReader
+from deployments.api.usage import UsageCounter
 from deployments.api.wire import Json, event
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Output
@@ -59,7 +60,7 @@ class ChatResponse:
         }
         self._media = {"media": prepared.media} if prepared.media else {}
         self._choices = [_Choice(expected, request.sampling.stop_token_ids) for _ in range(n)]
-        self._prompt_tokens = len(request.token_ids)
+        self._usage = UsageCounter(len(request.token_ids), n)
         self._wants_logprobs = request.sampling.top_logprobs is not None
         self._tokenizer = tokenizer
 
@@ -73,7 +74,9 @@ class ChatResponse:
             }
             for index, (choice, outputs) in enumerate(zip(self._choices, answers, strict=True))
         ]
-        usage = self._usage(sum(map(len, answers)))
+        for index, outputs in enumerate(answers):
+            self._usage.add(index, outputs)
+        usage = self._usage.total()
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage} | self._media
 
     async def events(self, batches: AsyncIterator[Batch], include_usage: bool) -> AsyncIterator[str]:
@@ -95,16 +98,11 @@ class ChatResponse:
             return event(head | {"choices": [choice]})
 
         yield "".join(map(opening, range(len(self._choices))))
-        generated = 0
         async for index, outputs in batches:
-            generated += len(outputs)
+            self._usage.add(index, outputs)
             yield "".join(chunk(index, output) for output in outputs)  # one write for all of them
-        usage = event(head | {"choices": [], "usage": self._usage(generated)}) if include_usage else ""
+        usage = event(head | {"choices": [], "usage": self._usage.total()}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
-
-    def _usage(self, generated: int) -> Json:
-        prompt = self._prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def _logprobs(self, outputs: list[Output]) -> Json | None:
         if not self._wants_logprobs:

@@ -58,9 +58,12 @@ METRICS = {
     "qwen2vl_vision_seconds": _seconds("Seconds that a pass of the vision encoder took."),
     "qwen2vl_prompt_tokens_total": Metric("counter", "Prompt tokens that model replicas were given."),
     "qwen2vl_prompt_tokens_seen_total": Metric("counter", "Those that the same replica had recently seen."),
+    "qwen2vl_prompt_tokens_cached_total": Metric("counter", "Those that came from the prefix cache."),
     "qwen2vl_generated_tokens_total": Metric("counter", "Tokens generated."),
+    "qwen2vl_drafted_tokens_total": Metric("counter", "Tokens that speculation guessed."),
+    "qwen2vl_accepted_tokens_total": Metric("counter", "Those that were right."),
     "qwen2vl_image_cache_total": Metric(
-        "counter", "Images in prompts, by whether their features were there already.", (), "result", ("hit", "miss")
+        "counter", "Images in prompts, by whether a cache saved encoding them.", (), "result", ("hit", "miss")
     ),
     "qwen2vl_preemptions_total": Metric("counter", "Times that a request lost its KV pages to an older one."),
     "qwen2vl_resumes_total": Metric("counter", "Times that a request went on after losing its replica."),

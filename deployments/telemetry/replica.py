@@ -6,7 +6,18 @@ from deployments.cluster.affinity import Piece, Sightings
 from deployments.telemetry.metrics import Tally
 from engine.scheduling.load import Load, LoadMeter
 from engine.scheduling.scheduler import Scheduler
-from engine.types import Request, StepPlan
+from engine.scheduling.waiting import Work
+from engine.types import LENGTH, Request, StepPlan
+
+_COUNTERS = {  # the metric and the label for each of the scheduler's counts
+    "generated_tokens": ("qwen2vl_generated_tokens_total", ""),
+    "cached_tokens": ("qwen2vl_prompt_tokens_cached_total", ""),
+    "image_hits": ("qwen2vl_image_cache_total", "hit"),
+    "image_misses": ("qwen2vl_image_cache_total", "miss"),
+    "drafted_tokens": ("qwen2vl_drafted_tokens_total", ""),
+    "accepted_tokens": ("qwen2vl_accepted_tokens_total", ""),
+    "preemptions": ("qwen2vl_preemptions_total", ""),
+}
 
 
 class ReplicaObserver:
@@ -15,35 +26,33 @@ class ReplicaObserver:
         self._scheduler = scheduler
         self._meter = LoadMeter(scheduler.limits, load_seconds)
         self._sightings = Sightings()
-        self._preemptions = 0
+        self._counted = dict.fromkeys(_COUNTERS, 0)
 
-    def arrived(self, request: Request, pieces: Sequence[Piece]) -> None:
-        images = {span.image.key: span.image.num_tokens for span in request.spans}
-        self._meter.arrived(len(request.token_ids) + len(request.output_ids), sum(images.values()))
+    def arrived(self, request: Request, work: Work, pieces: Sequence[Piece]) -> None:
+        self._meter.arrived(work.tokens, sum(work.images.values()))
         self.tally.add("qwen2vl_prompt_tokens_total", len(request.token_ids))
         self.tally.add("qwen2vl_prompt_tokens_seen_total", self._sightings.tokens_seen(pieces)["here"])
         self._sightings.add(pieces, "here")
 
     def stepped(self, plan: StepPlan, seconds: float, vision_seconds: float) -> None:
-        if not plan.chunks:
+        tally, lengths = self.tally, plan.chunks[:, LENGTH]
+        for name, total in vars(self._scheduler.counts).items():
+            if new := total - self._counted[name]:
+                metric, label = _COUNTERS[name]
+                tally.add(metric, new, label)
+                self._counted[name] = total
+        if not len(lengths):
             return
-        tally = self.tally
-        prefill_tokens = sum(chunk.length for chunk in plan.chunks if chunk.length > 1)
+        prefill_tokens = int(lengths[lengths > 1].sum())
         vision_tokens = sum(image.num_tokens for image in plan.encode_images)
         self._meter.stepped(seconds, vision_seconds, prefill_tokens, vision_tokens)
 
         method = "prefill" if prefill_tokens else "decode"
         tally.add("tgi_batch_inference_count", label=method)
         tally.add("tgi_batch_inference_duration", seconds, method)
-        tally.add("tgi_batch_next_size", len(plan.chunks))
-        tally.add("qwen2vl_generated_tokens_total", sum(chunk.samples for chunk in plan.chunks))
-        tally.add("qwen2vl_preemptions_total", self._scheduler.preemptions - self._preemptions)
-        self._preemptions = self._scheduler.preemptions
+        tally.add("tgi_batch_next_size", len(plan.chunks) - sum(map(len, plan.drafts.values())))
         if plan.encode_images:
             tally.add("qwen2vl_vision_seconds", vision_seconds)
-        if begun := sum(place.image_row == 0 for chunk in plan.chunks for place in chunk.placements):
-            tally.add("qwen2vl_image_cache_total", len(plan.encode_images), "miss")
-            tally.add("qwen2vl_image_cache_total", begun - len(plan.encode_images), "hit")
 
     def load(self) -> Load:
         return self._meter.read(self._scheduler.occupancy())

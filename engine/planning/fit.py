@@ -34,6 +34,7 @@ class RankPlan:
     weights: int
     peaks: sizes.Peaks
     step: int  # the largest peak, and the features of an image that is still being consumed
+    image_cache: int
     overhead: int
     kv_bytes_per_token: int
     room: int  # what is left for the cache; negative if even the rest does not fit
@@ -50,6 +51,7 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: S
     peaks = sizes.step_peaks(spec, mine, rank, largest, size)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
     token_bytes = sizes.kv_bytes_per_token(spec, len(mine.kv_heads), size)
+    image_cache = sizes.image_cache_bytes(config, spec, size)
     if hardware.gpu:
         overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
         room = hardware.memory - weights - overhead - step - config.page_size * token_bytes  # the scratch page
@@ -57,7 +59,7 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: S
         # A host hands out memory as it is used, so the largest step, which may never come, does not stop a start.
         overhead = _CPU_PROCESS_BYTES
         room = hardware.memory - weights - overhead
-    return RankPlan(rank, weights, peaks, step, overhead, token_bytes, room)
+    return RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, room - image_cache)
 
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:

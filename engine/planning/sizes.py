@@ -7,6 +7,7 @@ from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice
+from engine.types import SPECULATIVE_ROWS
 
 _FLOAT = 4
 
@@ -31,7 +32,8 @@ def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
     length = config.max_input_tokens or config.wanted_length(spec)
     largest_image = min(spec.vision.max_pixels // spec.vision.token_side**2, length)
     prefill = min(config.max_batch_prefill_tokens, config.wanted_length(spec) * config.max_batch_size)
-    return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size)
+    drafts = SPECULATIVE_ROWS if config.speculate else 0  # each has a row of logits, like a sequence
+    return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size + drafts)
 
 
 def model_parameters(spec: ModelSpec) -> int:
@@ -70,6 +72,10 @@ def kv_bytes_per_token(spec: ModelSpec, kv_heads: int, itemsize: int) -> int:
 
 def feature_bytes(spec: ModelSpec, step: LargestStep, itemsize: int) -> int:
     return step.image_tokens * spec.text.hidden_size * itemsize
+
+
+def image_cache_bytes(config: EngineConfig, spec: ModelSpec, itemsize: int) -> int:
+    return config.max_cached_image_tokens * spec.text.hidden_size * itemsize
 
 
 def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, itemsize: int) -> Peaks:

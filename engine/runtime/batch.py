@@ -9,9 +9,7 @@ import torch
 from engine.kernels.contract import PagedLayout
 from engine.model.text import Batch
 from engine.runtime.transfer import upload
-from engine.types import SCRATCH_PAGE, Chunk, IntArray, StepPlan, pages_for
-
-_PADDING = Chunk("", start=0, length=1, pages=[SCRATCH_PAGE], placements=[], samples=False)
+from engine.types import SCRATCH_PAGE, IntArray, NewPages, StepPlan, pages_for
 
 
 class PackedBatch(NamedTuple):
@@ -32,54 +30,62 @@ class PackedBatch(NamedTuple):
 
 
 class BatchBuilder:
+    """It keeps each seat's pages, so that plans need carry only the new ones."""
+
     def __init__(self, vocab_size: int, num_pages: int, page_size: int) -> None:
         self.vocab_size, self._num_pages, self._page_size = vocab_size, num_pages, page_size
+        self._pages = np.full((1, 1), SCRATCH_PAGE, np.int32)  # [seats, pages], grown as needed
 
     def build(self, plan: StepPlan, features: Mapping[str, torch.Tensor], device: torch.device) -> Batch:
         packed = self.pack(plan)
-        return packed.view(upload(packed.values, device), _place_images(plan, features))
+        images = [(row, features[key].narrow(0, first, length)) for key, first, row, length in plan.placements]
+        return packed.view(upload(packed.values, device), images)
 
     def pack(self, plan: StepPlan, pad_to: int = 0, max_kv_length: int = 0) -> PackedBatch:
         """For static buffers, `pad_to` fixes the number of sequences and `max_kv_length` the page table's width."""
-        padding = max(0, pad_to - len(plan.chunks))
-        chunks = plan.chunks + [_PADDING] * padding
-        lengths = np.array([chunk.length for chunk in chunks])
-        kv_lengths = np.array([chunk.start for chunk in chunks]) + lengths
+        for new in plan.new_pages:
+            self._record(new)
+        # On a GPU a bad index surfaces later, as an error in some unrelated kernel.
+        _check_range("token id", plan.token_ids, self.vocab_size)
+
+        seats, starts, lengths, _ = plan.chunks.T
+        token_ids, positions = plan.token_ids, plan.positions.ravel()
+        if (padding := pad_to - len(seats)) > 0:  # sequences of one token, on the scratch page
+            zeros = np.zeros(padding, np.int32)
+            starts, lengths = np.concatenate([starts, zeros]), np.concatenate([lengths, zeros + 1])
+            token_ids, positions = np.concatenate([token_ids, zeros]), np.concatenate([positions, zeros.repeat(3)])
+        kv_lengths = starts + lengths
         query_starts, kv_starts = _running_sum(lengths), _running_sum(kv_lengths)
         max_kv_length = max_kv_length or int(kv_lengths.max())
 
-        table = np.full((len(chunks), pages_for(max_kv_length, self._page_size)), SCRATCH_PAGE)
-        for row, chunk in zip(table, chunks, strict=True):
-            used = pages_for(chunk.start + chunk.length, self._page_size)
-            row[:used] = chunk.pages[:used]
-        sequence = np.repeat(np.arange(len(chunks)), lengths)  # [T]
-        index = np.arange(len(sequence)) + (kv_lengths - query_starts[1:])[sequence]  # within its sequence
-        slots = table[sequence, index // self._page_size] * self._page_size + index % self._page_size
+        table = np.full((len(lengths), pages_for(max_kv_length, self._page_size)), SCRATCH_PAGE, np.int32)
+        known = self._pages[seats, : table.shape[1]]
+        table[: len(seats), : known.shape[1]] = known
+        sequence = np.arange(len(lengths)).repeat(lengths)  # [T]
+        index = np.arange(len(sequence)) + (starts - query_starts[:-1])[sequence]  # within its sequence
+        page, offset = np.divmod(index, self._page_size)
+        slots = table[sequence, page] * self._page_size + offset
 
-        # On a GPU a bad index surfaces later, as an error in some unrelated kernel.
-        _check_range("token id", plan.token_ids, self.vocab_size)
-        _check_range("page", table, self._num_pages + 1)
-        zeros = np.zeros(padding, dtype=np.int32)
-        fields = [
-            np.concatenate([plan.token_ids, zeros]),
-            np.concatenate([plan.positions.ravel(), zeros.repeat(3)]),
-            *(slots, query_starts, kv_starts, kv_lengths, table.ravel()),
-        ]
+        fields = [token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table.ravel()]
         values = np.concatenate(fields, dtype=np.int32)
         return PackedBatch(values, [len(field) for field in fields], int(lengths.max()), max_kv_length, self._page_size)
 
+    def _record(self, new: NewPages) -> None:
+        if min(new.pages) < 0 or max(new.pages) > self._num_pages:
+            raise IndexError(f"A page is outside 0 to {self._num_pages}.")
+        end, (seats, width) = new.first + len(new.pages), self._pages.shape
+        if new.seat >= seats or end > width:
+            more = (0, new.seat + 1 if new.seat >= seats else 0), (0, end if end > width else 0)
+            self._pages = np.pad(self._pages, more, constant_values=SCRATCH_PAGE)
+        if not new.first:
+            self._pages[new.seat] = SCRATCH_PAGE
+        self._pages[new.seat, new.first : end] = new.pages
 
-def _place_images(plan: StepPlan, features: Mapping[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
-    placed, first_row = [], 0
-    for chunk in plan.chunks:
-        for key, image_row, chunk_row, length in chunk.placements:
-            placed.append((first_row + chunk_row, features[key].narrow(0, image_row, length)))
-        first_row += chunk.length
-    return placed
 
-
-def _running_sum(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], lengths.cumsum()])
+def _running_sum(lengths: IntArray) -> IntArray:
+    sums = np.zeros(len(lengths) + 1, np.int32)
+    lengths.cumsum(out=sums[1:])
+    return sums
 
 
 def _check_range(what: str, values: np.ndarray, end: int) -> None:

@@ -58,9 +58,9 @@ class Constraints:
     def update(self, released: list[str], admitted: list[Admission]) -> None:
         for request_id in released:
             self._next_masks.pop(request_id, None)
-        for request_id, sampling, _, output_ids in admitted:
-            if sampling.grammar is not None:
-                self._advance(request_id, _Matcher(self._tokenizer, sampling.grammar), output_ids)
+        for new in admitted:
+            if new.sampling.grammar is not None:
+                self._advance(new.request_id, _Matcher(self._tokenizer, new.sampling.grammar), new.output_ids)
 
     def masks(self, request_ids: list[str]) -> Masks:
         masks = Masks([], [], {})

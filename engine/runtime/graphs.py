@@ -60,13 +60,13 @@ class DecodeGraphs:
             self._graphs.clear()
             self.fell_back = True
             break
-        self._cache[:, :, : max(prompt.chunks[0].pages) + 1].zero_()  # a failed check leaves NaN behind
+        self._cache[:, :, : max(prompt.new_pages[0].pages) + 1].zero_()  # a failed check leaves NaN behind
         self.sizes = sorted(self._graphs)
 
     def covers(self, plan: StepPlan) -> bool:
         one_token_each = len(plan.token_ids) == len(plan.chunks)
         fits = bool(self.sizes) and len(plan.chunks) <= self.sizes[-1]
-        return one_token_each and fits and not any(chunk.placements for chunk in plan.chunks)
+        return one_token_each and fits and not plan.placements
 
     def run(self, plan: StepPlan) -> torch.Tensor:
         """Hidden states [sequences, hidden], valid until the next call."""

@@ -47,7 +47,7 @@ def cuda_cache_tokens(
     free, total = torch.cuda.mem_get_info()
     # Features of an image that is still being consumed outlive the step that encoded them.
     features = sizes.feature_bytes(spec, sizes.largest_step(config, spec), itemsize)
-    tokens = (free - peak - features - withheld_bytes(config, total)) // plan.kv_bytes_per_token
+    tokens = (free - peak - features - plan.image_cache - withheld_bytes(config, total)) // plan.kv_bytes_per_token
     return max(0, tokens)
 
 

@@ -4,9 +4,10 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
+import numpy as np
 import torch
 
 from engine.checkpoint.weights import Weights
@@ -27,9 +28,10 @@ from engine.runtime import memory
 from engine.runtime.batch import BatchBuilder
 from engine.runtime.constraints import Constraints
 from engine.runtime.graphs import DecodeGraphs, captures
-from engine.runtime.sampler import Sampler
+from engine.runtime.sampler import ENDED, Sampler
 from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
-from engine.types import Image, InUse, Limits, StepPlan, StepResult
+from engine.runtime.transfer import download, upload
+from engine.types import LENGTH, SAMPLES, SEAT, Image, InUse, Limits, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Runner:
         logger.info("Loaded %.0f MiB of weights in %.1f s", self.budget.weights / 2**20, time.monotonic() - started)
 
         self.features: dict[str, torch.Tensor] = {}
+        self._request_ids: dict[int, str] = {}  # by seat
         self.vision_seconds = 0.0  # of the last step
         self.constraints = Constraints(config.checkpoint, self.spec)
         self.sampler = Sampler(self.constraints)
@@ -92,23 +95,28 @@ class Runner:
         """Only rank 0's result holds the tokens."""
         if self.group.rank == 0:
             self.sampler.update(plan.released, plan.admitted)
+            self._request_ids |= {new.seat: new.request_id for new in plan.admitted}
         for key in plan.free_images:
-            del self.features[key]
+            self.features.pop(key, None)  # a step that was interrupted may not have made them
         self.vision_seconds = self._encode(plan.encode_images) if plan.encode_images else 0.0
-        if not plan.chunks:
-            return {}
+        if plan.ahead:
+            plan = self._with_last_tokens(plan)
+        if not len(plan.chunks):
+            return StepResult({}, {}, {})
 
         if self.graphs and self.graphs.covers(plan):
             hidden = self.graphs.run(plan)
         else:
             hidden = self._decode(self.builder.build(plan, self.features, self.device))
 
-        ends = accumulate(chunk.length for chunk in plan.chunks)
-        rows = {chunk.request_id: end - 1 for chunk, end in zip(plan.chunks, ends, strict=True) if chunk.samples}
-        if not rows:
-            return {}
-        logits = self.text.logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
-        return {} if logits is None else self.sampler.sample(logits, list(rows))
+        sampling = plan.chunks[:, SAMPLES].nonzero()[0]
+        if not len(sampling):
+            return StepResult({}, {}, {})
+        if len(sampling) < len(hidden):
+            hidden = hidden.index_select(0, upload(plan.chunks[:, LENGTH].cumsum()[sampling] - 1, self.device))
+        if (logits := self.text.logits(hidden)) is None:
+            return StepResult({}, {}, {})
+        return self.sampler.sample(logits, self._requests_in(plan.chunks[sampling]), plan.drafts)
 
     def in_use(self) -> InUse:
         assert self.graphs
@@ -129,10 +137,30 @@ class Runner:
         self.cache = allocate(shape, dtype=self.dtype, device=self.device)
         self.builder = BatchBuilder(text.vocab_size, num_pages, page_size)
 
+    def _with_last_tokens(self, plan: StepPlan) -> StepPlan:
+        """Completes a plan that was made ahead, and leaves out the sequences that the last step ended."""
+        token_ids = np.zeros(len(plan.chunks), np.int32)
+        if self.group.rank == 0:
+            token_ids[:] = self.sampler.last_tokens(self._requests_in(plan.chunks))
+        if self.group.size > 1:
+            shared = upload(token_ids, self.device)
+            self.group.broadcast(shared)
+            if self.group.rank:  # the step's one wait for the device on this rank
+                token_ids = np.array(download(shared), np.int32)
+        live = token_ids != ENDED
+        if live.all():
+            return replace(plan, token_ids=token_ids)
+        return replace(plan, chunks=plan.chunks[live], token_ids=token_ids[live], positions=plan.positions[live])
+
+    def _requests_in(self, chunks: np.ndarray) -> list[str]:
+        return [self._request_ids[seat] for seat in chunks[:, SEAT].tolist()]
+
     def _encode(self, images: list[Image]) -> float:
         """Returns the seconds that it took."""
         started = time.perf_counter()
-        self.features.update(zip((image.key for image in images), self.vision(images, self.kernels), strict=True))
+        for image, features in zip(images, self.vision(images, self.kernels), strict=True):
+            # A view would keep the whole pass's features alive for as long as one image is cached.
+            self.features[image.key] = features.clone() if len(images) > 1 else features
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
         return time.perf_counter() - started

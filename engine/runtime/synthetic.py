@@ -6,49 +6,45 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.checkpoint.spec import VisionSpec
-from engine.types import SCRATCH_PAGE, Admission, Chunk, Image, Limits, Placement, Sampling, StepPlan, pages_for
+from engine.types import SCRATCH_PAGE, Admission, Image, Limits, NewPages, Placement, Sampling, StepPlan, pages_for
 
 _COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetition_penalty=1.1, top_logprobs=20)
 
 
 def synthetic_plan(lengths: list[int], page_size: int, images: Sequence[Image] = ()) -> StepPlan:
     """One new sequence for each length, all on the scratch page. The first one begins with the first image."""
-    chunks = [
-        Chunk(f"synthetic-{i}", 0, length, [SCRATCH_PAGE] * pages_for(length, page_size), [], samples=True)
-        for i, length in enumerate(lengths)
-    ]
-    if images:
-        chunks[0].placements.append(Placement(images[0].key, 0, 0, min(lengths[0], images[0].num_tokens)))
-    token_ids = np.zeros(sum(lengths), dtype=np.int32)
+    token_ids, seats = np.zeros(sum(lengths), dtype=np.int32), range(len(lengths))
     return StepPlan(
-        admitted=[Admission(chunk.request_id, _COSTLIEST_SAMPLING, token_ids[:1], []) for chunk in chunks],
+        admitted=[Admission(f"synthetic-{seat}", _COSTLIEST_SAMPLING, token_ids[:1], [], seat) for seat in seats],
         encode_images=list(images),
-        chunks=chunks,
+        new_pages=[NewPages(seat, 0, [SCRATCH_PAGE] * pages_for(lengths[seat], page_size)) for seat in seats],
+        chunks=np.array([(seat, 0, lengths[seat], True) for seat in seats], np.int32),
         token_ids=token_ids,
         positions=np.zeros((len(token_ids), 3), dtype=np.int32),
+        placements=[Placement(image.key, 0, 0, min(lengths[0], image.num_tokens)) for image in images[:1]],
     )
 
 
 def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[int], StepPlan]]:
     """A prompt of over a page, and for any batch size a decode step whose rows each redo one of its tokens."""
     length = min(limits.page_size + 4, limits.max_total_tokens)
-    random, pages = np.random.default_rng(0), [SCRATCH_PAGE + 1, SCRATCH_PAGE + 2]
+    random, pages = np.random.default_rng(0), [NewPages(0, 0, [SCRATCH_PAGE + 1, SCRATCH_PAGE + 2][: limits.num_pages])]
     token_ids = random.integers(0, vocab_size, length, dtype=np.int32)
     positions = random.integers(1, 100, (length, 3), dtype=np.int32)
 
     def decode(size: int) -> StepPlan:
         indices = [length - 1 - 3 * row % length for row in range(size)]
-        chunks = [Chunk("probe", index, 1, pages, [], samples=False) for index in indices]
-        return StepPlan(chunks=chunks, token_ids=token_ids[indices], positions=positions[indices])
+        chunks = np.array([(0, index, 1, False) for index in indices], np.int32)
+        return StepPlan(new_pages=pages, chunks=chunks, token_ids=token_ids[indices], positions=positions[indices])
 
-    whole = Chunk("probe", 0, length, pages, [], samples=False)
-    return StepPlan(chunks=[whole], token_ids=token_ids, positions=positions), decode
+    whole = np.array([(0, 0, length, False)], np.int32)
+    return StepPlan(new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions), decode
 
 
 def clean_up(plan: StepPlan) -> StepPlan:
     """The step that frees whatever `plan` left on the shards."""
     return StepPlan(
-        released=[chunk.request_id for chunk in plan.chunks], free_images=[image.key for image in plan.encode_images]
+        released=[new.request_id for new in plan.admitted], free_images=[image.key for image in plan.encode_images]
     )
 
 

@@ -1,25 +1,28 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
+from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import Sequence, TextDecoder
-from engine.types import (
-    Admission,
-    Chunk,
-    Image,
-    Limits,
-    Occupancy,
-    Output,
-    Placement,
-    Request,
-    StepPlan,
-    StepResult,
-    pages_for,
-)
+from engine.scheduling.waiting import Queue, Work
+from engine.scheduling.writer import PlanWriter
+from engine.types import SPECULATIVE_ROWS, Admission, Limits, Occupancy, Output, Request, StepPlan, StepResult
+
+
+@dataclass
+class Counts:
+    """Totals since the start."""
+
+    generated_tokens: int = 0
+    cached_tokens: int = 0  # of prompts
+    image_hits: int = 0
+    image_misses: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
 
 
 class Scheduler:
@@ -27,77 +30,146 @@ class Scheduler:
 
     Sequences are served in order of arrival, and planning stops at the first one that a budget cuts short. So
     only the youngest running sequence can be more than one token behind, and only it can be inside an image.
+
+    Shards run plans in order. So whatever a plan in flight still uses can be given away by the next one, and a
+    page can be shared as soon as a plan computes it.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages, limits.page_size)
-        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.images = ImageCache(limits.max_cached_image_tokens, limits.max_batch_prefill_tokens)
+        self.waiting = Queue(limits.page_size)
         self.running: dict[str, Sequence] = {}  # oldest first
-        self.preemptions = 0
+        self.counts = Counts()
+        self._seats = list(reversed(range(limits.max_batch_size)))  # the free ones
         self._released: list[str] = []  # which the shards have yet to hear of
-        self._encoded: set[str] = set()  # images whose features are on the shards
+        self._lost_images: list[str] = []  # likewise
+        self._in_flight: deque[StepPlan] = deque()
+        self._decoding = False  # whether the latest plan is one more token of each running sequence, and no more
+        self._no_room = False  # whether the first waiting sequence is known not to fit
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting or self.running or self._released or self._encoded)
+        return bool(self.waiting or self.running or self._released)
+
+    @property
+    def preemptions(self) -> int:
+        return self.counts.preemptions
 
     def occupancy(self) -> Occupancy:
-        behind = [s for s in (*self.running.values(), *self.waiting.values()) if s.known - s.computed > 1]
-        images = {span.image.key: span.image.num_tokens for s in behind for span in s.spans_until(s.known)}
+        behind = [self._work(s, s.computed) for s in self.running.values() if s.known - s.computed > 1]
         return Occupancy(
             running=len(self.running),
             waiting=len(self.waiting),
-            prefill_tokens=sum(s.known - s.computed for s in behind),
-            vision_tokens=sum(tokens for key, tokens in images.items() if key not in self._encoded),
+            prefill_tokens=self.waiting.tokens + sum(work.tokens for work in behind),
+            vision_tokens=self.waiting.image_tokens + sum(sum(work.images.values()) for work in behind),
             pages_used=self.limits.num_pages - self.pool.num_free,
-            pages_wanted=sum(pages_for(s.known, self.limits.page_size) for s in self.waiting.values()),
+            pages_wanted=self.waiting.pages,
         )
 
-    def add(self, request: Request, decoder: TextDecoder) -> None:
+    def add(self, request: Request, decoder: TextDecoder) -> Work:
+        """Returns what the request will cost, if the caches stay as they are."""
         self.limits.check(len(request.token_ids), request.sampling.max_tokens)
-        self.waiting[request.id] = Sequence(request, decoder)
+        return self._enqueue(Sequence(request, decoder, self.limits.page_size))
 
     def cancel(self, request_id: str) -> None:
         """Drop a request and all that it holds. Does nothing if it has ended."""
-        self.waiting.pop(request_id, None)
+        self.waiting.discard(request_id)
+        self._no_room = False
         if request_id in self.running:
             self._release(request_id)
 
     def plan(self) -> StepPlan:
+        """The next step. Every earlier one must have been finished."""
         self._grow_or_preempt()
-        plan, images = StepPlan(), _StepImages(self._encoded, self.limits.max_batch_prefill_tokens)
-        budget = self.limits.max_batch_prefill_tokens
-        tokens = []
-        for sequence in self._in_turn(plan):
+        writer, budget, draft_room = PlanWriter(), self.limits.max_batch_prefill_tokens, self._draft_room()
+        decoding = 0
+        for sequence in self._in_turn(writer.plan):
             gap = sequence.known - sequence.computed
             # A lone token is free, so that no budget limits how many sequences decode.
-            length = images.admit(sequence, 1 if gap == 1 else min(gap, budget))
-            if length:
-                plan.chunks.append(_chunk(sequence, length))
-                tokens.append(sequence.tokens_until(sequence.computed + length))
-                sequence.computed += length
+            if gap == 1 and sequence.output_ids:
+                writer.next_token(sequence, sequence.output_ids[-1])
+                decoding += 1
+                if draft_room and (draft := self._draft(sequence, draft_room)):
+                    writer.draft(sequence, draft)
+                continue
+            if length := self._take_images(sequence, 1 if gap == 1 else min(gap, budget)):
+                writer.chunk(sequence, length)
+                self._publish(sequence, sequence.computed)
             if length < gap:
                 break
             budget -= 0 if gap == 1 else length
 
-        if tokens:
-            plan.token_ids, plan.positions = (np.concatenate(column) for column in zip(*tokens, strict=True))
-        plan.released, self._released = self._released, []
-        plan.encode_images = images.new
-        plan.free_images = list(self._encoded - images.used)
-        self._encoded = images.used
-        return plan
+        plan = writer.finish()
+        freed, plan.encode_images = self.images.end_step()
+        plan.free_images, self._lost_images = self._lost_images + freed, []
+        self._decoding = decoding == len(self.running) and not (plan.admitted or plan.drafts)
+        return self._issue(plan)
 
-    def finish_step(self, result: StepResult) -> dict[str, Output]:
-        """Record the step's tokens. Returns them by request id, without those of requests cancelled meanwhile."""
-        outputs = {}
-        for request_id, sampled in result.items():
-            if sequence := self.running.get(request_id):
-                outputs[request_id] = output = sequence.append(sampled)
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Whether one step is in flight, and the next would only decode further, whatever tokens this one draws."""
+        may_admit = bool(self.waiting) and not self._no_room
+        # A draft starts from the newest token, and saves more than planning ahead does.
+        return len(self._in_flight) == 1 and self._decoding and not may_admit and not self._draft_room()
+
+    def plan_ahead(self) -> StepPlan | None:
+        """The step after the one in flight, if it can be known already. The shards fill in its tokens."""
+        if not self.can_plan_ahead:
+            return None
+        going_on = [s for s in self.running.values() if s.known + 1 < s.max_length]
+        if not going_on or (self.waiting and len(going_on) < len(self.running)):  # a seat is about to be free
+            return None
+        size = self.limits.page_size
+        if not all(self.pool.grow(s.pages, s.known + 1) for s in going_on if s.known >= len(s.pages) * size):
+            return None
+        writer = PlanWriter()
+        for sequence in going_on:
+            writer.next_token(sequence, 0)
+        writer.plan.ahead = True
+        return self._issue(writer.finish())
+
+    def finish_step(self, result: StepResult) -> list[tuple[str, Output]]:
+        """Record the oldest step's tokens. Returns them with their request ids, but none of a cancelled request."""
+        drafts, outputs, size = self._in_flight.popleft().drafts, [], self.limits.page_size
+        for request_id, token_ids in result.token_ids.items():
+            if not (sequence := self.running.get(request_id)):
+                continue
+            if request_id in drafts:
+                self._settle_draft(sequence, len(drafts[request_id]), accepted=len(token_ids) - 1)
+            logprobs = result.logprobs.get(request_id)
+            for i, token_id in enumerate(token_ids):
+                if token_id is None:
+                    output = Output(None, result.problems.get(request_id, ""), None, (), "error")
+                else:
+                    output = sequence.append(token_id, logprobs[i] if logprobs else None)
+                outputs.append((request_id, output))
                 if output.finish_reason:
-                    self._release(request_id)
+                    break
+            # Not the newest token: its slot holds a rejected draft, or nothing yet.
+            if sequence.known > (sequence.pages_published + 1) * size:
+                self._publish(sequence, sequence.known - 1)
+            if output.finish_reason:
+                self._release(request_id)
+        self.counts.generated_tokens += len(outputs)
         return outputs
+
+    def abandon_steps(self) -> None:
+        """After a step that may have run only in part: trust nothing on the shards, and compute it all again."""
+        for plan in self._in_flight:
+            self._released += plan.released
+            self._lost_images += plan.free_images
+        self._in_flight.clear()
+        self._lost_images += self.images.clear()
+        self.pool.unpublish_all()
+        for request_id in reversed(list(self.running)):
+            self._enqueue(self._release(request_id), in_front=True)
+
+    def _issue(self, plan: StepPlan) -> StepPlan:
+        plan.released, self._released = self._released, []
+        self._in_flight.append(plan)
+        return plan
 
     def _in_turn(self, plan: StepPlan) -> Iterator[Sequence]:
         """The running sequences, and then waiting ones, each admitted as it is asked for."""
@@ -105,7 +177,7 @@ class Scheduler:
         if running and running[-1].alone:
             yield running[-1]
             return
-        caught_up = not running or running[-1].computed >= len(running[-1].request.token_ids)  # past its images
+        caught_up = not running or running[-1].computed >= running[-1].prompt_length  # past its images
         if caught_up and (sequence := self._admit(plan, alone=True)):
             yield sequence
             return
@@ -115,59 +187,93 @@ class Scheduler:
 
     def _admit(self, plan: StepPlan, alone: bool) -> Sequence | None:
         """The first waiting sequence, if it is of this kind and there is room for it."""
-        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
+        if not self.waiting or (sequence := self.waiting.first).alone != alone:
             return None
-        request_id, sequence = next(iter(self.waiting.items()))
+        found = self._find_prefix(sequence) if self._seats else []
         # Pages for the known tokens only. Those of the answer are taken as it is written.
-        if sequence.alone != alone or not self.pool.grow(sequence.pages, sequence.known):
+        pages = self.pool.take(found, sequence.known) if self._seats else None
+        self._no_room = pages is None
+        if pages is None:
             return None
-        self.running[request_id] = self.waiting.pop(request_id)
+        self.waiting.discard(sequence.id)
+        self.running[sequence.id] = sequence
+        first_time = sequence.cached_tokens is None
+        sequence.start(self._seats.pop(), pages, len(found))
+        if first_time:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            self.counts.cached_tokens += sequence.cached_tokens
         request = sequence.request
-        plan.admitted.append(Admission(request_id, request.sampling, request.token_ids, sequence.output_ids[:]))
+        self.counts.image_hits += sum(span.end <= sequence.computed for span in request.spans)
+        answer = sequence.output_ids[:]
+        plan.admitted.append(Admission(sequence.id, request.sampling, request.token_ids, answer, sequence.seat))
         return sequence
+
+    def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:
+        work = self._work(sequence, len(self._find_prefix(sequence)) * self.limits.page_size)
+        self.waiting.add(sequence, work, in_front)
+        return work
+
+    def _work(self, sequence: Sequence, done: int) -> Work:
+        images = (span.image for span in sequence.spans_between(done, sequence.known))
+        return Work(sequence.known - done, {i.key: i.num_tokens for i in images if i.key not in self.images})
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        """Never the page of the last token, which must be computed for its logits. So no shared page is written."""
+        if not self.limits.prefix_caching:
+            return []
+        return self.pool.find(map(sequence.page_key, range((sequence.known - 1) // self.limits.page_size)))
+
+    def _publish(self, sequence: Sequence, tokens: int) -> None:
+        full = tokens // self.limits.page_size
+        if self.limits.prefix_caching:
+            for index in range(sequence.pages_published, full):
+                self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        sequence.pages_published = full
+
+    def _take_images(self, sequence: Sequence, length: int) -> int:
+        """Take on the images in a sequence's next `length` tokens. Returns fewer tokens if one must wait."""
+        done = sequence.computed
+        for start, image in sequence.spans_between(done, done + length) if length else ():
+            held = image.key in self.images
+            if not self.images.use(image):
+                return max(0, start - done)
+            if not held:
+                self.counts.image_misses += 1
+            elif start >= done or done == sequence.started_at:  # and not in each later chunk of the image
+                self.counts.image_hits += 1
+        return length
+
+    def _draft_room(self) -> int:
+        """The longest draft. Extra rows are nearly free only while a step is bound by reading the weights."""
+        return min(self.limits.speculate, max(0, SPECULATIVE_ROWS // max(1, len(self.running)) - 1))
+
+    def _draft(self, sequence: Sequence, room: int) -> list[int]:
+        most = min(room, sequence.max_length - sequence.known - 1)
+        just_admitted = sequence.computed == sequence.started_at + 1  # so the room was shared out without it
+        # A grammar's mask is known for only one token at a time.
+        if most < 1 or just_admitted or sequence.request.sampling.grammar is not None:
+            return []
+        draft = sequence.drafter.propose(sequence.output_ids, most)
+        return draft if self.pool.grow(sequence.pages, sequence.known + len(draft)) else []
+
+    def _settle_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        sequence.computed += accepted
+        sequence.drafter.record(drafted, accepted)
+        self.counts.drafted_tokens += drafted
+        self.counts.accepted_tokens += accepted
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence a slot for its newest token, at the cost of the youngest ones."""
-        for request_id, sequence in list(self.running.items()):
-            while request_id in self.running and not self.pool.grow(sequence.pages, sequence.known):
-                youngest = next(reversed(self.running))
-                self.waiting[youngest] = self._release(youngest)
-                self.waiting.move_to_end(youngest, last=False)
-                self.preemptions += 1
+        size = self.limits.page_size
+        for sequence in [s for s in self.running.values() if s.known > len(s.pages) * size]:
+            while sequence.id in self.running and not self.pool.grow(sequence.pages, sequence.known):
+                self._enqueue(self._release(next(reversed(self.running))), in_front=True)
+                self.counts.preemptions += 1
 
     def _release(self, request_id: str) -> Sequence:
         sequence = self.running.pop(request_id)
         self.pool.release(sequence.pages)
-        sequence.computed = 0
+        self._seats.append(sequence.seat)
         self._released.append(request_id)
+        self._no_room = False
         return sequence
-
-
-class _StepImages:
-    """The images that one step reads, and its budget for encoding new ones."""
-
-    def __init__(self, encoded: set[str], budget: int) -> None:
-        self._encoded, self._budget = encoded, budget
-        self.used: set[str] = set()
-        self.new: list[Image] = []
-
-    def admit(self, sequence: Sequence, length: int) -> int:
-        """Take on the images in a sequence's next `length` tokens. Returns fewer tokens if one must wait."""
-        for start, image in sequence.spans_until(sequence.computed + length):
-            if image.key not in self._encoded and image.key not in self.used:
-                # An image is encoded whole. One that exceeds the budget is the only one of its step.
-                if self.new and image.num_tokens > self._budget:
-                    return start - sequence.computed
-                self.new.append(image)
-                self._budget -= image.num_tokens
-            self.used.add(image.key)
-        return length
-
-
-def _chunk(sequence: Sequence, length: int) -> Chunk:
-    start, end = sequence.computed, sequence.computed + length
-    placements = []
-    for span in sequence.spans_until(end):
-        first = max(start, span.start)
-        placements.append(Placement(span.image.key, first - span.start, first - start, min(end, span.end) - first))
-    return Chunk(sequence.request.id, start, length, sequence.pages[:], placements, samples=end == sequence.known)

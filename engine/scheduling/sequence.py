@@ -1,11 +1,14 @@
 """`Sequence`: a request in progress."""
 
 from bisect import bisect_left, bisect_right
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from engine.types import FinishReason, IntArray, Output, Request, Sampled, Span
+from engine.scheduling import keys
+from engine.scheduling.drafts import Drafter
+from engine.types import FinishReason, IntArray, Logprobs, Output, Request, Span
 
 
 class TextDecoder(Protocol):
@@ -21,52 +24,70 @@ class TextDecoder(Protocol):
 class Sequence:
     """Some of its tokens are known, and some of those are computed. There is no other notion of phase."""
 
-    def __init__(self, request: Request, decoder: TextDecoder) -> None:
-        self.request = request
+    def __init__(self, request: Request, decoder: TextDecoder, page_size: int) -> None:
+        self.request, self.id = request, request.id
         self.output_ids = list(request.output_ids)
-        self.pages: list[int] = []
-        self.computed = 0
-        self._decoder = decoder
-        self._first_output_position = int(request.positions.max()) + 1
+        self.prompt_length = len(request.token_ids)
+        self.known = self.prompt_length + len(self.output_ids)
+        self.max_length = self.prompt_length + request.sampling.max_tokens
+        self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # from an answer token's index
+        self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
+        self._decoder, self._page_size = decoder, page_size
+        self._page_keys = [keys.ROOT]
+        self.start(seat=-1, pages=[], found=0)
         for token_id in self.output_ids:  # their text has been sent, except what the decoder holds back
             decoder.push(token_id)
 
-    @property
-    def known(self) -> int:
-        return len(self.request.token_ids) + len(self.output_ids)
+    def start(self, seat: int, pages: list[int], found: int) -> None:
+        """The first `found` pages are computed already."""
+        self.seat, self.pages = seat, pages
+        self.computed = self.started_at = found * self._page_size
+        self.pages_published = found
+        self.pages_sent = 0  # how many the shards know of
 
     @property
     def alone(self) -> bool:
         return self.request.alone and len(self.output_ids) == len(self.request.output_ids)
 
-    def spans_until(self, end: int) -> tuple[Span, ...]:
-        """The images that overlap the tokens from `computed` to `end`."""
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.request)
+
+    def page_key(self, index: int) -> bytes:
+        """Of a page whose tokens are all known. Each is hashed once, when it is first asked for."""
+        chain = self._page_keys
+        while len(chain) <= index + 1:
+            start, end = (len(chain) - 1) * self._page_size, len(chain) * self._page_size
+            chain.append(
+                keys.page_key(chain[-1], start, *self.tokens_between(start, end), self.spans_between(start, end))
+            )
+        return chain[index + 1]
+
+    def spans_between(self, start: int, end: int) -> tuple[Span, ...]:
+        """The images that overlap those tokens."""
         spans = self.request.spans
-        first = bisect_right(spans, self.computed, key=lambda span: span.end)
+        first = bisect_right(spans, start, key=lambda span: span.end)
         return spans[first : bisect_left(spans, end, key=lambda span: span.start)]
 
-    def tokens_until(self, end: int) -> tuple[IntArray, IntArray]:
-        """The ids [n] and positions [n, 3] of the tokens from `computed` to `end`."""
-        request, prompt_length = self.request, len(self.request.token_ids)
-        first, last = max(0, self.computed - prompt_length), max(0, end - prompt_length)
-        output_ids = np.array(self.output_ids[first:last], dtype=np.int32)
-        output_positions = np.arange(first, last, dtype=np.int32).repeat(3).reshape(-1, 3) + self._first_output_position
-        if self.computed >= prompt_length:
-            return output_ids, output_positions
-        return (
-            np.concatenate([request.token_ids[self.computed : end], output_ids]),
-            np.concatenate([request.positions[self.computed : end], output_positions]),
-        )
+    def tokens_between(self, start: int, end: int) -> tuple[IntArray, IntArray]:
+        """Ids [n] and positions [n, 3]."""
+        token_ids, positions = self.request.token_ids[start:end], self.request.positions[start:end]
+        if end <= self.prompt_length:
+            return token_ids, positions
+        first = max(start, self.prompt_length)
+        output_ids = np.array(self.output_ids[first - self.prompt_length : end - self.prompt_length], np.int32)
+        output_positions = np.arange(first, end, dtype=np.int32).repeat(3).reshape(-1, 3) + self.position_offset
+        return np.concatenate([token_ids, output_ids]), np.concatenate([positions, output_positions])
 
-    def append(self, sampled: Sampled) -> Output:
-        token_id, sampling = sampled.token_id, self.request.sampling
-        if token_id is None:
-            return Output(None, sampled.problem, None, (), "error")
+    def append(self, token_id: int, logprobs: Logprobs | None) -> Output:
+        cached_tokens = 0 if self.output_ids else self.cached_tokens or 0
         self.output_ids.append(token_id)
-        ends = token_id in sampling.stop_token_ids
+        self.known += 1
+        ends = token_id in self.request.sampling.stop_token_ids
         text = "" if ends else self._decoder.push(token_id)
         reason: FinishReason | None = None
-        if ends or self._decoder.stopped or len(self.output_ids) >= sampling.max_tokens:
+        if ends or self._decoder.stopped or self.known >= self.max_length:
             text += self._decoder.flush()
             reason = "stop" if ends or self._decoder.stopped else "length"
-        return Output(token_id, text, sampled.logprob, sampled.top_logprobs, reason)
+        logprob, top_logprobs = logprobs or (None, ())
+        return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens)

@@ -49,7 +49,10 @@ def all_checks(folder: Path, device: str) -> Iterator[tuple[str, Check]]:
         "No graphs": (replace(base, cuda_graphs=(0,)), MIXED),
         "float32": (replace(base, dtype="float32"), MIXED),
         "float16": (replace(base, dtype="float16"), MIXED),
-        "Preemption": (replace(base, max_total_tokens=1024, max_batch_total_tokens=1024), [chats.digits(190)] * 6),
+        "Preemption": (
+            replace(base, max_total_tokens=1024, max_batch_total_tokens=1024, prefix_caching=False),
+            [chats.digits(190)] * 6,
+        ),
         f"Two ranks over {ranks}": (replace(base, num_shard=2), MIXED),
     }
     for name in back_ends:

@@ -56,6 +56,7 @@ def test_a_whole_reply(server, tiny):
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_a_stream_adds_up_to_the_whole_reply(server, include_usage):
     fields = {"max_tokens": 300, "temperature": 2, "seed": 3, "ignore_eos": True, "logprobs": True}
+    post(server, max_tokens=1)  # so that both find the prompt in the cache
     whole = ChatCompletion.model_validate(post(server, **fields).json())
     response = post(server, **fields, stream=True, stream_options={"include_usage": include_usage})
     assert response.headers["content-type"].startswith("text/event-stream")
@@ -201,6 +202,8 @@ def test_video_a_schema_and_several_choices_cross_every_process(server, api):
         "response_format": {"type": "json_schema", "json_schema": {"name": "count", "schema": schema, "strict": True}},
         **{"n": 3, "temperature": 3, "seed": 1, "max_tokens": 30},
     }
+    for target in (server, api):  # so that both have the same in their caches
+        post(target, messages=fields["messages"], max_tokens=1)
     served, local = (post(target, **fields).raise_for_status().json() for target in (server, api))
     assert [served[key] for key in ("choices", "media", "usage")] == [
         local[key] for key in ("choices", "media", "usage")

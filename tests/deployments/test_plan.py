@@ -39,7 +39,7 @@ def test_the_whole_models_figures_do_not_depend_on_the_shards(plan):
 def test_the_parts_add_up_to_the_card(plan):
     answer = plan("7B", "--gpu L4 --num-shard 3")
     rank = answer["fullest_rank"]
-    used = sum(rank[f"{part}_bytes"] for part in ("weight", "step", "overhead", "kv_cache"))
+    used = sum(rank[f"{part}_bytes"] for part in ("weight", "step", "image_cache", "overhead", "kv_cache"))
     assert 256 <= (answer["gpu_memory_bytes"] - used) / rank["kv_bytes_per_token"] < 257  # the scratch page
     assert rank["rank"] == 0  # it has two of the four KV heads
 
@@ -48,7 +48,7 @@ def test_the_parts_add_up_to_the_card(plan):
     ("name", "line", "kinds"),
     [
         ("7B", "--gpu-memory 21GiB --max-total-tokens 32768", ["more GPUs", "smaller images", "shorter", "8-bit"]),
-        ("7B", "--gpu-memory 18.5GiB --max-total-tokens 8192", ["more GPUs", "smaller images", "shorter", "8-bit"]),
+        ("7B", "--gpu-memory 18.6GiB --max-total-tokens 8192", ["more GPUs", "smaller images", "shorter", "8-bit"]),
         ("7B", "--gpu T4", ["more GPUs", "8-bit"]),
         ("72B", "--gpu H100 --max-total-tokens 8192", ["more GPUs", "4-bit"]),
         ("7B", "--gpu L4 --dtype float32", ["more GPUs", "16 bits", "8-bit"]),

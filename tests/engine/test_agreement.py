@@ -51,7 +51,7 @@ def test_any_chunk_size(make_engine, reference, chunk, num_shard):
 
 @pytest.mark.parametrize("num_shard", SHARD_COUNTS)
 def test_after_preemption(make_engine, reference, num_shard):
-    engine = make_engine(num_shard=num_shard, max_batch_total_tokens=320, max_batch_prefill_tokens=50, cuda_graphs=(2,))
+    engine = make_engine(num_shard=num_shard, max_batch_total_tokens=288, max_batch_prefill_tokens=50, cuda_graphs=(2,))
     assert_batch_agrees(engine, [user(A), user(B, "?"), user(SAME_SIZE_AS_A)], reference, greedy(40))
     assert engine.scheduler.preemptions > 0
 
@@ -80,7 +80,7 @@ def test_an_image_joins_a_batch_that_is_decoding(engine, reference):
 
 
 def test_cancelling_inside_an_image_frees_everything(make_engine):
-    engine = make_engine(num_shard=2, max_batch_prefill_tokens=70)
+    engine = make_engine(num_shard=2, max_batch_prefill_tokens=70, max_cached_image_tokens=0)
     request = engine.request(user(png(280, 280)), greedy())
     engine.add(request)
     engine.step()

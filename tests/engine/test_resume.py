@@ -12,10 +12,11 @@ SAMPLED = {"temperature": 1.5, "seed": 3, "repetition_penalty": 1.3, "frequency_
 
 def assert_resumes_from_every_token(first, second, request):
     [whole] = first.generate([request])
+    outputs = [output._replace(cached_tokens=0) for output in whole.outputs]
     cuts = range(len(whole.outputs))
     resumed = [replace(request, id=str(n), output_ids=tuple(whole.token_ids[:n]), alone=n % 3 == 0) for n in cuts]
     for n, rest in zip(cuts, second.generate(resumed), strict=True):
-        assert rest.outputs == whole.outputs[n:]
+        assert [o._replace(cached_tokens=0) for o in rest.outputs] == outputs[n:]
     return whole
 
 

@@ -39,8 +39,12 @@ def assert_batch_agrees(engine, chats, reference, options=None):
 
 
 def assert_nothing_is_held(engine):
+    """But for what the caches keep, within their limits."""
     assert engine.scheduler.pool.num_free == engine.limits.num_pages
-    assert not any(runner.features or len(runner.sampler) for runner in engine.ranks.runners)
+    for runner in engine.ranks.runners:
+        assert not len(runner.sampler)
+        assert all(key in engine.scheduler.images for key in runner.features)
+        assert sum(rows.untyped_storage().nbytes() for rows in runner.features.values()) <= runner.budget.image_cache
 
 
 def assert_16_bit_error_is_small(engine, reference):

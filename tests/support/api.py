@@ -54,7 +54,7 @@ class LocalModel:
         try:
             while scheduler.has_work:
                 result = await asyncio.to_thread(self.engine.ranks.step, scheduler.plan())
-                for request_id, output in scheduler.finish_step(result).items():
+                for request_id, output in scheduler.finish_step(result):
                     self._inboxes[request_id].put_nowait(output)
         except Exception as error:  # in a real server this would end the replica
             for inbox in self._inboxes.values():

@@ -27,10 +27,10 @@ def plant(folder):
 
     def on_unpickling(plan, fields):  # which each shard does at the start of a step
         vars(plan).update(fields)
-        admitted.update({new.request_id: new for new in plan.admitted})
-        for chunk in plan.chunks:
-            request = admitted[chunk.request_id]
-            if chunk.start + chunk.length == len(request.prompt_ids) + 20:
+        admitted.update({new.seat: new for new in plan.admitted})
+        for seat, start, length, _ in plan.chunks:
+            request = admitted[seat]
+            if start + length == len(request.prompt_ids) + 20:
                 if request.sampling.seed == CRASH:
                     os._exit(1)
                 if request.sampling.seed == HANG_ONCE:

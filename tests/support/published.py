@@ -4,6 +4,7 @@ import json
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -67,6 +68,9 @@ class RecordedCollectives(list):
         )
         return self._record("gather", *inputs)
 
+    def broadcast(self, tensors, options):
+        return self._record("broadcast", *tensors)
+
     def _record(self, kind, tensor):
         assert tensor.is_contiguous()  # NCCL requires it
         assert tensor.device == META
@@ -80,12 +84,13 @@ def weightless_rank(monkeypatch, config, rank):
 
     def download(tensor):
         reads.append(tuple(tensor.shape))
-        return [[0.0] * tensor.shape[1] for _ in range(tensor.shape[0])]
+        return np.zeros(tensor.shape).tolist()
 
     monkeypatch.setattr(runner, "Weights", EmptyWeights)
     monkeypatch.setattr(Checkpoint, "weight_files", lambda self: [])
     monkeypatch.setattr(memory, "find_hardware", lambda *args: Hardware(True, 2**40))
-    monkeypatch.setattr(sampler, "download", download)
+    for module in (sampler, runner):
+        monkeypatch.setattr(module, "download", download)
     group = Group(rank, config.num_shard, Distributed(collectives, rank, config.num_shard))
     made = runner.Runner(config, group, META)
     made.kernels = load_kernels(DEFAULT_KERNELS)

@@ -11,11 +11,11 @@ def wanting(engine, text):
     *script, end = engine.tokenizer.encode(text + "<|im_end|>")
     sample = sampler.sample
 
-    def steered(logits, request_ids):
+    def steered(logits, request_ids, drafts):
         for row, request_id in enumerate(request_ids):
-            position = sampler._histories[request_id].generated
+            position = sampler._histories[request_id].generated + row - request_ids.index(request_id)
             logits[row, script[position] if position < len(script) else end] += 1000
-        return sample(logits, request_ids)
+        return sample(logits, request_ids, drafts)
 
     with mock.patch.object(sampler, "sample", steered):
         yield

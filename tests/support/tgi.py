@@ -41,7 +41,8 @@ def scripted(api, token_ids):
     script, step = iter(token_ids), api.engine.ranks.step
 
     def replaced(plan):
-        return {name: sampled._replace(token_id=next(script)) for name, sampled in step(plan).items()}
+        result = step(plan)
+        return result._replace(token_ids={name: [next(script)] for name in result.token_ids})
 
     with mock.patch.object(api.engine.ranks, "step", replaced):
         yield

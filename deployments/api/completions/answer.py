@@ -11,7 +11,7 @@ import fastapi
 
 from deployments.api.chat_response import FINGERPRINT
 from deployments.api.completions.choice import ChoiceWriter
-from deployments.api.completions.replies import Completion, CompletionChoice, Usage
+from deployments.api.completions.replies import Completion, CompletionChoice
 from deployments.api.completions.request import CompletionRequest
 from deployments.api.prepare import Prepared
 from deployments.api.service import Exchange, choices
@@ -19,6 +19,7 @@ from deployments.api.streaming import Batch
 from deployments.api.structured import compile_constraint
 from deployments.api.tgi.headers import closing_headers, opening_headers
 from deployments.api.tgi.inputs import raw_prompts
+from deployments.api.usage import UsageCounter
 from deployments.api.wire import event
 from engine.errors import RequestError
 from engine.types import Output
@@ -60,6 +61,7 @@ class _Reply:
         self._record, self._model, self._created = exchange.record, exchange.service.settings.model_id, int(time.time())
         self._media = [item for _, media in prepared for item in media]
         self.requests = [choice for request, _ in prepared for choice in choices(request, body.n)]
+        self._usage = UsageCounter(self._record.prompt_tokens, body.n)
         self._writers = [
             ChoiceWriter(i, body.prompt[i // body.n] if body.echo else "", request.sampling, exchange.service.tokenizer)
             for i, request in enumerate(self.requests)
@@ -67,16 +69,17 @@ class _Reply:
 
     def whole(self, answers: list[list[Output]]) -> Completion:
         written = [writer.write(outputs) for writer, outputs in zip(self._writers, answers, strict=True)]
-        return {**self._completion(written), "usage": self._usage(sum(map(len, answers)))}
+        for index, outputs in enumerate(answers):
+            self._usage.add(index, outputs)
+        return {**self._completion(written), "usage": self._usage.total()}
 
     async def events(self, batches: AsyncIterator[Batch], include_usage: bool) -> AsyncIterator[str]:
-        generated = 0
         async for index, outputs in batches:
-            generated += len(outputs)
+            self._usage.add(index, outputs)
             parts = [self._writers[index].write([output]) for output in outputs]
             shown = [part for part in parts if part["text"] or part["finish_reason"] or part["logprobs"]]
             yield "".join(event({**self._completion([part])}) for part in shown)
-        usage = event({**self._completion([]), "usage": self._usage(generated)}) if include_usage else ""
+        usage = event({**self._completion([]), "usage": self._usage.total()}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
 
     def _completion(self, parts: list[CompletionChoice]) -> Completion:
@@ -92,7 +95,3 @@ class _Reply:
         if self._media:
             completion["media"], self._media = self._media, []
         return completion
-
-    def _usage(self, generated: int) -> Usage:
-        prompt = self._record.prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

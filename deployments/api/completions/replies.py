@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
 from deployments.api.tgi.replies import MediaSizes
+from deployments.api.usage import Usage
 
 
 class CompletionLogprobs(TypedDict):
@@ -19,12 +20,6 @@ class CompletionChoice(TypedDict):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
 
 
 class Completion(TypedDict):

@@ -4,8 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.completions.replies import Usage
 from deployments.api.tgi.replies import MediaSizes
+from deployments.api.usage import Usage
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -26,11 +26,16 @@ def texts(response):
 
 def test_several_choices_whole_and_streamed(api):
     fields = {"temperature": 1, "seed": 5, "ignore_eos": True, "max_completion_tokens": 8}
-    whole, alone = post(api, n=3, **fields), post(api, **fields)
+    alone, whole = post(api, **fields), post(api, n=3, **fields)
     assert len(set(texts(whole))) == 3
     assert texts(whole)[:1] == texts(alone)
     prompt = alone.json()["usage"]["prompt_tokens"]
-    assert whole.json()["usage"] == {"prompt_tokens": prompt, "completion_tokens": 24, "total_tokens": prompt + 24}
+    assert whole.json()["usage"] == {
+        "prompt_tokens": prompt,
+        "completion_tokens": 24,
+        "total_tokens": prompt + 24,
+        "prompt_tokens_details": {"cached_tokens": (prompt - 1) // 16 * 16},
+    }
 
     *chunks, last = events_of(post(api, n=3, stream=True, stream_options={"include_usage": True}, **fields))
     assert last["usage"] == whole.json()["usage"]
@@ -138,3 +143,10 @@ def test_another_servers_field_is_refused_on_every_route(api, field):
     assert post(api, **field).json()["error"]["param"] in field
     assert httpx.post(f"{api.url}/v1/completions", json={"prompt": "a", **field}).json()["error"]["param"] in field
     assert httpx.post(f"{api.url}/generate", json={"inputs": "a", "parameters": field}).status_code == 422
+
+
+def test_what_choices_take_from_each_other_is_not_reported_as_cached(api):
+    messages = [{"role": "system", "content": "A prompt that no other test sends. " * 3}]
+    first, second = (post(api, messages=messages, n=2, max_tokens=1).json()["usage"] for _ in range(2))
+    assert first["prompt_tokens_details"] == {"cached_tokens": 0}
+    assert second["prompt_tokens_details"] == {"cached_tokens": (second["prompt_tokens"] - 1) // 16 * 16}

@@ -119,3 +119,9 @@ def test_leaving_a_stream_cancels_all_its_choices(api, complete):
     with complete(prompt=["a", "b"], n=2, stream=True, max_tokens=None, extra_body={"ignore_eos": True}) as stream:
         next(stream)
     api.assert_nothing_is_held()
+
+
+def test_cached_tokens_add_up_over_the_prompts(complete):
+    prompts = ["x" * 40, "y" * 20]
+    first, second = (complete(prompt=prompts, n=2).usage.prompt_tokens_details.cached_tokens for _ in range(2))
+    assert (first, second) == (0, 32 + 16)

@@ -57,6 +57,6 @@ def test_each_peak_is_within_15_percent(monkeypatch, tmp_path, name, num_shard, 
 
         [features] = part(lambda: runner.vision([image], runner.kernels))
         hidden = part(lambda: runner._decode(runner.builder.build(plan, {image.key: features}, runner.device)))
-        ids = [chunk.request_id for chunk in plan.chunks]
+        ids = [new.request_id for new in plan.admitted]
         part(lambda: runner.sampler.sample(runner.text.logits(hidden[: len(ids)]), ids))
     assert [p / m for p, m in zip(predicted, measured, strict=True)] == pytest.approx([1, 1, 1], abs=0.15)

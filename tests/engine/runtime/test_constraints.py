@@ -82,7 +82,7 @@ def test_an_answer_goes_on_from_its_tokens(engine, known):
 
 def test_preemption_changes_nothing(engine, make_engine):
     requests = [sampled(engine, seed, grammar=grammar("[a-f]{18}-[0-9]{18}")) for seed in range(2)]
-    small = make_engine(max_total_tokens=160, max_batch_total_tokens=2 * len(requests[0].token_ids) + 40)
+    small = make_engine(max_batch_total_tokens=len(requests[0].token_ids) + 56)  # they share the prompt's pages
     assert [c.text for c in small.generate(requests)] == [c.text for c in engine.generate(requests)]
     assert small.scheduler.preemptions
 
@@ -114,23 +114,23 @@ def test_a_step_does_not_wait_for_a_stuck_grammar(tiny, spec, monkeypatch):
     monkeypatch.setattr(constraints, "_PATIENCE_SECONDS", 0.5)
     result = sample_once(tiny, spec, {"stuck": grammar("y"), "fine": grammar("!")})
     freed.set()
-    assert "too long" in result["stuck"].problem
-    assert result["fine"].token_id == 0
+    assert "too long" in result.problems["stuck"]
+    assert result.token_ids["fine"] == [0]
 
 
 def test_a_grammar_that_uses_up_its_cpu_time_is_ended(tiny, spec, monkeypatch):
     monkeypatch.setattr(constraints, "_CPU_SECONDS", 0.02)
     costly = "start: %json " + json.dumps({"properties": {f"key{i}": {} for i in range(1500)}})
     result = sample_once(tiny, spec, {"costly": costly, "fine": grammar("!")})
-    assert "too long" in result["costly"].problem
-    assert result["fine"].token_id == 0
+    assert "too long" in result.problems["costly"]
+    assert result.token_ids["fine"] == [0]
 
 
 def test_without_llguidance_only_a_grammar_is_refused(tiny, spec, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     result = sample_once(tiny, spec, {"constrained": 'start: "a"', "free": None})
-    assert "llguidance" in result["constrained"].problem
-    assert result["free"].token_id == spec.text.vocab_size - 1
+    assert "llguidance" in result.problems["constrained"]
+    assert result.token_ids["free"] == [spec.text.vocab_size - 1]
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "vocab.json"])

@@ -1,5 +1,7 @@
 """The published models at full size, on tensors without memory."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -29,7 +31,7 @@ def test_every_rank_issues_the_same_collectives(monkeypatch, tmp_path, name, num
             runner, collectives, reads = weightless_rank(monkeypatch, config, rank)
             prefill = synthetic_plan([300, 1, 7], 256, [blank_image(400, runner.spec.vision)])
             results = [runner.step(plan) for plan in (prefill, clean_up(prefill), synthetic_plan([1] * 5, 256))]
-        assert [len(result) for result in results] == ([3, 0, 5] if rank == 0 else [0, 0, 0])
+        assert [len(result.token_ids) for result in results] == ([3, 0, 5] if rank == 0 else [0, 0, 0])
         assert len(reads) == (2 if rank == 0 else 0)
         issued.append(collectives)
     assert all(collectives == issued[0] for collectives in issued)
@@ -89,6 +91,11 @@ def test_a_decode_step_waits_only_to_read_its_tokens(monkeypatch, tmp_path, rank
     with MadeOnTheDevice(), Waits() as waits:
         runner.step(plan)
     assert (waits.found, len(reads)) == ([], 1 if rank == 0 else 0)
+
+    reads.clear()  # in a step that was planned ahead, the other ranks read rank 0's last tokens
+    with MadeOnTheDevice(), Waits() as waits:
+        runner.step(replace(plan, admitted=[], ahead=True))
+    assert (waits.found, len(reads)) == ([], 1)
 
 
 def test_that_check_notices_a_blocking_copy():

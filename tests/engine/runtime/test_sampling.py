@@ -40,7 +40,7 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
 def test_a_seed_gives_the_same_text_in_any_batch_on_any_shards(engine, make_engine):
     options = Options(max_tokens=40, temperature=1.2, top_p=0.95, seed=5, presence_penalty=0.5, ignore_eos=True)
     alone = engine.chat(CHAT, options).token_ids
-    crowded = make_engine(num_shard=3, max_batch_total_tokens=272, max_batch_prefill_tokens=33)
+    crowded = make_engine(num_shard=3, max_batch_total_tokens=240, max_batch_prefill_tokens=33)
     others = [crowded.request(CHATS["text"], Options(max_tokens=50, temperature=1, top_k=3, ignore_eos=True))]
     assert crowded.generate([*others, crowded.request(CHAT, options)])[-1].token_ids == alone
     assert crowded.scheduler.preemptions > 0
@@ -93,7 +93,7 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tiny, spec, tempera
     rules = Sampling(1, temperature, top_p=0.9, top_logprobs=2)
     sampler.update([], [Admission(name, rules, np.zeros(1, np.int32), []) for name in "ab"])
     result = sampler.sample(logits, ["a", "b"])
-    assert (result["a"].token_id, result["b"].token_id) == (None, 33)
+    assert result.token_ids == {"a": [None], "b": [33]}
 
 
 @pytest.mark.parametrize(

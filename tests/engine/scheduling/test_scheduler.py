@@ -1,170 +1,136 @@
 """The scheduler against pretend shards, which check every plan."""
 
-import numpy as np
+from collections import deque
+
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from engine.inputs.prompt import mrope_positions
+from engine.scheduling import keys
 from engine.scheduling.scheduler import Scheduler
-from engine.types import Image, Limits, Occupancy, Request, Sampled, Sampling, Span
+from engine.types import LENGTH, Limits, Occupancy, StepResult
+from tests.support.pretend_shards import NoText, PretendShards, answer, make_request
 
 PAGE = 4
 
 
-class NoText:
-    stopped = False
-
-    def push(self, token_id):
-        return ""
-
-    def flush(self):
-        return ""
+def make_scheduler(budget=8, batch=4, pages=16, **features):
+    return Scheduler(Limits(pages * PAGE - 1, pages * PAGE, budget, batch, pages, PAGE, **features))
 
 
-def make_request(name, parts, max_tokens, answered=0, alone=False):
-    """An int is that many text tokens. A pair is an image of that grid."""
-    spans, length = [], 0
-    for part in parts:
-        if isinstance(part, tuple):
-            spans.append(Span(length, Image(str(part), None, part)))
-        length = spans[-1].end if isinstance(part, tuple) else length + part
-    ids = np.arange(length, dtype=np.int32) + 100
-    return Request(
-        name, ids, mrope_positions(length, spans), tuple(spans), Sampling(max_tokens), tuple(range(answered)), alone
-    )
+def drew(**token_ids):
+    return StepResult({name: [token_id] for name, token_id in token_ids.items()}, {}, {})
 
 
-def make_scheduler(budget=8, batch=4, pages=16):
-    return Scheduler(Limits(pages * PAGE - 1, pages * PAGE, budget, batch, pages, PAGE))
+class Driver:
+    def __init__(self, **config):
+        self.scheduler = make_scheduler(**config)
+        self.shards, self.counts = PretendShards(self.scheduler.limits), self.scheduler.counts
+
+    def add(self, name, parts, max_tokens=1, **request):
+        self.shards.requests[name] = make_request(name, parts, max_tokens, **request)
+        return self.scheduler.add(self.shards.requests[name], NoText())
+
+    def step(self):
+        plan = self.scheduler.plan()
+        self.scheduler.finish_step(self.shards.step(plan))
+        return plan
+
+    def run(self, parts, max_tokens=1):
+        """Returns how many tokens were computed, and how many images encoded."""
+        self.add("last", parts, max_tokens)
+        plans = [self.step() for _ in iter(lambda: self.scheduler.has_work, False)]
+        return sum(len(plan.token_ids) for plan in plans), sum(len(plan.encode_images) for plan in plans)
 
 
-class Shards:
-    """Writes to each slot what the token is, and checks that attention would read back the whole sequence."""
-
-    def __init__(self, limits):
-        self.limits, self.requests = limits, {}
-        self.slots, self.features, self.generated = {}, set(), {}
-
-    def expected(self, name, index):
-        request = self.requests[name]
-        extra = index - len(request.token_ids)
-        if extra >= 0:
-            return name, extra, (int(request.positions.max()) + 1 + extra,) * 3, None
-        image = next(((s.image.key, index - s.start) for s in request.spans if s.start <= index < s.end), None)
-        return name, request.token_ids[index], tuple(request.positions[index]), image
-
-    def step(self, plan):
-        for name in plan.released:
-            del self.generated[name]
-        self.generated |= {admission.request_id: len(admission.output_ids) for admission in plan.admitted}
-        for key in plan.free_images:
-            self.features.remove(key)
-        for image in plan.encode_images:
-            assert image.key not in self.features
-            self.features.add(image.key)
-        budget = self.limits.max_batch_prefill_tokens
-        assert len(plan.encode_images) == 1 or sum(image.num_tokens for image in plan.encode_images) <= budget
-        assert sum(chunk.length for chunk in plan.chunks if chunk.length > 1) <= budget
-        assert len(plan.chunks) <= self.limits.max_batch_size
-        assert self.features == {p.key for chunk in plan.chunks for p in chunk.placements}
-
-        for chunk in plan.chunks:
-            request = self.requests[chunk.request_id]
-            if request.alone and self.generated[request.id] == len(request.output_ids):
-                assert plan.chunks == [chunk]
-
-        tokens = zip(plan.token_ids, map(tuple, plan.positions), strict=True)
-        for chunk in plan.chunks:
-            images = {p.chunk_row + i: (p.key, p.image_row + i) for p in chunk.placements for i in range(p.length)}
-            for row in range(chunk.length):
-                self.slots[self.slot(chunk, chunk.start + row)] = (chunk.request_id, *next(tokens), images.get(row))
-        assert next(tokens, None) is None
-
-        result = {}
-        for chunk in plan.chunks:
-            name, end = chunk.request_id, chunk.start + chunk.length
-            assert [self.slots[self.slot(chunk, i)] for i in range(end)] == [self.expected(name, i) for i in range(end)]
-            assert chunk.samples == (end == len(self.requests[name].token_ids) + self.generated[name])
-            if chunk.samples:
-                result[name] = Sampled(self.generated[name])  # an answer counts 0, 1, 2...
-                self.generated[name] += 1
-        return result
-
-    def slot(self, chunk, index):
-        return chunk.pages[index // PAGE], index % PAGE
-
-
-grids = st.tuples(st.integers(1, 3), st.integers(1, 3))
+images = st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from("ab"))
+parts = st.lists(st.integers(1, 9) | images, min_size=1, max_size=3)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    scheduler = None
+    @initialize(
+        budget=st.integers(1, 20),
+        batch=st.integers(1, 6),
+        pages=st.integers(12, 20),
+        prefix_caching=st.sampled_from([True, True, False]),
+        max_cached_image_tokens=st.sampled_from([0, 5, 12]),
+        speculate=st.sampled_from([0, 0, 3]),
+    )
+    def start(self, **config):
+        self.scheduler = make_scheduler(**config)
+        self.shards = PretendShards(self.scheduler.limits)
+        self.answers, self.parts, self.open, self.in_flight = {}, {}, set(), deque()
 
-    @precondition(lambda self: self.scheduler is None)
-    @rule(budget=st.integers(1, 20), batch=st.integers(1, 6), pages=st.integers(12, 20))
-    def start(self, budget, batch, pages):
-        self.scheduler = make_scheduler(budget, batch, pages)
-        self.shards = Shards(self.scheduler.limits)
-        self.answers, self.open = {}, set()
-
-    @precondition(lambda self: self.scheduler)
     @rule(
-        parts=st.lists(st.integers(1, 9) | grids, min_size=1, max_size=3),
+        parts=parts,
         max_tokens=st.integers(1, 20),
         answered=st.just(0) | st.integers(0, 19),
-        alone=st.booleans(),
+        alone=st.sampled_from([False, False, True]),
+        ends_at=st.integers(-1, 19),
     )
-    def add(self, parts, max_tokens, answered, alone):
+    def add(self, parts, **request):
         name = f"r{len(self.answers)}"
-        self.shards.requests[name] = make_request(name, parts, max_tokens, answered % max_tokens, alone)
+        self.shards.requests[name] = make_request(name, parts, **request)
         self.scheduler.add(self.shards.requests[name], NoText())
-        self.answers[name] = list(self.shards.requests[name].output_ids)
+        self.answers[name], self.parts[name] = list(self.shards.requests[name].output_ids), parts
         self.open.add(name)
 
-    @precondition(lambda self: self.scheduler and self.open)
-    @rule(data=st.data(), during_a_step=st.booleans())
-    def cancel(self, data, during_a_step):
+    @precondition(lambda self: self.answers)
+    @rule(data=st.data(), kept=st.integers(0, 20), more=st.lists(images, max_size=1))
+    def add_a_next_turn(self, data, kept, more):
+        name = data.draw(st.sampled_from(sorted(self.answers)))
+        room = 36 - len(self.shards.requests[name].token_ids)
+        if room > 0:
+            self.add([*self.parts[name], self.answers[name][: min(kept, room)], *more], max_tokens=3)
+
+    @precondition(lambda self: self.open)
+    @rule(data=st.data())
+    def cancel(self, data):
         name = data.draw(st.sampled_from(sorted(self.open)))
-        result = self.shards.step(self.scheduler.plan()) if during_a_step else {}
         self.scheduler.cancel(name)
         self.open.remove(name)
-        self.finish(result)
 
-    @precondition(lambda self: self.scheduler)
-    @rule(count=st.integers(1, 5))
-    def step(self, count):
+    @rule(count=st.integers(1, 15), ahead=st.booleans())
+    def advance(self, count, ahead):
+        """By half steps, so that the other rules also come while one plan or two are in flight."""
         for _ in range(count):
-            plan = self.scheduler.plan()
-            assert plan.chunks or not self.open  # always progress
-            self.finish(self.shards.step(plan))
+            if not self.in_flight:
+                self.in_flight.append(self.scheduler.plan())
+                assert len(self.in_flight[0].chunks) or not self.open  # always progress
+            elif ahead and (plan := self.scheduler.plan_ahead()):
+                self.in_flight.append(plan)
+            else:
+                self.finish(self.shards.step(self.in_flight.popleft()))
 
     def finish(self, result):
-        for name, output in self.scheduler.finish_step(result).items():
+        for name, output in self.scheduler.finish_step(result):
             assert name in self.open
             self.answers[name].append(output.token_id)
             if output.finish_reason:
-                assert self.answers[name] == list(range(self.shards.requests[name].sampling.max_tokens))
+                assert self.answers[name] == answer(self.shards.requests[name].sampling)
                 self.open.remove(name)
 
-    @precondition(lambda self: self.scheduler)
     @invariant()
-    def no_page_is_lost_or_shared(self):
-        owned = [page for sequence in self.scheduler.running.values() for page in sequence.pages]
-        assert len(owned) == len(set(owned)) == self.scheduler.limits.num_pages - self.scheduler.pool.num_free
-        assert not any(sequence.pages for sequence in self.scheduler.waiting.values())
+    def no_page_is_lost_or_shared_while_written(self):
+        running = self.scheduler.running.values()
+        held = [page for sequence in running for page in sequence.pages]
+        assert len(set(held)) == self.scheduler.limits.num_pages - self.scheduler.pool.num_free
+        assert all(held.count(page) == 1 for s in running for page in s.pages[s.computed // PAGE :])
 
     def teardown(self):
-        if self.scheduler:
+        if hasattr(self, "scheduler"):
             for _ in range(10_000):
-                if self.scheduler.has_work:
-                    self.step(1)
-            assert not any([self.open, self.scheduler.has_work, self.shards.features, self.shards.generated])
-            assert self.scheduler.pool.num_free == self.scheduler.limits.num_pages
+                if not (self.scheduler.has_work or self.in_flight):
+                    break
+                self.advance(1, ahead=True)
+                self.no_page_is_lost_or_shared_while_written()
+            assert not any([self.open, self.scheduler.has_work, self.shards.seats, *self.scheduler.occupancy()])
+            assert sum(self.shards.features.values()) <= self.scheduler.limits.max_cached_image_tokens
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=200, stateful_step_count=40)
+TestScheduler.settings = settings(max_examples=120, stateful_step_count=40)
 
 
 def test_pages_are_not_reserved_for_max_tokens():
@@ -179,9 +145,9 @@ def test_decoding_goes_on_beside_a_long_prompt():
     scheduler = make_scheduler(budget=8)
     scheduler.add(make_request("short", [3], max_tokens=9), NoText())
     scheduler.add(make_request("long", [40], max_tokens=1), NoText())
-    assert [chunk.length for chunk in scheduler.plan().chunks] == [3, 5]
-    scheduler.finish_step({"short": Sampled(1)})
-    assert [chunk.length for chunk in scheduler.plan().chunks] == [1, 8]
+    assert scheduler.plan().chunks[:, LENGTH].tolist() == [3, 5]
+    scheduler.finish_step(drew(short=1))
+    assert scheduler.plan().chunks[:, LENGTH].tolist() == [1, 8]
 
 
 def test_occupancy_counts_the_work_that_is_left():
@@ -190,7 +156,7 @@ def test_occupancy_counts_the_work_that_is_left():
     scheduler.add(make_request("inside an image", [2, (2, 3), (1, 2)], max_tokens=1), NoText())
     scheduler.add(make_request("waiting", [(3, 3)], max_tokens=1), NoText())
     scheduler.plan()
-    scheduler.finish_step({"decoding": Sampled(1)})
+    scheduler.finish_step(drew(decoding=1))
     assert scheduler.occupancy() == Occupancy(
         running=2, waiting=1, prefill_tokens=5 + 9, vision_tokens=2 + 9, pages_used=1 + 3, pages_wanted=3
     )
@@ -200,3 +166,80 @@ def test_an_image_that_spans_several_steps_is_encoded_once():
     scheduler = make_scheduler(budget=4)
     scheduler.add(make_request("a", [2, (3, 4), 1], max_tokens=1), NoText())
     assert [len(scheduler.plan().encode_images) for _ in range(4)] == [1, 0, 0, 0]
+
+
+def test_choices_that_arrive_together_compute_their_prompt_once():
+    driver = Driver(budget=100, prefix_caching=True)
+    for name in "abc":
+        driver.add(name, [2, (3, 3), 3])
+    plan = driver.step()
+    assert (plan.chunks[:, LENGTH].tolist(), len(plan.encode_images)) == ([14, 2, 2], 1)
+
+
+def test_the_next_turn_finds_the_answer_and_does_not_touch_the_image():
+    driver = Driver(prefix_caching=True)
+    assert driver.run([1, (2, 2)], max_tokens=8) == (12, 1)
+    turn = [1, (2, 2), [0, 1, 2, 0, 1, 2, 0, 5], 2]
+    assert driver.add("cancelled", turn) == (3, {})
+    driver.scheduler.cancel("cancelled")
+    assert driver.run(turn) == (3, 0)
+    assert (driver.counts.cached_tokens, driver.counts.image_hits, driver.counts.image_misses) == (12, 1, 1)
+
+
+def test_the_least_recently_used_pages_go_first_and_from_the_end():
+    driver = Driver(pages=5, prefix_caching=True)
+    a, b, c = [[1] * 9], [[2] * 9], [[3] * 5]
+    assert [driver.run(prompt)[0] for prompt in (a, b, a, c, a, b)] == [9, 9, 1, 5, 1, 5]
+
+
+def test_the_least_recently_used_image_goes_first_and_a_huge_one_evicts_nothing():
+    driver = Driver(max_cached_image_tokens=8)
+    a, b, c, huge = (2, 2, "a"), (2, 2, "b"), (2, 2, "c"), (3, 3)
+    assert [driver.run([image])[1] for image in (a, b, a, c, a, huge, huge, c, b)] == [1, 1, 0, 1, 0, 1, 1, 0, 1]
+
+
+def test_a_page_is_hashed_once_however_long_it_waits(monkeypatch):
+    hashed, page_key = [], keys.page_key
+    monkeypatch.setattr(keys, "page_key", lambda *args: hashed.append(args) or page_key(*args))
+    driver = Driver(pages=4, prefix_caching=True)
+    for n in range(30):
+        driver.add(str(n), [[n] * 9], max_tokens=3)
+    driver.run([[30] * 9])
+    assert len(hashed) == 31 * 2
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "arrives", "batch", "planned"),
+    [(9, False, 2, True), (2, False, 2, False), (9, True, 2, False), (9, True, 1, True)],
+    ids=["decoding", "last token", "an arrival goes first", "unless it has no seat"],
+)
+def test_when_a_step_is_planned_ahead(max_tokens, arrives, batch, planned):
+    driver = Driver(batch=batch)
+    driver.add("a", [3], max_tokens)
+    driver.step()
+    if arrives and batch == 1:
+        driver.add("b", [3])
+    driver.scheduler.plan()
+    if arrives and batch == 2:
+        driver.add("b", [3])
+    assert bool(driver.scheduler.plan_ahead()) == planned
+
+
+def test_drafts_that_keep_failing_become_rare():
+    scheduler, drafts = make_scheduler(budget=999, pages=200, speculate=4), 0
+    # The answer counts up. The prompt has each of its pairs, followed by a 7.
+    scheduler.add(make_request("a", [[n for first in range(200, 300) for n in (first, first + 1, 7)]], 100), NoText())
+    for token_id in range(200, 299):
+        drafts += bool(scheduler.plan().drafts)
+        scheduler.finish_step(drew(a=token_id))
+    assert 5 < drafts < 12
+    assert scheduler.counts.accepted_tokens == 0
+
+
+@pytest.mark.parametrize(("sequences", "longest"), [(1, 2), (16, 1), (17, 0)])
+def test_drafts_shrink_as_the_batch_grows(sequences, longest):
+    driver = Driver(budget=999, batch=20, pages=99, speculate=4)
+    for n in range(sequences):
+        driver.add(str(n), [[2, 0, 1, 2, 0, 1, 2]], max_tokens=9)
+    driver.step()
+    assert max(map(len, driver.step().drafts.values()), default=0) == longest

@@ -1,0 +1,16 @@
+"""The names of pages in the prefix cache."""
+
+from hashlib import sha256
+
+from engine.types import IntArray, Span
+
+ROOT = bytes(32)  # what comes before the first page. Whatever changes all pages, such as an adapter, belongs in it.
+
+
+def page_key(previous: bytes, start: int, token_ids: IntArray, positions: IntArray, spans: tuple[Span, ...]) -> bytes:
+    """A hash of all that a page's keys and values depend on. It is cryptographic, since clients choose the input.
+
+    An image's tokens all have one id, and a video's timing shows only in its positions.
+    """
+    images = [(image.key, *map(int, (*image.grid, first - start))) for first, image in spans]
+    return sha256(previous + token_ids.tobytes() + positions.tobytes() + repr(images).encode()).digest()

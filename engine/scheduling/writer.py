@@ -1,0 +1,65 @@
+"""Writing down a step's chunks as the arrays of a `StepPlan`."""
+
+import numpy as np
+
+from engine.scheduling.sequence import Sequence
+from engine.types import IntArray, NewPages, Placement, StepPlan
+
+
+class PlanWriter:
+    """Tokens of answers come first. They are plain lists until the end, as NumPy costs microseconds a call."""
+
+    def __init__(self) -> None:
+        self.plan = StepPlan()
+        self._answers: list[int] = []  # a seat, an index, a token id and a position for each
+        self._chunks: list[tuple[int, int, int, bool]] = []
+        self._token_ids: list[IntArray] = []
+        self._positions: list[IntArray] = []
+        self._rows = 0  # of those
+
+    def next_token(self, sequence: Sequence, token_id: int) -> None:
+        index = sequence.computed
+        self._answers += (sequence.seat, index, token_id, index + sequence.position_offset)
+        sequence.computed = index + 1
+        if sequence.pages_sent < len(sequence.pages):
+            self._send_pages(sequence)
+
+    def draft(self, sequence: Sequence, token_ids: list[int]) -> None:
+        """Each is a chunk of its own, so that the step stays one of decoding, with its kernels and its graphs."""
+        self.plan.drafts[sequence.id] = token_ids
+        for index, token_id in enumerate(token_ids, sequence.computed):
+            self._answers += (sequence.seat, index, token_id, index + sequence.position_offset)
+        self._send_pages(sequence)
+
+    def chunk(self, sequence: Sequence, length: int) -> None:
+        start, end = sequence.computed, sequence.computed + length
+        for span in sequence.spans_between(start, end):
+            first = max(start, span.start)
+            place = Placement(
+                span.image.key, first - span.start, self._rows + first - start, min(end, span.end) - first
+            )
+            self.plan.placements.append(place)
+        token_ids, positions = sequence.tokens_between(start, end)
+        self._chunks.append((sequence.seat, start, length, end == sequence.known))
+        self._token_ids.append(token_ids)
+        self._positions.append(positions)
+        self._rows += length
+        sequence.computed = end
+        self._send_pages(sequence)
+
+    def finish(self) -> StepPlan:
+        plan, answers = self.plan, np.array(self._answers, np.int32).reshape(-1, 4)
+        plan.chunks = np.ones_like(answers)
+        plan.chunks[:, :2] = answers[:, :2]
+        plan.token_ids, plan.positions = answers[:, 2].copy(), answers[:, 3:].repeat(3, axis=1)
+        if self._chunks:
+            plan.chunks = np.concatenate([plan.chunks, np.array(self._chunks, np.int32)])
+            plan.token_ids = np.concatenate([plan.token_ids, *self._token_ids])
+            plan.positions = np.concatenate([plan.positions, *self._positions])
+            plan.placements = [place._replace(row=place.row + len(answers)) for place in plan.placements]
+        return plan
+
+    def _send_pages(self, sequence: Sequence) -> None:
+        if new := sequence.pages[sequence.pages_sent :]:
+            self.plan.new_pages.append(NewPages(sequence.seat, sequence.pages_sent, new))
+            sequence.pages_sent = len(sequence.pages)

@@ -1,0 +1,64 @@
+"""Drafts change no answer."""
+
+import pytest
+
+from engine.local import Options
+from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy
+from tests.support.chats import A, user
+
+# Random weights repeat themselves only if they have few tokens to choose from.
+FEW = {"logit_bias": dict.fromkeys([64, 65], 100), "logprobs": True, "top_logprobs": 2, "max_tokens": 40}
+CHAT = user(A, "abbabaaabbbab")
+RULES = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.6, "presence_penalty": 0.2},
+    {"temperature": 2, "seed": 1, "top_p": 0.95},
+    {"temperature": 3, "seed": 2, "frequency_penalty": 0.4},
+    {"temperature": 0, "max_tokens": 7},
+]
+
+
+@pytest.fixture(scope="module", params=[{}, {"num_shard": 2, "cuda_graphs": (4, 16)}], ids=["eager", "static"])
+def speculating(request, make_engine):
+    return make_engine(speculate=4, **request.param)
+
+
+def assert_same(ours, plain):
+    def exact(completion):
+        return [(output.token_id, output.text, output.finish_reason) for output in completion.outputs]
+
+    assert exact(ours) == exact(plain)
+    assert [o.logprob for o in ours.outputs] == pytest.approx([o.logprob for o in plain.outputs], abs=TOLERANCE)
+
+
+def test_every_rule_of_sampling_in_one_batch(speculating, engine):
+    requests = [engine.request(CHAT, Options(**FEW | rules)) for rules in RULES]
+    for ours, plain in zip(speculating.generate(requests), engine.generate(requests), strict=True):
+        assert_same(ours, plain)
+    counts = speculating.scheduler.counts
+    assert 10 < counts.accepted_tokens < counts.drafted_tokens - 10
+    assert_nothing_is_held(speculating)
+
+
+def test_a_stop_string_ends_an_answer_inside_a_draft(speculating, engine):
+    text = engine.chat(CHAT, Options(temperature=0, **FEW)).text
+    requests = [engine.request(CHAT, Options(temperature=0, stop=text[n : n + 9], **FEW)) for n in range(10, 18, 2)]
+    for ours, plain in zip(speculating.generate(requests), engine.generate(requests), strict=True):
+        assert_same(ours, plain)
+
+
+def test_the_next_turn_reads_no_rejected_draft(speculating, reference):
+    first = speculating.chat(CHAT, Options(temperature=3, seed=9, **FEW))
+    chat = [*CHAT, {"role": "assistant", "content": first.text}, *user("More.")]
+    second = speculating.chat(chat, greedy(2))
+    assert second.cached_tokens > first.prompt_tokens + 20
+    assert_agrees(second, chat, reference)
+
+
+def test_a_grammar_holds(speculating, engine):
+    pytest.importorskip("llguidance")
+    from engine.inputs.grammar import compile_rules, regex_rule
+
+    grammar = compile_rules(f"start: {regex_rule('(abba){3}c')}", "pattern")
+    requests = [engine.request(CHAT, Options(temperature=0, **FEW, **rules)) for rules in ({}, {"grammar": grammar})]
+    assert speculating.generate(requests)[1].text == "abbaabbaabbac"
