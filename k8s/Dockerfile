@@ -11,11 +11,11 @@ ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu22.04
 
 FROM python:3.11-slim-bookworm AS torch
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
-# Triton compiles a launcher with gcc at run time, and KubeRay's default probes run wget.
+# Triton's launcher and the CPU kernels are compiled at run time, and KubeRay's default probes run wget.
 # Debian keeps only the newest version of a package, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 COPY scripts/tested-versions.txt /opt/qwen2vl/tested-versions.txt
 # PyPI's torch brings the CUDA libraries, so the node supplies only the driver.
@@ -29,7 +29,7 @@ FROM torch AS flash-attn-wheel
 COPY --from=cuda /usr/local/cuda/ /usr/local/cuda/
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ git \
+    && apt-get install --yes --no-install-recommends git \
     && rm -rf /var/lib/apt/lists/*
 # Each compiler job takes several GB of memory.
 ARG MAX_JOBS=4

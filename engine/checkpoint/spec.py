@@ -85,6 +85,7 @@ class ModelSpec:
     image_token_id: int
     video_token_id: int
     eos_token_ids: frozenset[int]
+    stored_itemsize: int = 2  # of the weights, by the config's word
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -105,6 +106,7 @@ def read_spec(folder: Path) -> ModelSpec:
             image_token_id=config.get("image_token_id", 151655),
             video_token_id=config.get("video_token_id", 151656),
             eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]),
+            stored_itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2,
         )
     except KeyError as key:
         raise SetupError(f"{folder / 'config.json'} does not give {key}.") from None

@@ -49,5 +49,9 @@ class Kernels:
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     # [T, 2 * width] -> [T, width]: SiLU of the first half, times the second.
     silu_mul: Callable[[Tensor], Tensor]
+    # (x [P, heads, size], cos, sin): the vision encoder's queries or keys, rotated.
+    rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # x * sigmoid(1.702 x). It may overwrite x.
+    quick_gelu: Callable[[Tensor], Tensor]
     back_ends: dict[str, str]  # by role
     fell_back: bool  # whether a better kernel failed its check

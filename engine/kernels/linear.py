@@ -23,6 +23,7 @@ class Linear:
         # Given a plain matrix, oneDNN would copy it into its blocked layout on every call.
         rows_hint = 8 if decode else 1024
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows_hint) if self._packed else weight
+        self.plain_weight = None if self._packed else weight
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._packed:

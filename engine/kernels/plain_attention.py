@@ -1,4 +1,4 @@
-"""Attention by torch's `scaled_dot_product_attention`: the CPU's kernel, and a GPU's last resort.
+"""Attention by torch's `scaled_dot_product_attention`: the last resort on any device.
 
 It reads the layout on the host, so it cannot be captured in a graph.
 """

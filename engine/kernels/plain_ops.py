@@ -1,4 +1,4 @@
-"""The elementwise kernels in plain torch: those of the CPU, and the measure of all others."""
+"""The elementwise kernels in plain torch: the last resort, and the measure of all others."""
 
 import torch
 import torch.nn.functional as F
@@ -32,3 +32,7 @@ def rope_and_cache(
 def silu_mul(gate_up: torch.Tensor) -> torch.Tensor:
     width = gate_up.shape[1] // 2
     return F.silu(gate_up[:, :width]).mul_(gate_up[:, width:])
+
+
+def quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    return (1.702 * x).sigmoid_().mul_(x)

@@ -11,11 +11,12 @@ import torch
 from engine.config import AttentionBackend
 from engine.errors import SetupError
 from engine.kernels.contract import Kernels
+from engine.kernels.precision import native_problem
 from engine.kernels.self_check import Shapes, attempt, check_kernel
 
 logger = logging.getLogger(__name__)
 
-PLAIN = "torch"
+PLAIN, NATIVE = "torch", "native"
 
 # Best first. For decoding, torch's FlashAttention comes after Triton because it may not split a context.
 CANDIDATES = {
@@ -23,30 +24,34 @@ CANDIDATES = {
         "flash-attn": "flash_package:decode",
         "triton": "triton_attention:decode",
         "torch-flash": "torch_flash:paged",
+        NATIVE: "native.ops:paged",
         PLAIN: "plain_attention:paged",
     },
     "prefill": {
         "flash-attn": "flash_package:prefill",
         "torch-flash": "torch_flash:paged",
         "triton": "triton_attention:prefill",
+        NATIVE: "native.ops:paged",
         PLAIN: "plain_attention:paged",
     },
     "images": {
         "flash-attn": "flash_package:images",
         "torch-flash": "torch_flash:images",
+        NATIVE: "native.ops:images",
         PLAIN: "plain_attention:images",
     },
     **{
-        role: {"triton": f"triton_ops:{role}", PLAIN: f"plain_ops:{role}"}
+        role: {"triton": f"triton_ops:{role}", NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"}
         for role in ("add_rms_norm", "rope_and_cache", "silu_mul")
     },
+    **{role: {NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"} for role in ("rotate", "quick_gelu")},
 }
 
 
 def usable_back_ends(device: torch.device, dtype: torch.dtype) -> set[str]:
     """Those that ought to work here, so that one which then fails is worth a warning."""
     if device.type == "cpu":
-        return {PLAIN}
+        return {PLAIN, NATIVE} if dtype == torch.float32 and not native_problem() else {PLAIN}
     flash = torch.cuda.get_device_capability(device) >= (8, 0) and dtype != torch.float32
     usable = {
         "flash-attn": flash and find_spec("flash_attn"),
@@ -64,7 +69,7 @@ def select_kernels(
     everyone: Callable[[bool], bool],
 ) -> Kernels:
     """`everyone` is a collective: whether all ranks passed True. Every rank returns the same choice."""
-    usable = usable_back_ends(device, dtype)
+    usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype)
     chosen, fell_back = {}, False
     for role, candidates in CANDIDATES.items():
         for name in [forced] if forced in candidates else candidates:

@@ -110,6 +110,15 @@ def _silu_mul(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     return [kernel(make.values(3, 2 * (s.mlp_size or 8)))]
 
 
+def _rotate(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    qkv = make.values(5, 3, max(1, s.vision_heads), s.vision_head_size)
+    return [kernel(qkv[:, 1], *make.values(2, 5, 1, s.vision_head_size).float())]
+
+
+def _quick_gelu(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    return [kernel(make.values(3, s.hidden_size))]
+
+
 TRIALS: dict[str, Trial] = {
     "decode": attention_trial([1, 1, 1], [1, 256, 700]),
     "prefill": attention_trial([70, 1, 5], [70, 30, 259]),  # a first chunk, a decode, and a chunk across two pages
@@ -117,4 +126,6 @@ TRIALS: dict[str, Trial] = {
     "add_rms_norm": _add_rms_norm,
     "rope_and_cache": _rope_and_cache,
     "silu_mul": _silu_mul,
+    "rotate": _rotate,
+    "quick_gelu": _quick_gelu,
 }

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.checkpoint.weights import Weights
-from engine.kernels.linear import Linear
+from engine.kernels.precision import Precision
 from engine.parallel.group import Group
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
@@ -18,29 +18,35 @@ Layer = Callable[[torch.Tensor], torch.Tensor]
 class Loader:
     weights: Weights
     group: Group
-    device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     decode: bool = True  # see `Linear`
 
-    def tensor(self, name: str, part: range | None = None, dim: int = 0) -> torch.Tensor:
-        stored = self.weights.read(name, part, dim)
-        return stored.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+    def tensor(self, name: str, part: range | None = None) -> torch.Tensor:
+        return self.precision.placed(self.weights.read(name, part))
 
     def column_parallel(self, *parts: tuple[str, range]) -> Layer:
         """Some output channels of one or more layers that read the same input, as one matrix product."""
 
         def stacked(kind: str) -> torch.Tensor:
-            return torch.cat([self.tensor(f"{name}.{kind}", channels) for name, channels in parts])
+            return torch.cat([self.weights.read(f"{name}.{kind}", channels) for name, channels in parts])
 
-        bias = stacked("bias") if f"{parts[0][0]}.bias" in self.weights else None
-        return Linear(stacked("weight"), bias, decode=self.decode)
+        bias = self.precision.placed(stacked("bias")) if f"{parts[0][0]}.bias" in self.weights else None
+        return self.precision.linear(stacked("weight"), bias, decode=self.decode)
 
     def row_parallel(self, name: str, channels: range) -> Layer:
         """A layer applied to some of its input channels, summed over ranks. Only rank 0 adds the bias."""
         bias = self.tensor(f"{name}.bias") if self.group.rank == 0 and f"{name}.bias" in self.weights else None
-        linear = Linear(self.tensor(f"{name}.weight", channels, dim=1), bias, decode=self.decode)
+        linear = self.precision.linear(self.weights.read(f"{name}.weight", channels, 1), bias, decode=self.decode)
         group = self.group
         return lambda x: group.all_reduce(linear(x))
+
+    def embedding_and_head(self, embedding: str, head: str | None, rows: range) -> tuple[torch.Tensor, Layer]:
+        """Without a `head` of its own, the embedding is the head, and they share memory if the head's layout allows."""
+        linear = self.precision.linear(self.weights.read(head or embedding, rows))
+        if head is None and linear.plain_weight is not None:
+            return linear.plain_weight, linear
+        stored = self.weights.read(embedding, rows)
+        return stored.clone() if self.precision.native else self.precision.placed(stored), linear
 
     def layer_norm(self, name: str, eps: float) -> Layer:
         weight, bias = self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias")

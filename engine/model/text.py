@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD
 from engine.checkpoint.spec import TextSpec
 from engine.kernels.contract import Kernels, PagedAttention, PagedLayout, Rotation
-from engine.kernels.linear import Linear
 from engine.model.loader import Loader
 from engine.model.rope import Rope, frequencies
 from engine.parallel.plan import ShardPlan, Slice, scaled
@@ -63,10 +62,11 @@ class TextDecoder:
         mine = plan[load.group.rank]
         self.group, self.eps = load.group, spec.norm_eps
         self.vocab, self.vocab_widths = mine.vocab, [len(other.vocab) for other in plan]
-        self.rope = Rope(frequencies(spec.head_size // 2, spec.rope_theta), spec.rope_sections, load.device)
-        self.embedding = load.tensor(EMBEDDING, mine.vocab)
+        self.dtype, device = load.precision.dtype, load.precision.device
+        self.rope = Rope(frequencies(spec.head_size // 2, spec.rope_theta), spec.rope_sections, device)
         # As in transformers, a head in the files is used even if the config says that it is tied.
-        self.head = Linear(load.tensor(OUTPUT_HEAD, mine.vocab) if OUTPUT_HEAD in load.weights else self.embedding)
+        head = OUTPUT_HEAD if OUTPUT_HEAD in load.weights else None
+        self.embedding, self.head = load.embedding_and_head(EMBEDDING, head, mine.vocab)
         self.layers = [DecoderLayer(load, f"model.layers.{i}", spec, mine) for i in range(spec.num_layers)]
         self.norm = load.tensor("model.norm.weight")
 
@@ -88,8 +88,8 @@ class TextDecoder:
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         if self.group.size == 1:
-            return F.embedding(token_ids, self.embedding)
+            return F.embedding(token_ids, self.embedding).to(self.dtype)
         local = token_ids - self.vocab.start
         clamped = local.clamp(0, len(self.vocab) - 1)
-        rows = F.embedding(clamped, self.embedding).masked_fill_((local != clamped)[:, None], 0)
+        rows = F.embedding(clamped, self.embedding).to(self.dtype).masked_fill_((local != clamped)[:, None], 0)
         return self.group.all_reduce(rows)

@@ -1,5 +1,6 @@
 """Qwen2-VL's vision encoder: a ViT over each image at its own size, then four patches merged to a token."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,18 +9,16 @@ import torch.nn.functional as F
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import SetupError
 from engine.kernels.contract import ImageAttention, Kernels, Rotation
-from engine.kernels.linear import Linear
-from engine.kernels.plain_ops import rotate
-from engine.model.loader import Layer, Loader
+from engine.model.loader import Loader
 from engine.model.rope import Rope, frequencies
 from engine.parallel.plan import Slice, scaled
 from engine.types import Image
 
 _NORM_EPS = 1e-6
-_ACTIVATIONS: dict[str, Layer] = {
-    "quick_gelu": lambda x: (1.702 * x).sigmoid_().mul_(x),
-    "gelu": F.gelu,
-    "silu": F.silu,
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor, Kernels], torch.Tensor]] = {
+    "quick_gelu": lambda x, kernels: kernels.quick_gelu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "silu": lambda x, _: F.silu(x),
 }
 
 
@@ -35,16 +34,16 @@ class VisionBlock:
         self.down = load.row_parallel(f"{name}.mlp.fc2", mine.vision_mlp)
         self.activation = _ACTIVATIONS[spec.activation]
 
-    def __call__(self, x: torch.Tensor, rotation: Rotation, attend: ImageAttention) -> torch.Tensor:
-        x += self.out(self._attention(self.attention_norm(x), rotation, attend))
-        x += self.down(self.activation(self.up(self.mlp_norm(x))))
+    def __call__(self, x: torch.Tensor, rotation: Rotation, attend: ImageAttention, kernels: Kernels) -> torch.Tensor:
+        x += self.out(self._attention(self.attention_norm(x), rotation, attend, kernels))
+        x += self.down(self.activation(self.up(self.mlp_norm(x)), kernels))
         return x
 
-    def _attention(self, x: torch.Tensor, rotation: Rotation, attend: ImageAttention) -> torch.Tensor:
+    def _attention(self, x: torch.Tensor, rotation: Rotation, attend: ImageAttention, kernels: Kernels) -> torch.Tensor:
         if not self.heads:
             return x[:, :0]
         q, k, v = self.qkv(x).view(len(x), 3, self.heads, self.head_size).unbind(1)
-        return attend(rotate(q, *rotation), rotate(k, *rotation), v).flatten(1)
+        return attend(kernels.rotate(q, *rotation), kernels.rotate(k, *rotation), v).flatten(1)
 
 
 class VisionEncoder:
@@ -52,13 +51,14 @@ class VisionEncoder:
         if spec.activation not in _ACTIVATIONS:
             raise SetupError(f"The vision encoder's activation {spec.activation!r} is not supported.")
         load = replace(load, decode=False)
-        self.spec, self.device, self.dtype = spec, load.device, load.dtype
-        self.mean = torch.tensor(spec.pixel_mean).to(load.device)
-        self.std = torch.tensor(spec.pixel_std).to(load.device)
+        self.spec, self.device, self.dtype = spec, load.precision.device, load.precision.dtype
+        self.mean = torch.tensor(spec.pixel_mean).to(self.device)
+        self.std = torch.tensor(spec.pixel_std).to(self.device)
         pairs = spec.head_size // 4  # for each of row and column
-        self.rope = Rope(frequencies(pairs, spec.rope_theta).repeat(2), (pairs, pairs), load.device)
+        self.rope = Rope(frequencies(pairs, spec.rope_theta).repeat(2), (pairs, pairs), self.device)
         # A convolution whose stride is its kernel is a matrix product.
-        self.embed = Linear(load.tensor("visual.patch_embed.proj.weight").flatten(1), decode=False)
+        kernel = load.weights.read("visual.patch_embed.proj.weight").flatten(1)
+        self.embed = load.precision.linear(kernel, decode=False, exact=True)
         self.blocks = [VisionBlock(load, f"visual.blocks.{i}", spec, mine) for i in range(spec.num_layers)]
         self.merge_norm = load.layer_norm("visual.merger.ln_q", _NORM_EPS)
         self.merge_up = load.column_parallel(("visual.merger.mlp.0", mine.merger))
@@ -71,7 +71,7 @@ class VisionEncoder:
         lengths = [image.num_tokens * self.spec.patches_per_token for image in images]
         attend = kernels.images(lengths, self.device)
         for block in self.blocks:
-            x = block(x, rotation, attend)
+            x = block(x, rotation, attend, kernels)
         merged = self.merge_norm(x).view(-1, self.spec.merged_size)
         features = self.merge_down(F.gelu(self.merge_up(merged)))
         return list(features.split([image.num_tokens for image in images]))

@@ -48,7 +48,11 @@ def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[s
         found.append("It fits without the cache of encoded images: --max-cached-image-tokens 0.")
     if hardware.gpu and fits(replace(config, cuda_memory_fraction=1), spec, hardware):
         found.append("It fits on the whole card: --cuda-memory-fraction 1.")
-    if hardware.itemsize > 2 and fits(config, spec, replace(hardware, itemsize=2)):
+    if (
+        hardware.itemsize > 2
+        and not config.quantize
+        and fits(config, spec, replace(hardware, itemsize=2, native=False))
+    ):
         found.append(f"It fits in 16 bits: --dtype {'auto' if hardware.gpu else 'bfloat16'}.")
     if bits := _quantized_bits(config, spec, hardware):
         found.append(f"It would fit with {bits}-bit decoder weights, but quantized weights are not supported.")

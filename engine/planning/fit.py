@@ -26,6 +26,7 @@ class Hardware:
     itemsize: int = 2  # of weights, activations and the cache
     taken: int = 0  # by other programs
     copies_tied_head: bool = False  # see `engine.kernels.linear`
+    native: bool = False  # see `engine.kernels.precision`
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class RankPlan:
 
 def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: Slice, rank: int) -> RankPlan:
     size, largest = hardware.itemsize, sizes.largest_step(config, spec)
-    head_copy = hardware.copies_tied_head and spec.text.tied_embeddings
-    weights = (sizes.rank_parameters(spec, mine, rank) + head_copy * len(mine.vocab) * spec.text.hidden_size) * size
+    weights = _weight_bytes(config, spec, hardware, mine, rank)
     peaks = sizes.step_peaks(spec, mine, rank, largest, size)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
     token_bytes = sizes.kv_bytes_per_token(spec, len(mine.kv_heads), size)
@@ -60,6 +60,15 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: S
         overhead = _CPU_PROCESS_BYTES
         room = hardware.memory - weights - overhead
     return RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, room - image_cache)
+
+
+def _weight_bytes(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: Slice, rank: int) -> int:
+    size = spec.stored_itemsize if hardware.native else hardware.itemsize
+    embedding = len(mine.vocab) * spec.text.hidden_size
+    others = sizes.rank_parameters(spec, mine, rank) - embedding
+    if hardware.copies_tied_head and spec.text.tied_embeddings:
+        others += embedding
+    return embedding * size + others * (1 if config.quantize else size)
 
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:

@@ -10,8 +10,8 @@ import torch
 
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
-from engine.kernels.dtypes import select_dtype
 from engine.kernels.linear import packs_weights
+from engine.kernels.precision import select_precision
 from engine.planning import sizes
 from engine.planning.fit import GIB, Hardware, RankPlan, runtime_bytes, withheld_bytes
 
@@ -22,10 +22,11 @@ _CPU_CACHE_BYTES = 2 * GIB  # the default for one model copy, if a full-length r
 
 def find_hardware(config: EngineConfig, device: torch.device, sharers: int, in_use: bool = True) -> Hardware:
     """One of `sharers` equal shares of a card or the host. Unless `in_use`, this takes no memory on the card."""
-    dtype = select_dtype(config.dtype, device)
+    precision = select_precision(config, device)
+    dtype = precision.dtype
     if device.type == "cpu":
-        copies = packs_weights(device, dtype)
-        return Hardware(False, host_memory() // sharers, dtype.itemsize, copies_tied_head=copies)
+        copies = precision.int8 if precision.native else packs_weights(device, dtype)
+        return Hardware(False, host_memory() // sharers, dtype.itemsize, 0, copies, precision.native)
     total, taken = torch.cuda.get_device_properties(device).total_memory, 0
     if in_use and sharers == 1:
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

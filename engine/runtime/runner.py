@@ -13,7 +13,7 @@ import torch
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 from engine.errors import DoesNotFit
-from engine.kernels.dtypes import select_dtype
+from engine.kernels.precision import select_precision
 from engine.kernels.select import PLAIN, describe, select_kernels
 from engine.kernels.self_check import Shapes
 from engine.model.loader import Loader
@@ -44,14 +44,15 @@ class Runner:
         """`sharers` counts the ranks, of every model copy, that share this rank's card or host."""
         self.config, self.group, self.device, self._sharers = config, group, device, sharers
         self.spec = config.read_spec()
-        self.dtype = select_dtype(config.dtype, device)
+        self.precision = select_precision(config, device)
+        self.dtype = self.precision.dtype
         plan = plan_shards(self.spec, group.size)
         self.slice = plan[group.rank]
         hardware = memory.find_hardware(config, device, sharers)
         require_fit(config, self.spec, hardware)
         self.budget = plan_rank(config, self.spec, hardware, self.slice, group.rank)
 
-        load = Loader(Weights(config.checkpoint.weight_files(), self.spec), group, device, self.dtype)
+        load = Loader(Weights(config.checkpoint.weight_files(), self.spec), group, self.precision)
         started = time.monotonic()
         with _explaining_out_of_memory("loading the weights"):
             self.vision = VisionEncoder(load, self.spec.vision, self.slice)
@@ -85,7 +86,7 @@ class Runner:
             logger.info("Kernels: %s. Decode graphs: %s.", describe(self.kernels), self.graphs.sizes or "none")
             logger.info(
                 "Model ready: %d %s shard(s), %s, KV cache of %d tokens, requests of up to %d",
-                *(self.group.size, device.type, str(self.dtype).removeprefix("torch.")),
+                *(self.group.size, device.type, self.precision),
                 *(limits.num_pages * limits.page_size, limits.max_total_tokens),
             )
         return limits

@@ -47,10 +47,10 @@ def assert_nothing_is_held(engine):
         assert sum(rows.untyped_storage().nbytes() for rows in runner.features.values()) <= runner.budget.image_cache
 
 
-def assert_16_bit_error_is_small(engine, reference):
+def assert_16_bit_error_is_small(engine, reference, dtype=None):
     """No further from float32 than twice transformers' own model in the same dtype."""
     runner = engine.ranks.runners[0]
-    reference_16 = Reference(runner.config.model_id, runner.dtype)
+    reference_16 = Reference(runner.config.model_id, dtype or runner.dtype)
     completions = engine.generate([engine.request(chat, greedy(16)) for chat in CHATS.values()])
     ours, theirs = [], []
     for chat, completion in zip(CHATS.values(), completions, strict=True):

@@ -26,6 +26,7 @@ SIZES = {
 DEFAULT_KERNELS = {"decode": "triton", "prefill": "torch-flash", "images": "torch-flash"} | dict.fromkeys(
     ["add_rms_norm", "rope_and_cache", "silu_mul"], "triton"
 )
+DEFAULT_KERNELS |= dict.fromkeys(["rotate", "quick_gelu"], "torch")
 
 
 def write_config(name, folder):

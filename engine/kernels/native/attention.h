@@ -1,0 +1,262 @@
+// Attention that reads keys and values where they lie: in the cache's pages, or beside the queries.
+#pragma once
+
+#include "threads.h"
+#include "tile.h"
+
+namespace attention {
+
+struct Problem {
+    const float *q, *k, *v;
+    Index q_step, k_step, v_step;  // from one token to the next
+    Index heads, kv_heads, size;
+    Index sequences;
+    const int32_t* query_starts;
+    // If these are null, each sequence's keys are in the rows of its queries, and every query sees them all.
+    const int32_t *kv_lengths, *page_table;
+    Index table_width, page_size;
+    float* out;
+
+    Index group() const { return heads / kv_heads; }
+    Index queries(Index s) const { return query_starts[s + 1] - query_starts[s]; }
+    Index keys_seen(Index s, Index query) const { return page_table ? kv_lengths[s] - queries(s) + query + 1 : queries(s); }
+    float scale() const { return LOG2_E / std::sqrt((float)size); }  // scores are in base 2
+
+    // The rows of `count` keys. Past `last`, it is repeated: a slot that was never written may hold NaN.
+    void find(Index s, Index first, Index count, Index last, Index* slots) const {
+        Index page = page_table ? first / page_size : 0, offset = first - page * page_size;
+        for (Index i = 0; i < count; i++) {
+            if (first + i > last) {
+                slots[i] = slots[i - 1];
+            } else if (page_table) {
+                slots[i] = page_table[s * table_width + page] * page_size + offset;
+                if (++offset == page_size) page++, offset = 0;
+            } else {
+                slots[i] = query_starts[s] + first + i;
+            }
+        }
+    }
+};
+
+// Many queries: each takes a lane, so the running softmax needs no sum across lanes. A query is one head of a token.
+
+constexpr Index KEY_BLOCK = 16 * TILE_ROWS, MOST_QUERIES = 256;
+
+struct QueryBlock {
+    Index sequence, kv_head, first, count;
+};
+
+struct Softmax {
+    Vec highest[TILE_VECTORS], total[TILE_VECTORS];
+    Ints keys_seen[TILE_VECTORS];
+};
+
+// One panel of queries [size, PANEL] meets `count` keys, of which the first is number `first`.
+__attribute__((noinline)) inline void meet(
+    const float* queries, const float* keys, const float* values, Index first, Index count, Index size, Index wide,
+    Softmax& state, float* out
+) {
+    alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL];
+    for (Index key = 0; key < count; key += TILE_ROWS) {
+        Vec sums[TILE_ROWS][TILE_VECTORS] = {};
+        accumulate(sums, keys + key * size, size, 1, queries, size);
+        FOR_TILE(TILE_ROWS) store(scores + (key + r) * PANEL + v * LANES, sums[r][v]);
+    }
+    Vec kept[TILE_VECTORS];
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        float* column = scores + v * LANES;
+        if (first + count > state.keys_seen[v][0]) {  // the first lane sees the fewest
+            for (Index key = 0; key < count; key++) {
+                Ints seen = int32_t(first + key) < state.keys_seen[v];
+                store(column + key * PANEL, seen ? load(column + key * PANEL) : splat(-INFINITY));
+            }
+        }
+        Vec highest = state.highest[v], total = {};
+        for (Index key = 0; key < count; key++) highest = larger(highest, load(column + key * PANEL));
+        for (Index key = 0; key < count; key++) {
+            Vec weight = two_to_the(load(column + key * PANEL) - highest);
+            store(column + key * PANEL, weight);
+            total += weight;
+        }
+        kept[v] = two_to_the(state.highest[v] - highest);
+        state.highest[v] = highest;
+        state.total[v] = state.total[v] * kept[v] + total;
+    }
+    for (Index channel = 0; channel < size; channel += TILE_ROWS, out += TILE_ROWS * PANEL) {
+        Vec sums[TILE_ROWS][TILE_VECTORS];
+        FOR_TILE(TILE_ROWS) sums[r][v] = load(out + r * PANEL + v * LANES) * kept[v];
+        accumulate(sums, values + channel, 1, wide, scores, count);
+        FOR_TILE(TILE_ROWS) store(out + r * PANEL + v * LANES, sums[r][v]);
+    }
+}
+
+inline void attend_block(const Problem& p, const QueryBlock& block) {
+    const auto [s, kv_head, first, count] = block;
+    const Index size = p.size, wide = round_up(size, TILE_ROWS), group = p.group(), panels = ceil_div(count, PANEL);
+    auto token_of = [&, first = first, count = count](Index i) { return (first + std::min(i, count - 1)) / group; };
+    auto head_of = [&, b = block](Index i) { return b.kv_head * group + (b.first + std::min(i, b.count - 1)) % group; };
+    thread_local Scratch own;
+    const Index floats = (panels * PANEL + KEY_BLOCK) * (size + wide);
+    float* queries = own.floats(floats);
+    float *outs = queries + panels * PANEL * size, *keys = outs + panels * PANEL * wide, *values = keys + KEY_BLOCK * size;
+    std::fill(outs, queries + floats, 0.0f);
+
+    Softmax states[MOST_QUERIES / PANEL];
+    const float scale = p.scale();
+    for (Index i = 0; i < panels * PANEL; i++) {
+        const float* from = p.q + (p.query_starts[s] + token_of(i)) * p.q_step + head_of(i) * size;
+        float* to = queries + i / PANEL * PANEL * size + i % PANEL;
+        for (Index c = 0; c < size; c++) to[c * PANEL] = from[c] * scale;
+        Softmax& state = states[i / PANEL];
+        const Index v = i % PANEL / LANES, lane = i % LANES;
+        state.highest[v][lane] = -INFINITY;
+        state.total[v][lane] = 0;
+        state.keys_seen[v][lane] = p.keys_seen(s, token_of(i));
+    }
+
+    const Index end = p.keys_seen(s, token_of(count));
+    for (Index key = 0; key < end; key += KEY_BLOCK) {
+        Index slots[KEY_BLOCK];
+        const Index length = std::min(KEY_BLOCK, end - key);
+        p.find(s, key, length, end - 1, slots);
+        for (Index i = 0; i < length; i++) {
+            std::copy_n(p.k + slots[i] * p.k_step + kv_head * size, size, keys + i * size);
+            std::copy_n(p.v + slots[i] * p.v_step + kv_head * size, size, values + i * wide);
+        }
+        for (Index n = 0; n < panels; n++) {
+            const Index seen = std::min<Index>(length, states[n].keys_seen[TILE_VECTORS - 1][LANES - 1] - key);
+            if (seen <= 0) continue;
+            meet(queries + n * PANEL * size, keys, values, key, seen, size, wide, states[n], outs + n * PANEL * wide);
+        }
+    }
+
+    for (Index i = 0; i < count; i++) {
+        const float* from = outs + i / PANEL * PANEL * wide + i % PANEL;
+        float* to = p.out + ((p.query_starts[s] + token_of(i)) * p.heads + head_of(i)) * size;
+        const float share = 1 / states[i / PANEL].total[i % PANEL / LANES][i % LANES];
+        for (Index c = 0; c < size; c++) to[c] = from[c * PANEL] * share;
+    }
+}
+
+// One token: its heads would leave most lanes empty, so each key takes a lane. Threads split a long context.
+
+constexpr Index KEY_SPAN = 256;
+
+struct Span {
+    Index sequence, token, kv_head, first, count;
+};
+
+INLINE void fetch(const float* base, Index step, const Index* slots, Index size) {
+    for (int i = 0; i < LANES; i++) {
+        for (Index c = 0; c < size; c += CACHE_LINE / 4) __builtin_prefetch(base + slots[i] * step + c);
+    }
+}
+
+// For each head of the group: `size` weighted sums, the highest score, and the sum of the weights.
+inline void attend_span(const Problem& p, const Span& span, float* partial) {
+    const Index size = p.size, group = p.group(), padded = round_up(span.count, LANES);
+    const float *k = p.k + span.kv_head * size, *v = p.v + span.kv_head * size;
+    const float* q = p.q + (p.query_starts[span.sequence] + span.token) * p.q_step + span.kv_head * group * size;
+    Index slots[KEY_SPAN + LANES];
+    p.find(span.sequence, span.first, padded + LANES, span.first + span.count - 1, slots);
+    thread_local Scratch own;
+    float* scores = own.floats(group * KEY_SPAN);
+
+    const float scale = p.scale();
+    for (Index key = 0; key < padded; key += LANES) {
+        fetch(k, p.k_step, slots + key + LANES, size);
+        for (Index h = 0; h < group; h++) {
+            Vec sums[LANES] = {};
+            for (Index c = 0; c < size; c += LANES) {
+                Vec query = load(q + h * size + c);
+                UNROLL for (int i = 0; i < LANES; i++) sums[i] += query * load(k + slots[key + i] * p.k_step + c);
+            }
+            store(scores + h * KEY_SPAN + key, sum_each(sums) * scale);
+        }
+    }
+    fetch(v, p.v_step, slots, size);
+    for (Index h = 0; h < group; h++) {
+        float *row = scores + h * KEY_SPAN, *to = partial + h * (size + 2);
+        std::fill(row + span.count, row + padded, -INFINITY);
+        Vec most = load(row), total = {};
+        for (Index key = LANES; key < padded; key += LANES) most = larger(most, load(row + key));
+        const float highest = largest(most);
+        for (Index key = 0; key < padded; key += LANES) {
+            Vec weights = two_to_the(load(row + key) - highest);
+            store(row + key, weights);
+            total += weights;
+        }
+        std::fill_n(to, size, 0.0f);
+        to[size] = highest;
+        to[size + 1] = sum(total);
+    }
+    for (Index key = 0; key < padded; key += LANES) {
+        fetch(v, p.v_step, slots + key + LANES, size);
+        const float* rows[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = v + slots[key + i] * p.v_step;
+        for (Index h = 0; h < group; h++) {
+            Vec weights[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) weights[i] = splat(scores[h * KEY_SPAN + key + i]);
+            float* to = partial + h * (size + 2);
+            for (Index c = 0; c < size; c += LANES) {
+                Vec total = load(to + c);
+                UNROLL for (int i = 0; i < LANES; i++) total += weights[i] * load(rows[i] + c);
+                store(to + c, total);
+            }
+        }
+    }
+}
+
+// Weighs the `count` spans of one token and KV head against each other.
+inline void merge(const Problem& p, const Span& span, const float* partials, Index count) {
+    const Index size = p.size, group = p.group(), step = group * (size + 2);
+    float* out = p.out + ((p.query_starts[span.sequence] + span.token) * p.heads + span.kv_head * group) * size;
+    for (Index h = 0; h < group; h++, out += size, partials += size + 2) {
+        float highest = -INFINITY, total = 0;
+        for (Index i = 0; i < count; i++) highest = std::max(highest, partials[i * step + size]);
+        std::fill_n(out, size, 0.0f);
+        for (Index i = 0; i < count; i++) {
+            const float* from = partials + i * step;
+            const float weight = two_to_the(splat(from[size] - highest))[0];
+            total += weight * from[size + 1];
+            for (Index c = 0; c < size; c += LANES) store(out + c, load(out + c) + weight * load(from + c));
+        }
+        for (Index c = 0; c < size; c += LANES) store(out + c, load(out + c) / total);
+    }
+}
+
+inline void run(const Problem& p, int threads) {
+    std::vector<QueryBlock> blocks;
+    std::vector<Span> spans;
+    std::vector<Index> first_spans;  // of each token and KV head
+    for (Index s = 0; s < p.sequences; s++) {
+        const Index queries = p.queries(s) * p.group();
+        const bool few = (p.queries(s) == 1 || queries <= PANEL / 2) && p.size % LANES == 0;
+        const Index parts = std::max(ceil_div(queries, MOST_QUERIES), ceil_div(threads, p.kv_heads * p.sequences));
+        const Index step = round_up(ceil_div(queries, parts), PANEL);
+        for (Index kv_head = 0; kv_head < p.kv_heads; kv_head++) {
+            for (Index first = 0; !few && first < queries; first += step) {
+                blocks.push_back({s, kv_head, first, std::min(step, queries - first)});
+            }
+            for (Index token = 0; few && token < p.queries(s); token++) {
+                first_spans.push_back(spans.size());
+                for (Index first = 0, end = p.keys_seen(s, token); first < end; first += KEY_SPAN) {
+                    spans.push_back({s, token, kv_head, first, std::min(KEY_SPAN, end - first)});
+                }
+            }
+        }
+    }
+    // The last queries see the most keys, so they go first.
+    parallel_for(blocks.size(), threads, [&](Index i) { attend_block(p, blocks[blocks.size() - 1 - i]); });
+
+    thread_local Scratch shared;
+    const Index step = p.group() * (p.size + 2), merges = first_spans.size();
+    float* partials = shared.floats(spans.size() * step);
+    parallel_for(spans.size(), threads, [&](Index i) { attend_span(p, spans[i], partials + i * step); });
+    first_spans.push_back(spans.size());
+    for_each_row(merges, step, threads, [&](Index i) {
+        merge(p, spans[first_spans[i]], partials + first_spans[i] * step, first_spans[i + 1] - first_spans[i]);
+    });
+}
+
+}  // namespace attention

@@ -1,0 +1,40 @@
+// Norms, rotations and activations, each in one pass over a row.
+#pragma once
+
+#include "simd.h"
+
+namespace elementwise {
+
+inline void add_rms_norm(const float* x, float* residual, const float* weight, float eps, Index width, float* out) {
+    Vec squares = {};
+    for (Index c = 0; c < width; c += LANES) {
+        Vec value = load_up_to(x + c, width - c) + load_up_to(residual + c, width - c);
+        store_up_to(residual + c, value, width - c);
+        squares += value * value;
+    }
+    const float scale = 1 / std::sqrt(sum(squares) / width + eps);
+    for (Index c = 0; c < width; c += LANES) {
+        store_up_to(out + c, load_up_to(residual + c, width - c) * scale * load_up_to(weight + c, width - c), width - c);
+    }
+}
+
+// One head. The first half of `sin` is negated.
+inline void rotate(const float* x, const float* cos, const float* sin, Index size, float* out) {
+    const Index half = size / 2;
+    for (Index c = 0, left = half; left > 0; c += LANES, left -= LANES) {
+        Vec a = load_up_to(x + c, left), b = load_up_to(x + half + c, left);
+        store_up_to(out + c, a * load_up_to(cos + c, left) + b * load_up_to(sin + c, left), left);
+        store_up_to(out + half + c, b * load_up_to(cos + half + c, left) + a * load_up_to(sin + half + c, left), left);
+    }
+}
+
+// out = x * sigmoid(slope * x) * factor, where a null factor is 1.
+INLINE void gate(const float* x, float slope, const float* factor, Index width, float* out) {
+    for (Index c = 0; c < width; c += LANES) {
+        Vec value = load_up_to(x + c, width - c), exponent = value * (-slope * LOG2_E);
+        value = exponent > 60.0f ? value * 0.0f : value / (1.0f + two_to_the(exponent));  // denormals are slow
+        store_up_to(out + c, factor ? value * load_up_to(factor + c, width - c) : value, width - c);
+    }
+}
+
+}  // namespace elementwise

@@ -1,0 +1,97 @@
+// What library.py loads. Tensors are float32, and dense but for the steps that are given.
+
+#include "attention.h"
+#include "elementwise.h"
+#include "matmul_few.h"
+#include "matmul_int8.h"
+#include "matmul_many.h"
+
+// From here on, laying out W costs less than it saves.
+constexpr Index MANY_ROWS = 24;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* y, int threads) {
+    const Matrix& w = *matrix;
+#if defined(HAS_INTEGER_PRODUCTS)
+    if (w.kind == INT8 && m >= MANY_ROWS) {
+        thread_local Scratch shared;
+        constexpr Index BAND = 2048;  // bounds the copy of x
+        for (Index row = 0; row < m; row += BAND) {
+            const Index count = std::min(BAND, m - row);
+            float* room = shared.floats(many::Integers::floats_needed(count, w.columns));
+            many::Integers rounded(x + row * x_step, x_step, count, w.columns, room, threads);
+            many::matmul(rounded, w, count, y + row * w.rows, threads);
+        }
+        return;
+    }
+#endif
+    with_format(w.kind, [&](auto format) {
+        using Format = decltype(format);
+        if (m < MANY_ROWS) return few::matmul<Format>(w, x, x_step, m, y, threads);
+        many::matmul(many::Floats<Format>{x, x_step, w.columns}, w, m, y, threads);
+    });
+}
+
+void attend(
+    const float* q, const float* k, const float* v, Index q_step, Index k_step, Index v_step, Index heads, Index kv_heads,
+    Index size, Index sequences, const int32_t* query_starts, const int32_t* kv_lengths, const int32_t* page_table,
+    Index table_width, Index page_size, float* out, int threads
+) {
+    attention::run(
+        {q, k, v, q_step, k_step, v_step, heads, kv_heads, size, sequences, query_starts, kv_lengths, page_table,
+         table_width, page_size, out},
+        threads
+    );
+}
+
+void add_rms_norm(
+    const float* x, float* residual, const float* weight, float eps, Index rows, Index width, float* out, int threads
+) {
+    for_each_row(rows, width, threads, [&](Index row) {
+        elementwise::add_rms_norm(x + row * width, residual + row * width, weight, eps, width, out + row * width);
+    });
+}
+
+void rotate(
+    const float* x, Index x_step, const float* cos, const float* sin, Index rows, Index heads, Index size, float* out,
+    int threads
+) {
+    for_each_row(rows, heads * size, threads, [&](Index row) {
+        for (Index h = 0; h < heads; h++) {
+            float* to = out + (row * heads + h) * size;
+            elementwise::rotate(x + row * x_step + h * size, cos + row * size, sin + row * size, size, to);
+        }
+    });
+}
+
+void rope_and_cache(
+    const float* qkv, const float* cos, const float* sin, float* keys, float* values, const int64_t* slots, Index rows,
+    Index heads, Index kv_heads, Index size, float* out, int threads
+) {
+    const Index width = (heads + 2 * kv_heads) * size;
+    for_each_row(rows, width, threads, [&](Index row) {
+        const float* from = qkv + row * width;
+        const Index slot = slots[row] * kv_heads * size;
+        for (Index h = 0; h < heads + kv_heads; h++, from += size) {
+            float* to = h < heads ? out + (row * heads + h) * size : keys + slot + (h - heads) * size;
+            elementwise::rotate(from, cos + row * size, sin + row * size, size, to);
+        }
+        std::copy_n(from, kv_heads * size, values + slot);
+    });
+}
+
+void silu_mul(const float* gate_up, Index rows, Index width, float* out, int threads) {
+    for_each_row(rows, width, threads, [&](Index row) {
+        const float* gate = gate_up + 2 * row * width;
+        elementwise::gate(gate, 1, gate + width, width, out + row * width);
+    });
+}
+
+void quick_gelu(float* x, Index rows, Index width, int threads) {
+    for_each_row(rows, width, threads, [&](Index row) {
+        elementwise::gate(x + row * width, 1.702f, nullptr, width, x + row * width);
+    });
+}
+}

@@ -1,0 +1,20 @@
+// The inner loop of every large float product: a tile of sums that fills the registers.
+#pragma once
+
+#include "simd.h"
+
+constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, PANEL = TILE_VECTORS * LANES;
+
+#define FOR_TILE(ROWS) UNROLL for (int r = 0; r < (ROWS); r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
+// sums[r][c] += a[r * row_step + k * depth_step] * panel[k * PANEL + c], over k < depth.
+template <int ROWS>
+INLINE void accumulate(
+    Vec (&sums)[ROWS][TILE_VECTORS], const float* a, Index row_step, Index depth_step, const float* panel, Index depth
+) {
+    _Pragma("GCC unroll 4") for (Index k = 0; k < depth; k++, a += depth_step, panel += PANEL) {
+        Vec b[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) b[v] = load(panel + v * LANES);
+        FOR_TILE(ROWS) sums[r][v] += a[r * row_step] * b[v];
+    }
+}

@@ -1,0 +1,178 @@
+"""The C++ kernels against torch, in each form that this processor can run or imitate."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.errors import SetupError
+from engine.kernels import plain_attention, precision
+from engine.kernels.native import library, linear, ops
+from engine.kernels.native.linear import NativeLinear
+from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
+from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
+from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees, gaps, greedy
+from tests.support.chats import CHATS
+
+CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[3]
+TARGETS = {
+    "native": ["-march=native"],
+    "four lanes": ["-O0", "-march=x86-64-v2"],
+    "AVX-512 VNNI": ["-O0", "-w", "-march=x86-64-v3", "-include", str(ROOT / "tests/support/emulate_avx512.h")],
+}
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    if request.param != "native" and not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("needs an x86 processor with AVX2")
+    built = library.build(TARGETS[request.param])
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (linear, ops):
+            patch.setattr(module, "library", lambda: built)
+        patch.setattr(ops, "_threads", lambda: 3)
+        patch.setattr(linear, "_threads", lambda: 3)
+        yield request.param
+
+
+def seeded():
+    return Inputs(torch.float32, CPU, torch.float32)
+
+
+rows = st.integers(1, 9) | st.integers(20, 70)
+sides = st.integers(1, 200) | st.integers(1000, 1200)
+
+
+@settings(max_examples=40)
+@given(rows, st.integers(2, 200), sides, st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), st.booleans())
+def test_products_of_any_size(target, m, n, k, dtype, biased):
+    make = seeded()
+    x, weight, bias = make.values(m, k), make.values(n, k).to(dtype), make.values(n) if biased else None
+    expected = F.linear(x.double(), weight.double(), bias.double() if biased else None)
+    torch.testing.assert_close(NativeLinear(weight, bias)(x).double(), expected, rtol=0, atol=1e-5 * k**0.5)
+
+
+def rounded_to_8_bits(values):
+    scale = values.abs().amax(dim=1, keepdim=True) / 127
+    return (values / scale).round() * scale
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 9, 70), (8, 50, 1100), (64, 70, 128), (41, 20, 2300), (2100, 5, 30)])
+def test_int8_rounds_each_row_of_weights_and_each_group_of_many_activations(target, m, n, k):
+    make = seeded()
+    weight, bias = make.values(n, k), make.values(n)
+    x = make.values(m, k).mul_(20).round_().clamp_(-99, 99) + 0.25  # no value is near a tie
+    x[:, ::128] = 127
+    x[:, 128:256] *= 1024  # an outlier coarsens only its own group
+    has_integers = target == "AVX-512 VNNI" or (target == "native" and torch.cpu.get_capabilities().get("avx2"))
+    seen = torch.cat([rounded_to_8_bits(group) for group in x.split(128, dim=1)], 1) if m > 8 and has_integers else x
+    require_close(NativeLinear(weight, bias, int8=True)(x), F.linear(seen, rounded_to_8_bits(weight), bias), 1e-5)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(target, int8, m, bad):
+    make = seeded()
+    x = make.values(m, 90)
+    x[1, 70] = bad
+    finite = NativeLinear(make.values(33, 90), None, int8=int8)(x).isfinite()
+    assert finite.sum(dim=1).tolist() == [0 if row == 1 else 33 for row in range(m)]
+
+
+@pytest.mark.parametrize("role", CANDIDATES)
+@pytest.mark.parametrize("shapes", [Shapes(96, 40, 6, 1, 128, 1, 80, 16), Shapes(61, 101, 3, 3, 12, 2, 20, 256)])
+def test_each_role(target, role, shapes):
+    check_kernel(role, load_kernel(role, NATIVE), load_kernel(role, PLAIN), shapes, CPU, torch.float32)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(st.integers(1, 4) | st.integers(1, 150), st.integers(0, 600)), min_size=1, max_size=3),
+    st.integers(1, 7),
+    st.integers(1, 2),
+)
+def test_attention_over_any_lengths(target, lengths, group, kv_heads):
+    trial = attention_trial([new for new, _ in lengths], [new + past for new, past in lengths])
+    shapes = Shapes(0, 0, group * kv_heads, kv_heads, 16, 0, 0, 16)
+    require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, plain_attention.paged)), 1e-5)
+
+
+def test_extreme_values(target):
+    x = torch.tensor([[-1e30, -1e4, -90, -20, -1e-30, 0, 20, 90, 1e4, 1e30]])
+    expected = x * (1.702 * x).sigmoid()
+    torch.testing.assert_close(ops.quick_gelu(x.clone()), expected, rtol=1e-5, atol=1e-12)
+    q, k, v = (seeded().values(3, 150, 2, 16) * 30).unbind()
+    require_close(ops.images([150], CPU)(q, k, v), plain_attention.images([150], CPU)(q, k, v), 1e-3)
+
+
+def test_weights_stay_in_16_bits_and_a_tied_head_is_not_copied(engine):
+    [runner] = engine.ranks.runners
+    assert set(runner.kernels.back_ends.values()) == {NATIVE}
+    assert runner.text.embedding.dtype == torch.bfloat16
+    assert runner.text.embedding is runner.text.head.plain_weight
+
+
+def test_bfloat16_products_on_a_processor_that_has_them(make_engine, reference, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: True)
+    engine = make_engine(dtype="auto")
+    assert str(engine.ranks.runners[0].precision) == "float32 with bfloat16 products"
+    assert_16_bit_error_is_small(engine, reference, torch.bfloat16)
+    assert not make_engine(dtype="float32").ranks.runners[0].precision.bfloat16_products
+
+
+@pytest.mark.parametrize("num_shard", [1, 3])
+def test_int8_is_near_transformers(make_engine, reference, num_shard):
+    engine, chat = make_engine(quantize="int8", num_shard=num_shard), CHATS["several images"]
+    completion = engine.chat(chat, greedy(8))
+    errors = torch.tensor(gaps(completion, reference.logprobs(chat, completion.token_ids)))
+    assert 0.005 < errors.mean() < 0.2  # rounding shows, and a wrong position would be off by over 1
+
+
+@pytest.mark.parametrize("setting", [{"dtype": "bfloat16"}, {"attention_backend": "torch"}])
+def test_int8_says_what_is_in_its_way(make_engine, setting):
+    with pytest.raises(SetupError, match=f"--quantize int8 cannot be used.*--{next(iter(setting)).replace('_', '-')}"):
+        make_engine(quantize="int8", **setting)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_torch_gives_the_same_answers(make_engine, reference, monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(linear, "library", library.library.__wrapped__)
+    precision.native_problem.cache_clear()
+    try:
+        engine = make_engine(num_shard=2)
+        with pytest.raises(SetupError, match="needs the native kernels, which failed"):
+            make_engine(quantize="int8")
+    finally:
+        precision.native_problem.cache_clear()
+    assert caplog.text.count("FALLBACK: The native CPU kernels failed") == 1
+    assert set(engine.ranks.runners[0].kernels.back_ends.values()) == {PLAIN}
+    assert_batch_agrees(engine, list(CHATS.values()), reference)
+
+
+def test_the_library_is_kept_and_a_damaged_one_or_an_unusable_folder_is_survived(tmp_path, monkeypatch):
+    sources, log = tmp_path / "sources", tmp_path / "log"
+    sources.mkdir()
+    (sources / "kernels.cpp").write_text('extern "C" __attribute__((visibility("default"))) int f() { return 7; }')
+    (tmp_path / "cxx").write_text(f'#!/bin/sh\necho "$@" >> {log}\nexec c++ "$@"\n')
+    (tmp_path / "cxx").chmod(0o755)
+    monkeypatch.setattr(library, "_SOURCES", sources)
+    monkeypatch.setattr(library, "_SIGNATURES", {})
+    monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
+
+    def compilations_after(cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        assert library.build([]).f() == 7
+        return log.read_text().count("-shared")
+
+    assert [compilations_after(tmp_path / "cache") for _ in range(2)] == [1, 1]
+    assert compilations_after(log) == 2  # a file
+    [kept] = (tmp_path / "cache/qwen2vl").glob("*.so")
+    (tmp_path / "other/qwen2vl").mkdir(parents=True)
+    (tmp_path / "other/qwen2vl" / kept.name).touch()
+    assert [compilations_after(tmp_path / "other") for _ in range(2)] == [3, 3]
