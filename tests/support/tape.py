@@ -54,6 +54,9 @@ class Tape(TorchDispatchMode):
 
 
 def imitate_capture(monkeypatch):
+    for module in ("precision", "select"):
+        monkeypatch.setattr(f"engine.kernels.{module}.native_problem", lambda: "a tape sees only torch's operators")
+
     @contextmanager
     def capture(tape, pool, stream, capture_error_mode):
         with NoReadingBack(), tape:
