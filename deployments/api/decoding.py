@@ -1,6 +1,7 @@
 """Decoding images and video on a few threads, within a memory budget that all requests share."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
+from deployments.api.pixel_cache import PixelCache
 from engine.errors import RequestError
 from engine.inputs.media import Media
 from engine.types import Image
@@ -53,8 +55,8 @@ class Budget:
 
 
 class Decoder:
-    def __init__(self, max_bytes: int) -> None:
-        self.budget = Budget(max_bytes)
+    def __init__(self, max_bytes: int, max_cached_bytes: int = 0) -> None:
+        self.budget, self.cache = Budget(max_bytes), PixelCache(max_cached_bytes)
         self._idle = {kind: asyncio.Semaphore(count) for kind, count in _THREADS.items()}
         self._pool = ThreadPoolExecutor(sum(_THREADS.values()), "decode")
 
@@ -64,10 +66,22 @@ class Decoder:
                 raise item.error(f"needs {needed} bytes to be decoded, and the limit is {most} (--max-decoding-bytes)")
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = {item: group.create_task(self._decode(item)) for item in media}
+                tasks = {item: group.create_task(self._cached(item)) for item in media}
         except* RequestError as failures:
             raise failures.exceptions[0] from None
         return {item: task.result() for item, task in tasks.items()}
+
+    async def _cached(self, item: Media) -> Decoded:
+        if item.identity is None or 3 * math.prod(item.processed_size) > self.cache.max_bytes:
+            return await self._decode(item)
+        seconds = 0.0
+
+        async def decode() -> list[Image]:
+            nonlocal seconds
+            spans, seconds = await self._decode(item)
+            return spans
+
+        return Decoded(await self.cache.get(item.identity, decode), seconds)
 
     async def _decode(self, item: Media) -> Decoded:
         loop, idle, needed = asyncio.get_running_loop(), self._idle[item.kind], item.decoding_bytes

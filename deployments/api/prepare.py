@@ -47,7 +47,7 @@ class Preparer:
         self._fetcher = Fetcher(settings)
         self._downloading = asyncio.Semaphore(_DOWNLOADING_REQUESTS)
         self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")  # so that text never waits behind media
-        self.decoder = Decoder(settings.max_decoding_bytes)
+        self.decoder = Decoder(settings.max_decoding_bytes, settings.max_cached_pixel_bytes)
 
     async def prepare(self, prompt: Prompt, options: Options, limits: Limits, record: Record) -> Prepared:
         """Adds to `record`, which may be that of several prompts. The result holds none of the files' bytes."""

@@ -56,6 +56,7 @@ class ImageFile(Media):
             self.reading_bytes = math.prod(self.size) * _bytes_per_pixel(picture, self._turn)
         self.grid = self.choose_grid(sizing or Sizing(), spec.min_pixels, spec.max_pixels)
         self.decoding_bytes = self.reading_bytes + self.resizing_bytes
+        self.identity = hashlib.sha256(data).digest(), self.processed_size, self.grid, self.policy.fast_image_decoding
 
     def decode(self) -> list[Image]:
         return [keyed(self.pixels(self.processed_size), self.grid)]

@@ -3,6 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -47,6 +48,7 @@ class Media(ABC):
     grid: Grid  # of each span
     num_spans = 1
     decoding_bytes: int  # an estimate of the most memory that `decode` takes
+    identity: Hashable | None = None  # equal only where `decode` gives equal pixels, if that can be told beforehand
 
     def __init__(self, spec: VisionSpec, name: str, policy: MediaPolicy) -> None:
         self.spec, self.name, self.policy = spec, name, policy
