@@ -1,13 +1,13 @@
-"""The model as an ingress sees it: replicas behind a Serve handle, any of which may be lost at any moment."""
+"""Following a request on a model's replicas, any of which may be lost at any moment."""
 
 import asyncio
 import contextvars
 import logging
-import time
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -17,6 +17,7 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponse
 from deployments import relay
 from deployments.api.errors import ApiError, unavailable
 from deployments.cluster.affinity import footprint
+from deployments.model_status import FAILED_TO_START, ModelStatus, cancel
 from deployments.scheduler import OtherModel, model_name
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
@@ -29,16 +30,12 @@ logger = logging.getLogger(__name__)
 LOSSES_BEFORE_TRIAL = 2  # a request that has lost this many replicas runs alone until its next token
 MAX_LOSSES = 8
 FORGIVING_TOKENS = 256  # an attempt that gets this far wipes out the earlier losses
-_REPLICAS_ASKED, _ASK_SECONDS = 3, 1.0
-_IN_FLIGHT_SECONDS = 0.5
-_LIMITS_FRESH_SECONDS = 1.0
+MAX_RESUMES = 32  # whatever the cause, and never forgiven
 _RETRY_SECONDS = 0.2
 _WAKE_SECONDS = 2.0
 # Each write costs Serve's proxy about a millisecond of CPU, so tokens that come faster than this share one.
 # The first and the last token never wait.
 _WRITE_INTERVAL_SECONDS = 0.05
-
-_FAILED_TO_START = "The model failed to start, or has been removed. The server's log has the cause."
 
 
 class _Attempt:
@@ -82,41 +79,20 @@ class RemoteModel:
 
     def __init__(self, scheduler: DeploymentHandle, settings: Settings, config: EngineConfig) -> None:
         self._scheduler, self._model = scheduler, model_name(config)
-        self._patience, self._may_sleep = settings.replica_wait_timeout, settings.min_replicas == 0
+        self._status = ModelStatus(partial(self._call, "limits"), settings)
         self._receiver = relay.Receiver(self._deliver)
         self._attempts: dict[str, _Attempt] = {}
-        self._limits: Limits | None = None
-        self._limits_time = self._last_token_time = -float("inf")
-        self._asking: asyncio.Task[Limits | None] | None = None
         self._own_context = contextvars.copy_context()
-        self._gone: str | None = None  # why no replica will come
         self._cut = False
 
     async def listen(self, host: str) -> None:
         self._address = await self._receiver.listen(host)
 
     async def probe(self) -> Limits | None:
-        if self._may_sleep and not self._gone:
-            return self._limits
-        # In a burst the question waits behind other calls. A token made since it was asked is as good an answer.
-        asking, proof_from = asyncio.create_task(self._ask(ping=True)), time.monotonic() + _IN_FLIGHT_SECONDS
-        try:
-            while not (await asyncio.wait([asking], timeout=0.1))[0]:
-                if self._last_token_time > proof_from:
-                    return self._limits
-        finally:
-            asking.cancel()
-        if limits := asking.result():
-            return limits
-        raise unavailable(self._gone or "No model replica can answer now. It may be loading or restarting.")
+        return await self._status.probe()
 
     async def limits(self) -> Limits:
-        if self._limits and time.monotonic() - self._limits_time < _LIMITS_FRESH_SECONDS:
-            return self._limits
-        deadline = time.monotonic() + self._patience
-        while not (limits := await self._ask_for_all()):
-            self._raise_if_waiting_is_useless(deadline)
-        return limits
+        return await self._status.limits()
 
     def cut(self) -> None:
         """End every answer that is in progress, with an error."""
@@ -126,7 +102,7 @@ class RemoteModel:
 
     async def generate(self, request: Request, stream: bool, record: Record) -> AsyncGenerator[list[Output], None]:
         """When a replica is lost, the request goes to another with the tokens that have arrived."""
-        losses, deadline = 0, time.monotonic() + self._patience
+        losses, resumes, deadline = 0, 0, self._status.deadline()
         while True:
             attempt = _Attempt(request, stream, record)
             try:
@@ -136,11 +112,16 @@ class RemoteModel:
                 return
             except (RayError, RayServeException) as error:
                 cause = error.cause if isinstance(error, RayTaskError) else error
+                self._status.doubt_limits()
                 losses = _losses_after(attempt, losses, cause)
                 if isinstance(cause, OtherModel):
-                    self._raise_if_waiting_is_useless(deadline)
+                    self._status.raise_if_waiting_is_useless(deadline)
+                elif resumes == MAX_RESUMES:
+                    raise unavailable(
+                        f"This request lost its model replica {resumes + 1} times.", retry=False
+                    ) from None
                 else:
-                    deadline = time.monotonic() + self._patience
+                    resumes, deadline = resumes + 1, self._status.deadline()
                     record.resumes += 1
                     record.enter("resume")
             output_ids = (*request.output_ids, *(o.token_id for o in attempt.outputs if o.token_id is not None))
@@ -165,9 +146,9 @@ class RemoteModel:
                     )
                 # Serve does not tell a call that is already waiting that no replica will come, so ask anew.
                 if not (attempt.queued or returned.done()):
-                    await self._ask_for_all()
+                    await self._status.ask()
                     if not attempt.queued:
-                        self._raise_if_waiting_is_useless(deadline)
+                        self._status.raise_if_waiting_is_useless(deadline)
                 if attempt.ever_queued:
                     new, sent = attempt.outputs[sent:], len(attempt.outputs)
                     yield new
@@ -176,7 +157,7 @@ class RemoteModel:
         finally:
             del self._attempts[request.id]
             if not returned.done():
-                _cancel(call)
+                cancel(call)
                 returned.cancel()
         if not returned.exception():
             for output in returned.result()[len(attempt.outputs) :]:
@@ -191,53 +172,9 @@ class RemoteModel:
 
     def _deliver(self, request_id: str, event: relay.Event) -> None:
         if isinstance(event, Output):
-            self._last_token_time = time.monotonic()
+            self._status.heard_token()
         if attempt := self._attempts.get(request_id):
             attempt.hear(event)
-
-    async def _ask_for_all(self) -> Limits | None:
-        """One question at a time, however many requests wait."""
-        if not self._asking or self._asking.done():
-            self._asking = asyncio.create_task(self._ask(ping=False))
-        return await asyncio.shield(self._asking)
-
-    async def _ask(self, ping: bool) -> Limits | None:
-        """Asks one more replica each second, since one may be frozen. None if none answers."""
-        calls = []
-        try:
-            for _ in range(_REPLICAS_ASKED):
-                calls.append(asyncio.create_task(self._ask_one(ping)))
-                answered, _ = await asyncio.wait(calls, timeout=_ASK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                if answered:
-                    return answered.pop().result()
-            self._gone = None  # Serve would have refused at once
-            return None
-        finally:
-            for call in calls:
-                call.cancel()
-
-    async def _ask_one(self, ping: bool) -> Limits | None:
-        while True:
-            call = self._call("limits", ping=ping)
-            try:
-                limits = await call
-            except DeploymentUnavailableError:
-                self._gone = _FAILED_TO_START
-                return None
-            except (RayError, RayServeException):
-                await asyncio.sleep(_RETRY_SECONDS)
-            except asyncio.CancelledError:
-                _cancel(call)
-                raise
-            else:
-                self._limits, self._limits_time, self._gone = limits, time.monotonic(), None
-                return limits
-
-    def _raise_if_waiting_is_useless(self, deadline: float) -> None:
-        if self._gone:
-            raise unavailable(self._gone)
-        if time.monotonic() > deadline:
-            raise unavailable(f"No model replica was ready within {self._patience:g} seconds (--replica-wait-timeout).")
 
 
 def _losses_after(attempt: _Attempt, losses: int, cause: BaseException) -> int:
@@ -245,7 +182,7 @@ def _losses_after(attempt: _Attempt, losses: int, cause: BaseException) -> int:
     if isinstance(cause, RequestError):
         raise cause
     if isinstance(cause, DeploymentUnavailableError):
-        raise unavailable(_FAILED_TO_START)
+        raise unavailable(FAILED_TO_START)
     if isinstance(cause, OtherModel) or (attempt.queued and not attempt.running):
         return losses
     losses = 1 if len(attempt.outputs) >= FORGIVING_TOKENS else losses + 1
@@ -257,11 +194,6 @@ def _losses_after(attempt: _Attempt, losses: int, cause: BaseException) -> int:
     if losses >= MAX_LOSSES:
         raise unavailable(f"This request lost its model replica {losses} times.", retry=False)
     return losses
-
-
-def _cancel(call: DeploymentResponse) -> None:
-    with suppress(RayError, RayServeException):  # it raises again whatever kept the call from being routed
-        call.cancel()
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

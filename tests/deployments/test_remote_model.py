@@ -9,10 +9,10 @@ import pytest
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from deployments import remote_model
+from deployments import model_status, remote_model
 from deployments.api.errors import ApiError
 from deployments.relay import Notice
-from deployments.remote_model import MAX_LOSSES, RemoteModel
+from deployments.remote_model import MAX_LOSSES, MAX_RESUMES, RemoteModel
 from deployments.scheduler import OtherModel
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
@@ -28,7 +28,7 @@ def _no_pauses(monkeypatch):
     monkeypatch.setattr(remote_model, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(remote_model, "_WRITE_INTERVAL_SECONDS", 0)
     monkeypatch.setattr(remote_model, "_WAKE_SECONDS", 0.02)
-    monkeypatch.setattr(remote_model, "_ASK_SECONDS", 0.02)
+    monkeypatch.setattr(model_status, "_ASK_SECONDS", 0.02)
 
 
 class Unroutable:
@@ -96,7 +96,7 @@ def raised_there(error):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("fates", [(), (0,), (5,), (19,), (3, 4), (0, 0, 1, "queued", 2), ("queued",) * 20])
+@pytest.mark.parametrize("fates", [(), (0,), (5,), (19,), (3, 4), (0, 0, 1, "queued", 2), ("queued",) * MAX_RESUMES])
 def test_no_token_is_repeated_or_missing(fates, stream):
     replicas = Replicas(*fates)
     assert replicas.answer(stream) == list(range(20))
@@ -119,8 +119,59 @@ def test_losses_are_bounded_even_without_proof():
     assert len(replicas.requests) == MAX_LOSSES
 
 
+def test_losses_while_queued_are_bounded_too_but_bring_no_suspicion():
+    replicas = Replicas(*["queued"] * 99)
+    with pytest.raises(ApiError, match=f"{MAX_RESUMES + 1} times") as raised:
+        replicas.answer()
+    assert (raised.value.status, raised.value.headers()["X-Should-Retry"]) == (503, "false")
+    assert [request.alone for request in replicas.requests] == [False] * (MAX_RESUMES + 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", [None, 0, 2])
+def test_cutting_ends_an_answer_at_any_stage_and_cancels_its_call(monkeypatch, stream, tokens):
+    monkeypatch.setattr(remote_model, "_WAKE_SECONDS", 60)
+
+    async def scenario():
+        call = never()
+        model = remote(generate=lambda *_, **__: call)
+        await model.listen("127.0.0.1")
+
+        async def read():
+            return [batch async for batch in model.generate(REQUEST, stream, Record("/"))]
+
+        reading = asyncio.create_task(read())
+        await asyncio.sleep(0)
+        for event in [] if tokens is None else [Notice("r", running=True), *[Output(1, "", None, (), None)] * tokens]:
+            model._deliver(REQUEST.id, event)
+        await asyncio.sleep(0.01)
+        model.cut()
+        with pytest.raises(ApiError, match="--graceful-termination-timeout"):
+            await asyncio.wait_for(reading, 10)
+        assert call.cancelled()
+
+    asyncio.run(scenario())
+
+
+def test_limits_are_waited_for_only_at_first_and_after_a_loss(monkeypatch):
+    monkeypatch.setattr(model_status, "_FRESH_SECONDS", 0)
+    answers = iter(["first", "second", "third"])
+    replicas = Replicas(3, limits=lambda **_: asyncio.sleep(0, next(answers)))
+
+    async def twice():
+        limits = await replicas.model.limits()
+        await asyncio.sleep(0.01)
+        return limits, await replicas.model.limits()
+
+    assert asyncio.run(twice()) == ("first", "first")
+    replicas.answer()
+    assert asyncio.run(twice()) == ("second", "second")
+    monkeypatch.setattr(model_status, "_REFRESH_SECONDS", 0)
+    assert asyncio.run(twice()) == ("second", "third")
+
+
 def test_a_replica_of_another_model_is_no_loss():
-    replicas = Replicas(*[raised_there(OtherModel())] * 20)
+    replicas = Replicas(*[raised_there(OtherModel())] * (MAX_RESUMES + 1))
     assert replicas.answer() == list(range(20))
     assert replicas.record.resumes == 0
 
@@ -161,8 +212,8 @@ def test_one_frozen_replica_does_not_fail_a_probe():
 
 
 def test_tokens_that_keep_coming_answer_a_probe_that_is_stuck_in_line(monkeypatch):
-    monkeypatch.setattr(remote_model, "_ASK_SECONDS", 60)
-    monkeypatch.setattr(remote_model, "_IN_FLIGHT_SECONDS", 0.01)
+    monkeypatch.setattr(model_status, "_ASK_SECONDS", 60)
+    monkeypatch.setattr(model_status, "_IN_FLIGHT_SECONDS", 0.01)
 
     async def scenario():
         model = remote()
