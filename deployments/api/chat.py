@@ -33,7 +33,7 @@ async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Exp
     grammar = (
         await exchange.service.compiling(_grammar, chat) if chat.tools or chat.offer() or chat.constraint() else None
     )
-    prompt = await asyncio.to_thread(chat.prompt)
+    prompt = await exchange.reading_body(chat.prompt)
     return await exchange.prepare(prompt, chat.options(grammar)), Expected(bool(chat.offer()), chat.has_fixed_form())
 
 

@@ -5,11 +5,13 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import fields, replace
+from functools import partial
 from typing import NamedTuple
 
 from deployments.api.content import Prompt
 from deployments.api.decoding import Decoder
 from deployments.api.sources import Source, find_sources
+from deployments.api.threads import aside_if_large
 from deployments.api.wire import Json
 from deployments.fetch import Fetcher, is_inline
 from deployments.settings import Settings
@@ -29,6 +31,7 @@ __all__ = ["Prepared", "Preparer", "Tokenized"]
 
 _HEADER_THREADS = 4
 _DOWNLOADING_REQUESTS = 64  # those that may hold downloaded files at once
+_MARKUP_CHARACTERS = 64  # roughly what the template puts around a message or an image
 _MIN_TOKENS_LISTED = 2**17  # a client may tokenize a prompt to learn by how much it is too long
 
 
@@ -60,9 +63,8 @@ class Preparer:
             # Each takes a token and a marker on either side, at least.
             raise RequestError(f"The messages take more than {most} tokens (--max-input-tokens).", "messages")
         async with self._messages(prompt, record) as messages:
-            draft = await asyncio.to_thread(
-                self._builder.draft, messages, options, limits, prompt.form, prompt.truncate
-            )
+            drafting = partial(self._builder.draft, messages, options, limits, prompt.form, prompt.truncate)
+            draft = await aside_if_large(sum(map(_weight, messages)), drafting)
             decoded = await self.decoder.decode_all(draft.distinct_media)
         request = draft.finish({item: result.spans for item, result in decoded.items()})
         record.images += len(draft.media)
@@ -110,3 +112,8 @@ class Preparer:
         if source.kind == "video":
             return VideoFile(files[0], vision, where, source.sizing, source.timing, policy)
         return FrameList(files, vision, where, source.sizing, source.timing, policy)
+
+
+def _weight(message: Message) -> int:
+    """About how many characters the message renders to."""
+    return _MARKUP_CHARACTERS + sum(len(p) if isinstance(p, str) else _MARKUP_CHARACTERS for p in message.parts)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, M
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import fastapi
@@ -14,6 +15,7 @@ from deployments.api.content import Prompt
 from deployments.api.errors import ApiError, as_api_error, unavailable
 from deployments.api.prepare import Prepared, Preparer
 from deployments.api.streaming import Batch, EventStream, kept_alive, merged, prepend
+from deployments.api.threads import aside_if_large
 from deployments.api.wire import Body, Json, parse_json, read_body, validate
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
@@ -124,7 +126,11 @@ class Exchange:
 
         body = await read_body(self._http, self.service.settings.payload_limit, self.hold)
         self._body_bytes = len(body)  # Serve keeps what arrived last, which may be all of it, until the request ends
-        return await asyncio.to_thread(parse, body)
+        return await self.reading_body(partial(parse, body))
+
+    async def reading_body(self, work: Callable[[], Made]) -> Made:
+        """Do work that takes as long as the body is large."""
+        return await aside_if_large(self._body_bytes, work)
 
     async def prepare(self, prompt: Prompt, options: Options) -> Prepared:
         settings = self.service.settings
