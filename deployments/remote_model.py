@@ -36,6 +36,7 @@ _WAKE_SECONDS = 2.0
 # Each write costs Serve's proxy about a millisecond of CPU, so tokens that come faster than this share one.
 # The first and the last token never wait.
 _WRITE_INTERVAL_SECONDS = 0.05
+_WRITES_PER_SECOND = 1000  # by all streams together. More would only queue in the proxy, ahead of new requests.
 
 
 class _Attempt:
@@ -84,6 +85,7 @@ class RemoteModel:
         self._attempts: dict[str, _Attempt] = {}
         self._own_context = contextvars.copy_context()
         self._cut = False
+        self._pausing = 0
 
     async def listen(self, host: str) -> None:
         self._address = await self._receiver.listen(host)
@@ -153,7 +155,7 @@ class RemoteModel:
                     new, sent = attempt.outputs[sent:], len(attempt.outputs)
                     yield new
                     if new:
-                        await asyncio.wait([returned], timeout=_WRITE_INTERVAL_SECONDS)
+                        await self._pause(returned)
         finally:
             del self._attempts[request.id]
             if not returned.done():
@@ -165,6 +167,15 @@ class RemoteModel:
         if attempt.outputs[sent:]:
             yield attempt.outputs[sent:]
         returned.result()
+
+    async def _pause(self, returned: asyncio.Future[list[Output]]) -> None:
+        """Between two writes of one stream."""
+        seconds = max(_WRITE_INTERVAL_SECONDS, self._pausing / _WRITES_PER_SECOND)
+        self._pausing += 1
+        try:
+            await asyncio.wait([returned], timeout=seconds)
+        finally:
+            self._pausing -= 1
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> DeploymentResponse:
         """Outside the HTTP request's context, whose calls share an id: a custom router would lose all but one."""

@@ -1,5 +1,6 @@
 """A chat completion in OpenAI's format, whole or as server-sent events."""
 
+import json
 import time
 from collections.abc import AsyncIterator
 from importlib.metadata import version
@@ -89,11 +90,22 @@ class ChatResponse:
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             return event(head | {"choices": [choice]} | ({} if index else self._media))
 
+        def around_content(index: int) -> tuple[str, str]:
+            choice = {"index": index, "delta": {"content": ""}, "logprobs": None, "finish_reason": None}
+            before, _, after = event(head | {"choices": [choice]}).rpartition('""')
+            return before, after
+
+        frames = list(map(around_content, range(len(self._choices))))
+
         def chunk(index: int, output: Output) -> str:
             delta = self._choices[index].delta(output.text, last=bool(output.finish_reason))
             reason = self._choices[index].finish_reason(output)
             if not (any(delta.values()) or reason or self._wants_logprobs):
                 return ""
+            if not (
+                reason or self._wants_logprobs or "tool_calls" in delta
+            ):  # most chunks, so only the text is encoded
+                return json.dumps(delta["content"]).join(frames[index])
             choice = {"index": index, "delta": delta, "logprobs": self._logprobs([output]), "finish_reason": reason}
             return event(head | {"choices": [choice]})
 
