@@ -64,6 +64,8 @@ def size_bytes(text: str) -> int:
 def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
     if settings.device == "cpu":
         raise SetupError("`plan` plans for GPUs. On a CPU, `qwen2vl serve` checks the host's memory as it starts.")
+    if settings.quantize == "int8":
+        raise SetupError("`plan` plans for GPUs, and --quantize int8 is for CPUs.")
     config = to_engine_config(settings, "cuda", settings.num_shard or 1)
     spec, hardware = config.read_spec(), Hardware(True, memory, itemsize=4 if settings.dtype == "float32" else 2)
     rank, fitting = fullest_rank(config, spec, hardware), fits(config, spec, hardware)

@@ -136,7 +136,7 @@ class _Run:
         config = self.config
         logger.info("Running transformers on the same tokens.")
         dtype, folder = select_dtype(config.dtype, torch.device(config.device)), config.checkpoint.metadata_folder()
-        for row in judge(self.answers, folder, self.spec, dtype, config.device):
+        for row in judge(self.answers, folder, self.spec, dtype, config.device, config.quantize):
             if row.check not in self.rows or row.result == "FAIL":
                 self.rows[row.check] = replace(row, note=row.note or self.notes.get(row.check, ""))
         return [self.rows[check] for check in _ORDER]

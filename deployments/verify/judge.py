@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from deployments.verify.reference import Reference
+from deployments.verify.rounding import imitate
 from engine.checkpoint.spec import ModelSpec
+from engine.config import Quantize
 from engine.local import Chat, Completion, Engine, Options
 
 FLOAT32_TOLERANCE = 2e-3
@@ -51,19 +53,28 @@ def _answer(chat: Chat, completion: Completion) -> Answer:
     return Answer(chat, completion.prompt_tokens, completion.token_ids, logprobs)
 
 
-def judge(groups: dict[str, list[Answer]], folder: Path, spec: ModelSpec, dtype: torch.dtype, device: str) -> list[Row]:
+def judge(
+    groups: dict[str, list[Answer]],
+    folder: Path,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: str,
+    quantize: Quantize | None = None,
+) -> list[Row]:
     """A row for each group. transformers is made to give the same tokens, so that one near-tie spoils nothing.
 
-    In float32 the largest gap counts. In 16 bits the mean gap does, against twice that of transformers itself.
+    In float32 the largest gap counts. Otherwise the mean gap does, against twice that of transformers so rounded.
     """
 
-    def run(dtype: torch.dtype) -> dict[str, np.ndarray | Row]:
+    def run(dtype: torch.dtype, quantize: Quantize | None = None) -> dict[str, np.ndarray | Row]:
         limits = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
         reference = Reference(folder, dtype, device, streamed=True, **limits)
+        if quantize:
+            imitate(reference.model, quantize)
         return {check: _expected(reference, check, answers) for check, answers in groups.items()}
 
     exact = run(torch.float32)
-    rounded = run(dtype) if dtype != torch.float32 else exact
+    rounded = run(dtype, quantize) if quantize or dtype != torch.float32 else exact
     ours, theirs, rows = {}, {}, []
     for check, answers in groups.items():
         wide, narrow = exact[check], rounded[check]
@@ -75,7 +86,7 @@ def judge(groups: dict[str, list[Answer]], folder: Path, spec: ModelSpec, dtype:
         )
         theirs[check] = np.abs(narrow - wide)
     for check, gaps in ours.items():
-        if dtype == torch.float32:
+        if rounded is exact:
             gap, allowed = gaps.max(), FLOAT32_TOLERANCE
         else:  # one group's own mean is of few values, and may be low by chance
             gap, allowed = gaps.mean(), 2 * max(theirs[check].mean(), np.concatenate(list(theirs.values())).mean())

@@ -19,7 +19,9 @@ struct Problem {
 
     Index group() const { return heads / kv_heads; }
     Index queries(Index s) const { return query_starts[s + 1] - query_starts[s]; }
-    Index keys_seen(Index s, Index query) const { return page_table ? kv_lengths[s] - queries(s) + query + 1 : queries(s); }
+    Index keys_seen(Index s, Index query) const {
+        return page_table ? kv_lengths[s] - queries(s) + query + 1 : queries(s);
+    }
     float scale() const { return LOG2_E / std::sqrt((float)size); }  // scores are in base 2
 
     // The rows of `count` keys. Past `last`, it is repeated: a slot that was never written may hold NaN.
@@ -98,7 +100,8 @@ inline void attend_block(const Problem& p, const QueryBlock& block) {
     thread_local Scratch own;
     const Index floats = (panels * PANEL + KEY_BLOCK) * (size + wide);
     float* queries = own.floats(floats);
-    float *outs = queries + panels * PANEL * size, *keys = outs + panels * PANEL * wide, *values = keys + KEY_BLOCK * size;
+    float *outs = queries + panels * PANEL * size, *keys = outs + panels * PANEL * wide;
+    float* values = keys + KEY_BLOCK * size;
     std::fill(outs, queries + floats, 0.0f);
 
     Softmax states[MOST_QUERIES / PANEL];

@@ -14,7 +14,8 @@ inline void add_rms_norm(const float* x, float* residual, const float* weight, f
     }
     const float scale = 1 / std::sqrt(sum(squares) / width + eps);
     for (Index c = 0; c < width; c += LANES) {
-        store_up_to(out + c, load_up_to(residual + c, width - c) * scale * load_up_to(weight + c, width - c), width - c);
+        Vec normed = load_up_to(residual + c, width - c) * scale;
+        store_up_to(out + c, normed * load_up_to(weight + c, width - c), width - c);
     }
 }
 

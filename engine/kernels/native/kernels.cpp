@@ -35,9 +35,9 @@ void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* 
 }
 
 void attend(
-    const float* q, const float* k, const float* v, Index q_step, Index k_step, Index v_step, Index heads, Index kv_heads,
-    Index size, Index sequences, const int32_t* query_starts, const int32_t* kv_lengths, const int32_t* page_table,
-    Index table_width, Index page_size, float* out, int threads
+    const float* q, const float* k, const float* v, Index q_step, Index k_step, Index v_step, Index heads,
+    Index kv_heads, Index size, Index sequences, const int32_t* query_starts, const int32_t* kv_lengths,
+    const int32_t* page_table, Index table_width, Index page_size, float* out, int threads
 ) {
     attention::run(
         {q, k, v, q_step, k_step, v_step, heads, kv_heads, size, sequences, query_starts, kv_lengths, page_table,

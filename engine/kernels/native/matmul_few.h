@@ -64,33 +64,34 @@ void matmul(const Matrix& w, const float* x, Index x_step, Index m, float* y, in
     thread_local Scratch shared;
     float* arranged = shared.floats(m * padded);
     parallel_for(x_tiles, threads, [&](Index t) {
-        Index first = first_of(t);
-        arrange<Format>(x + first * x_step, x_step, first_of(t + 1) - first, w.columns, padded, arranged + first * padded);
+        const Index first = first_of(t), count = first_of(t + 1) - first;
+        arrange<Format>(x + first * x_step, x_step, count, w.columns, padded, arranged + first * padded);
     });
 
     const Index block = TILE_W * std::max<Index>(m > 1 ? 4 : 1, BLOCK_BYTES / (TILE_W * w.row_bytes));
     const Index pieces = ceil_div(padded * std::min<Index>(m, MOST_X), MOST_DEPTH * MOST_X);
     const Index depth = round_up(ceil_div(padded, pieces), PADDING);
-    // The next block arrives evenly over all the passes through this one.
+    // With several passes through a block, the next one arrives evenly over them all. With one, a page is lead enough.
+    const Index lead = x_tiles * pieces > 1 ? block : TILE_W * ceil_div(4096, TILE_W * w.row_bytes);
     const Index ahead_step = ceil_div(TILE_W * RUN * Format::BITS / 8, x_tiles);
     parallel_for(ceil_div(w.rows, block), threads, [&](Index task) {
         const Index top = task * block, height = std::min(block, w.rows - top);
         thread_local Scratch own;
         float* sums = own.floats(m * block);
         std::fill_n(sums, m * block, 0.0f);
-        const bool in_order = x_tiles == 1 && pieces == 1;
-        const char* ahead = w.row(top + (in_order ? std::min(block, TILE_W * ceil_div(4096, TILE_W * w.row_bytes)) : block));
+        const char* ahead = w.row(top + lead);
         for (Index column = 0; column < padded; column += depth) {
+            const Index length = std::min(depth, padded - column);
             for (Index t = 0; t < x_tiles; t++) {
                 const Index first = first_of(t);
                 with_constant<MOST_X>(first_of(t + 1) - first, [&](auto count) {
                     const float* from = arranged + first * padded + column * count;
+                    float* to = sums + first * block;
                     const char* next = ahead;
                     for (Index r = 0; r < height; r += TILE_W) {
                         const char* rows[TILE_W];
                         UNROLL for (int i = 0; i < TILE_W; i++) rows[i] = w.row(top + r + i);
-                        Index length = std::min(depth, padded - column);
-                        tile<Format, count>(rows, column, from, length, sums + first * block + r, block, next, ahead_step);
+                        tile<Format, count>(rows, column, from, length, to + r, block, next, ahead_step);
                     }
                     ahead = next;
                 });

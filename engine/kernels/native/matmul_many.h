@@ -60,7 +60,8 @@ class Fetcher {
 
 template <int ROWS, class Arithmetic>
 __attribute__((noinline)) void tile(
-    const Arithmetic& how, const Matrix& w, Index row, Index top, Index column, Index depth, const float* panel, float* y
+    const Arithmetic& how, const Matrix& w, Index row, Index top, Index column, Index depth, const float* panel,
+    float* y
 ) {
     float* out = y + row * w.rows + top;
     UNROLL for (int r = 0; r < ROWS; r++) {

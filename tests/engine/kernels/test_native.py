@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deployments.verify.judge import ask_engine, judge
 from engine.errors import SetupError
 from engine.kernels import plain_attention, precision
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
 from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
-from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees, gaps, greedy
+from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees
 from tests.support.chats import CHATS
 
 CPU = torch.device("cpu")
@@ -126,11 +127,12 @@ def test_bfloat16_products_on_a_processor_that_has_them(make_engine, reference, 
 
 
 @pytest.mark.parametrize("num_shard", [1, 3])
-def test_int8_is_near_transformers(make_engine, reference, num_shard):
-    engine, chat = make_engine(quantize="int8", num_shard=num_shard), CHATS["several images"]
-    completion = engine.chat(chat, greedy(8))
-    errors = torch.tensor(gaps(completion, reference.logprobs(chat, completion.token_ids)))
-    assert 0.005 < errors.mean() < 0.2  # rounding shows, and a wrong position would be off by over 1
+def test_int8_loses_no_more_than_transformers_would_with_the_same_rounding(make_engine, tiny, num_shard):
+    engine = make_engine(quantize="int8", num_shard=num_shard)
+    answers = {"images": ask_engine(engine, [CHATS["several images"]])}
+    [row] = judge(answers, tiny, engine.spec, torch.float32, "cpu", "int8")
+    assert row.result == "pass"
+    assert row.gap > row.allowed / 10  # it was rounded
 
 
 @pytest.mark.parametrize("setting", [{"dtype": "bfloat16"}, {"attention_backend": "torch"}])
