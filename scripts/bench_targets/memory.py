@@ -3,7 +3,8 @@
 import torch
 
 from engine.config import EngineConfig
-from engine.kernels.dtypes import select_dtype
+from engine.kernels.precision import select_precision
+from engine.planning.sizes import kv_bytes_per_token
 from engine.types import pages_for
 from scripts.bench_long_context import status_mib
 from scripts.bench_targets.arena import Arena
@@ -32,5 +33,5 @@ def _touched_cache_bytes(arena: Arena, ours: Ours) -> int:
     config, text = EngineConfig(str(arena.checkpoint), device="cpu"), arena.spec.text
     lengths = [t.prompt_tokens + t.output_tokens - (t.cached_tokens or 0) for t in ours.history]
     tokens = sum(pages_for(length, config.page_size) - 1 for length in lengths) * config.page_size
-    itemsize = select_dtype(config.dtype, torch.device("cpu")).itemsize
-    return tokens * 2 * text.num_layers * text.num_kv_heads * text.head_size * itemsize
+    itemsize = select_precision(config, torch.device("cpu")).dtype.itemsize
+    return tokens * kv_bytes_per_token(arena.spec, text.num_kv_heads, itemsize)
