@@ -1,7 +1,7 @@
 """The plain data that flows between the ingress, the scheduler and the shards."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,6 +118,17 @@ class StepPlan:
     # Guesses at what follows a sequence's newest token, by request id. Each is a chunk, right after that token's.
     drafts: dict[str, list[int]] = field(default_factory=dict)
     ahead: bool = False  # whether each chunk is the token that the last step drew, which `token_ids` lacks
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling a small array takes many times as long as pickling its bytes."""
+        return vars(self) | {name: getattr(self, name).tobytes() for name in _ARRAY_SHAPES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arrays = {name: np.frombuffer(state[name], np.int32).reshape(shape) for name, shape in _ARRAY_SHAPES.items()}
+        vars(self).update(state | arrays)
+
+
+_ARRAY_SHAPES = {"chunks": (-1, 4), "token_ids": (-1,), "positions": (-1, 3)}
 
 
 Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # of the token that was drawn, and of the likeliest

@@ -35,22 +35,22 @@ class ReplicaObserver:
         self._sightings.add(pieces, "here")
 
     def stepped(self, plan: StepPlan, seconds: float, vision_seconds: float) -> None:
-        tally, lengths = self.tally, plan.chunks[:, LENGTH]
+        tally, lengths = self.tally, plan.chunks[:, LENGTH].tolist()
         for name, total in vars(self._scheduler.counts).items():
             if new := total - self._counted[name]:
                 metric, label = _COUNTERS[name]
                 tally.add(metric, new, label)
                 self._counted[name] = total
-        if not len(lengths):
+        if not lengths:
             return
-        prefill_tokens = int(lengths[lengths > 1].sum())
+        prefill_tokens = len(plan.token_ids) - lengths.count(1)
         vision_tokens = sum(image.num_tokens for image in plan.encode_images)
         self._meter.stepped(seconds, vision_seconds, prefill_tokens, vision_tokens)
 
         method = "prefill" if prefill_tokens else "decode"
         tally.add("tgi_batch_inference_count", label=method)
         tally.add("tgi_batch_inference_duration", seconds, method)
-        tally.add("tgi_batch_next_size", len(plan.chunks) - sum(map(len, plan.drafts.values())))
+        tally.add("tgi_batch_next_size", len(lengths) - sum(map(len, plan.drafts.values())))
         if plan.encode_images:
             tally.add("qwen2vl_vision_seconds", vision_seconds)
 

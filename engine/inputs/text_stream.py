@@ -11,14 +11,17 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = (), skip_special_tokens: bool = True) -> None:
         self._tokenizer, self._stop, self._skip_special_tokens = tokenizer, stop, skip_special_tokens
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # the start of a character
         self._held = ""
         self.stopped = False
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
         if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TOOL_TAGS:
-            return self._release(self._utf8.decode(data))
+            data = self._unfinished + data
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._unfinished = data[used:]
+            return self._release(text) if self._stop else text
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
             text, self.stopped = self.flush(), True
             return text
@@ -27,8 +30,8 @@ class TextStream:
     def flush(self) -> str:
         if self.stopped:
             return ""
-        text = self._release(self._utf8.decode(b"", final=True))
-        held, self._held = self._held, ""
+        text = self._release(self._unfinished.decode(errors="replace"))
+        held, self._held, self._unfinished = self._held, "", b""
         return text + held
 
     def _release(self, new: str) -> str:

@@ -31,6 +31,7 @@ class Tokenizer:
         self.backend = self._pretrained.backend_tokenizer
         self.backend.no_truncation()  # fine-tunes are often saved with their training settings on
         self.backend.no_padding()
+        self._bytes: dict[int, bytes] = {}  # of the tokens seen so far
         self._added = self.backend.get_added_tokens_decoder()
         # The processor's template comes first: some tokenizers keep a text-only one.
         processor_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
@@ -64,6 +65,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """May be part of a character. Ids that only pad the model's vocabulary have no bytes."""
-        if token_id in self._added:
-            return self._added[token_id].content.encode()
-        return spelled_bytes(self.backend.id_to_token(token_id) or "")
+        if (data := self._bytes.get(token_id)) is None:
+            added = self._added.get(token_id)
+            data = added.content.encode() if added else spelled_bytes(self.backend.id_to_token(token_id) or "")
+            self._bytes[token_id] = data
+        return data

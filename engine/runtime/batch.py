@@ -23,7 +23,7 @@ class PackedBatch(NamedTuple):
 
     def view(self, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
         """The batch whose tensors are views of `buffer`, a copy of `values` on the device."""
-        token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table = buffer.split(self.sizes)
+        token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table = buffer.split_with_sizes(self.sizes)
         bounds = (self.max_query_length, self.max_kv_length, self.page_size)
         layout = PagedLayout(query_starts, kv_starts, kv_lengths, table.view(len(kv_lengths), -1), *bounds)
         return Batch(token_ids, positions.view(-1, 3), slots, layout, images)

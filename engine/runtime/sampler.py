@@ -25,6 +25,7 @@ class _History:
         rules = self.rules = admission.sampling
         self.random = rules.temperature >= _GREEDY_BELOW and rules.top_k != 1
         self.penalized = bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
+        self.adjusted = self.penalized or bool(rules.logit_bias)
         self.generated = len(admission.output_ids)
         self.counts = Counter(admission.output_ids if self.penalized else ())
         self.prompt_ids = np.unique(admission.prompt_ids) if rules.repetition_penalty != 1 else np.empty(0, int)
@@ -77,9 +78,9 @@ class Sampler:
         masks = self._constraints.masks(request_ids) if self._constraints else None
         tokens, highest = _choose(raw, supposed, masks)
         wanted = [history.rules.top_logprobs for history in histories]
-        columns = [tokens[:, None], highest[:, None], *_logprobs(raw, tokens, wanted)]
+        columns = [torch.stack([tokens.float(), highest], dim=1), *_logprobs(raw, tokens, wanted)]
         # The step's one wait for the device. float32 holds any token id exactly.
-        table = download(torch.cat([column.float() for column in columns], dim=1))
+        table = download(torch.cat(columns, dim=1) if columns[1:] else columns[0])
 
         result = StepResult({}, {}, masks.problems if masks else {})
         drawn = None
@@ -103,7 +104,7 @@ class Sampler:
 
 def _choose(raw: torch.Tensor, histories: list[_History], masks: Masks | None) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's token, and its highest logit, which is not finite if the model overflowed."""
-    adjusted = any(history.penalized or history.rules.logit_bias for history in histories)
+    adjusted = any(history.adjusted for history in histories)
     logits = raw.to(torch.float32, copy=adjusted or bool(masks and masks.rows))
     if adjusted:
         _apply_bias_and_penalties(logits, histories)
@@ -124,8 +125,9 @@ def _row_maxima(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Values and indices. Either way, a NaN counts as the highest."""
     if logits.device.type != "cpu":
         return logits.max(dim=1)
-    indices = torch.from_numpy(logits.numpy().argmax(axis=1))  # NumPy uses vector instructions, and torch does not
-    return logits.gather(1, indices[:, None])[:, 0], indices
+    rows = logits.numpy()
+    indices = rows.argmax(axis=1)  # NumPy uses vector instructions for this, and torch does not
+    return torch.from_numpy(rows[np.arange(len(rows)), indices]), torch.from_numpy(indices)
 
 
 def _apply_bias_and_penalties(logits: torch.Tensor, histories: list[_History]) -> None:

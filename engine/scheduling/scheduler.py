@@ -138,12 +138,12 @@ class Scheduler:
                 continue
             if request_id in drafts:
                 self._settle_draft(sequence, len(drafts[request_id]), accepted=len(token_ids) - 1)
-            logprobs = result.logprobs.get(request_id)
-            for i, token_id in enumerate(token_ids):
+            logprobs = iter(result.logprobs[request_id]) if request_id in result.logprobs else None
+            for token_id in token_ids:
                 if token_id is None:
                     output = Output(None, result.problems.get(request_id, ""), None, (), "error")
                 else:
-                    output = sequence.append(token_id, logprobs[i] if logprobs else None)
+                    output = sequence.append(token_id, next(logprobs) if logprobs else None)
                 outputs.append((request_id, output))
                 if output.finish_reason:
                     break

@@ -23,10 +23,10 @@ def planting(folder):
 def plant(folder):
     from engine.types import StepPlan
 
-    admitted = {}
+    admitted, unpickle = {}, StepPlan.__setstate__
 
     def on_unpickling(plan, fields):  # which each shard does at the start of a step
-        vars(plan).update(fields)
+        unpickle(plan, fields)
         admitted.update({new.seat: new for new in plan.admitted})
         for seat, start, length, _ in plan.chunks:
             request = admitted[seat]

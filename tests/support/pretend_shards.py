@@ -1,5 +1,7 @@
 """Shards without a model, which check every plan that a scheduler gives them."""
 
+import pickle
+
 import numpy as np
 
 from engine.inputs.prompt import mrope_positions
@@ -59,6 +61,7 @@ class PretendShards:
         self.slots, self.features, self.seats = {}, {}, {}
 
     def step(self, plan):
+        plan = pickle.loads(pickle.dumps(plan))
         self.seats = {number: seat for number, seat in self.seats.items() if seat.request.id not in plan.released}
         for new in plan.admitted:
             assert new.seat not in self.seats
