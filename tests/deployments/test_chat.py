@@ -111,6 +111,7 @@ def test_every_way_to_give_an_image(server, pictures):
     def answer(messages):
         return post(server, messages=messages, max_tokens=4, logprobs=True).json()["choices"]
 
+    answer(with_image(data_url(A)))  # a prompt that is cached rounds differently from a new one
     expected = answer(with_image(data_url(A)))
     assert answer(with_image(f"http://{pictures[0]}/moved")) == expected
     assert answer(with_image("", image_url=data_url(A))) == expected

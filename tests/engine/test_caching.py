@@ -2,6 +2,7 @@
 
 import pytest
 
+from deployments.verify.reference import Reference
 from engine.local import Completion, Options
 from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, gaps, greedy
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, noise, png, saved, user
@@ -66,6 +67,19 @@ def test_the_same_pixels_in_another_shape(engine, reference):
     ask(engine, wide, reference)
     found, encoded = ask(engine, tall, reference)
     assert (found <= engine.request(tall).spans[0].start, encoded) == (True, 1)
+
+
+def test_the_same_file_under_other_pixel_limits(engine, make_engine, tiny, reference):
+    chat, limits = user(png(200, 200, seed=8), LONG), {"min_pixels": 3136, "max_pixels": 20_000}
+    ask(engine, chat, reference)
+    [smaller] = engine.generate([make_engine(**limits).request(chat, greedy(2))])
+    assert_agrees(smaller, chat, Reference(tiny, **limits))
+
+
+def test_a_video_that_begins_like_another(engine, reference):
+    frames = [png(112, 112, seed) for seed in range(20, 26)]
+    ask(engine, user(frames[:4], LONG), reference)
+    assert ask(engine, user([*frames[:2], *frames[4:]], LONG), reference)[1] == 1
 
 
 def test_the_same_tokens_at_other_positions(engine, reference):
