@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 from deployments.bench.command import count
-from deployments.bench.measure import Target, api_url
+from deployments.bench.measure import BenchError, Target, api_url
 from deployments.local_ray import stop_on_signals
 from scripts.bench_targets import report, results
 from scripts.bench_targets.arena import Arena, note
@@ -54,6 +54,11 @@ def main() -> None:
     checkpoint = args.model.resolve()
     failed: list[str] = []
     arena = Arena(checkpoint, args.rows, args.repeats, args.mixed_scale, not args.no_pause, args.peer, args.int8_peer)
+    try:
+        for each in (*args.peer, *args.int8_peer):
+            each.serve(arena.requests(1, 1, 56, 3))
+    except BenchError as error:
+        sys.exit(f"A peer cannot be measured. {error}")
     try:
         for names, stage in STAGES.items():
             try:
