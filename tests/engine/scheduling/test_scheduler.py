@@ -186,6 +186,14 @@ def test_the_next_turn_finds_the_answer_and_does_not_touch_the_image():
     assert (driver.counts.cached_tokens, driver.counts.image_hits, driver.counts.image_misses) == (12, 1, 1)
 
 
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_a_page_that_ends_with_an_answers_last_token_is_not_cached(speculate):
+    """That token was drawn, and never computed."""
+    driver = Driver(prefix_caching=True, speculate=speculate)
+    driver.run([4], max_tokens=8)
+    assert driver.run([4, [0, 1, 2, 0, 1, 2, 0, 5], 1]) == (5, 0)
+
+
 def test_the_least_recently_used_pages_go_first_and_from_the_end():
     driver = Driver(pages=5, prefix_caching=True)
     a, b, c = [[1] * 9], [[2] * 9], [[3] * 5]
