@@ -9,8 +9,14 @@ http_options:
 
 controller_options:
   runtime_env:
-    # Or a frozen replica would hold its GPU and its streams for the whole graceful timeout.
-    env_vars: {RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"}
+    env_vars:
+      # Or a frozen replica would hold its GPU and its streams for the whole graceful timeout.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # Less CPU for each request and at rest: see docs/transport.md.
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
 
 applications:
   - name: qwen2vl

@@ -1,6 +1,7 @@
 """`qwen2vl serve`: check the setup, start Ray and the application, and stop them again."""
 
 import logging
+import os
 import re
 import socket
 import time
@@ -26,6 +27,14 @@ logger = logging.getLogger(__name__)
 _APPLICATION = "qwen2vl"
 _FAILING_SECONDS = 8  # in which requests that wait for the model learn that it has failed
 
+# For Serve's controller, from which the proxy and the replicas inherit them. docs/transport.md has the reasons.
+SERVE_VARIABLES = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+}
+
 
 def run_server(settings: Settings) -> None:
     """Runs until interrupted. All that can be checked without Ray is checked first."""
@@ -37,9 +46,7 @@ def run_server(settings: Settings) -> None:
 
     with local_ray() as ray_is_alive:
         _check_reservations(settings, config)
-        serve.start(
-            http_options={"host": settings.hostname, "port": settings.port}, logging_config=serve_logging(settings)
-        )
+        start_serve(settings)
         try:
             serve.run(bind(settings, config, start_attempts=1), name=_APPLICATION)
         except RuntimeError as error:
@@ -60,6 +67,15 @@ def run_server(settings: Settings) -> None:
             _drain(seconds)
             raise
         raise SetupError("Ray's own processes ended, so the server cannot go on.")
+
+
+def start_serve(settings: Settings) -> None:
+    variables = {name: os.environ.get(name, value) for name, value in SERVE_VARIABLES.items()}
+    serve.start(
+        http_options={"host": settings.hostname, "port": settings.port},
+        logging_config=serve_logging(settings),
+        controller_options={"runtime_env": {"env_vars": variables}},
+    )
 
 
 def _drain(seconds: float) -> None:

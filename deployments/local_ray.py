@@ -14,6 +14,13 @@ from typing import Any
 import psutil
 from huggingface_hub import constants
 
+# Ray's housekeeping takes its time from the model's cores. Each of these yields to the user's own value.
+_QUIETER = {
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
+    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # likewise
+}
+
 
 @contextmanager
 def loopback_environment() -> Iterator[dict[str, str]]:
@@ -40,11 +47,12 @@ def loopback_environment() -> Iterator[dict[str, str]]:
             "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
+            **{name: os.environ.get(name, value) for name, value in _QUIETER.items()},
         }
 
 
 @contextmanager
-def local_ray() -> Iterator[Callable[[], bool]]:
+def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
     """Run Ray for the length of the block, which gets a test of whether it is alive. Afterwards no process is left."""
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
@@ -54,7 +62,7 @@ def local_ray() -> Iterator[Callable[[], bool]]:
         # An exception halfway through ray.init leaves its C++ side in a state that crashes the interpreter later.
         signalled: list[int] = []
         _handle_signals(lambda number, frame: signalled.append(number))
-        ray.init(address="local", include_dashboard=False)
+        ray.init(address="local", include_dashboard=False, log_to_driver=echo_logs)
         stop_on_signals()
         if signalled:
             raise KeyboardInterrupt
