@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="qwen2vl", description="A Ray Serve server for Qwen2-VL.")
+    parser = argparse.ArgumentParser(prog="qwen2vl", description="A Ray Serve server for the Qwen-VL models.")
     parser.add_argument("--version", action="version", version=version("qwen2vl-serve"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -16,6 +16,8 @@ from ray.serve.exceptions import RayServeException
 from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
 from deployments.local_ray import local_ray
 from deployments.settings import Settings
+from deployments.settings_sources import SERVE_VARIABLES
+from engine.checkpoint.adapters import read_adapters
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 from engine.errors import SetupError
@@ -27,14 +29,6 @@ logger = logging.getLogger(__name__)
 _APPLICATION = "qwen2vl"
 _FAILING_SECONDS = 8  # in which requests that wait for the model learn that it has failed
 
-# For Serve's controller, from which the proxy and the replicas inherit them. docs/transport.md has the reasons.
-SERVE_VARIABLES = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-}
-
 
 def run_server(settings: Settings) -> None:
     """Runs until interrupted. All that can be checked without Ray is checked first."""
@@ -42,7 +36,9 @@ def run_server(settings: Settings) -> None:
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
     check_hardware(config, gpus, settings.replicas[1])
-    Weights(config.checkpoint.weight_files(), config.read_spec())
+    spec = config.read_spec()
+    read_adapters(config.lora_adapters, spec)
+    Weights(config.checkpoint.weight_files(), spec)
 
     with local_ray() as ray_is_alive:
         _check_reservations(settings, config)

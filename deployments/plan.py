@@ -8,8 +8,10 @@ from typing import Any
 from deployments.settings import Settings, to_engine_config
 from engine.errors import SetupError
 from engine.inputs.media import token_grid
+from engine.parallel.plan import plan_shards
 from engine.planning import advice, sizes
-from engine.planning.fit import GIB, Hardware, fits, fullest_rank
+from engine.planning.fit import GIB, Hardware, fits, fullest_rank, storage
+from engine.planning.weights import rank_bytes
 from engine.types import pages_for
 
 MIB = 2**20
@@ -80,8 +82,10 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         "model_id": config.model_id,
         "num_shard": config.num_shard,
         "gpu_memory_bytes": memory,
-        "weight_bytes": sizes.model_parameters(spec) * hardware.itemsize,
-        "kv_bytes_per_token": sizes.kv_bytes_per_token(spec, spec.text.num_kv_heads, hardware.itemsize),
+        "weight_bytes": rank_bytes(spec, plan_shards(spec, 1)[0], 0, storage(spec, hardware)),
+        "kv_bytes_per_token": sizes.kv_bytes_per_token(
+            spec, spec.text.num_kv_heads, config.cache_itemsize(hardware.itemsize)
+        ),
         "fullest_rank": {
             "rank": rank.rank,
             "weight_bytes": rank.weights,

@@ -38,7 +38,7 @@ class OtherModel(Exception):
 
 
 def model_name(config: EngineConfig) -> str:
-    return f"{config.model_id}@{config.revision}"
+    return ",".join([f"{config.model_id}@{config.revision}", *config.lora_adapters])
 
 
 @dataclass

@@ -15,13 +15,29 @@ from pydantic import (
     field_validator,
 )
 
-from engine.config import AttentionBackend, Device, DType, EngineConfig, Quantize
+from engine.config import AttentionBackend, CacheDType, Device, DType, EngineConfig, Quantize, RopeKind
 
 
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return value.replace(",", " ").split()
     return [value] if isinstance(value, int) else value
+
+
+def _as_adapters(value: Any) -> Any:
+    """A path may hold spaces. A folder is made absolute, as the model's is, under the name that it was given."""
+    if isinstance(value, dict):
+        value = [f"{name}={place}" for name, place in value.items()]
+    if isinstance(value, str):
+        value = [entry for entry in value.split(",") if entry.strip()]
+    if not isinstance(value, list | tuple) or not all(isinstance(entry, str) for entry in value):
+        return value
+    entries = []
+    for entry in value:
+        name, named, place = (text.strip() for text in entry.partition("="))
+        path = os.path.expanduser(place if named else name)
+        entries.append(f"{name}={os.path.abspath(path)}" if os.path.exists(path) else entry.strip())
+    return entries
 
 
 def _not_boolean(value: Any) -> Any:
@@ -51,9 +67,17 @@ class Settings(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """auto, cuda or cpu. auto uses GPUs if there are any."""
     dtype: DType = "auto"
-    """auto, bfloat16, float16 or float32. auto is bfloat16 where the hardware has it."""
+    """auto, bfloat16, float16 or float32. auto is 16 bits on a GPU, and float32 activations on a CPU."""
     quantize: Quantize | None = None
-    """int8, on a CPU: 8-bit weights and activations. It is faster, and changes answers a little."""
+    """bitsandbytes-nf4, bitsandbytes-fp4, fp8 or int8 (on a CPU), to round the weights as they load."""
+    kv_cache_dtype: CacheDType = "auto"
+    """auto, fp8_e4m3fn (or fp8), fp8_e5m2, or bfloat16 where auto is float32."""
+    lora_adapters: Annotated[tuple[str, ...], BeforeValidator(_as_adapters)] = ()
+    """Adapters that requests may name, as NAME=PATH,... A path is a folder, or a Hub id with an optional @REVISION."""
+    rope_scaling: RopeKind | None = None
+    """yarn or linear, for contexts past the trained length. Default: the checkpoint's."""
+    rope_factor: Annotated[float, BeforeValidator(_not_boolean), Field(ge=1)] | None = None
+    """How many times that length. Default: the checkpoint's."""
     num_shard: Count | None = None
     """How many shards the model is split over. Default: the visible GPUs over --max-replicas, or one CPU shard."""
     cpus_per_shard: float | None = Field(None, gt=0)
@@ -61,7 +85,7 @@ class Settings(BaseModel):
     attention_backend: AttentionBackend = "auto"
     """auto, flash-attn, torch-flash, triton or torch. A named one must pass its start-up check."""
     cuda_graphs: Annotated[tuple[CountOrZero, ...], BeforeValidator(_as_list)] | None = None
-    """Decode batch sizes to capture, such as 1,2,4; 0 for none. Default: up to the largest batch, on GPUs."""
+    """Decode batch sizes to capture, such as 1,2,4; 0 for none. Default: up to the largest batch, or 4 on a CPU."""
     cuda_memory_fraction: float = Field(1.0, gt=0, le=1)
     """The share of each GPU's memory that may be used."""
     max_input_tokens: Count | None = None

@@ -11,8 +11,14 @@ from pydantic import ValidationError
 from deployments.settings import Settings, flag_name
 from engine.errors import SetupError
 
-# What the shipped Serve configs say, and `qwen2vl serve` does anyway.
-_CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
+# For Serve's controller, from which the proxy and the replicas inherit them. docs/transport.md has the reasons.
+SERVE_VARIABLES = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+}
+_SET_ANYWAY = SERVE_VARIABLES | {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}  # by `qwen2vl serve`
 
 
 def variable_name(name: str) -> str | None:
@@ -56,8 +62,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
     application = _mapping(content["applications"][0], "The application")
     http = _mapping(content.get("http_options"), "http_options")
     hint = " Ray Serve's other options take effect only through `serve run`."
-    if content.get("controller_options") == _CONTROLLER_OPTIONS:
-        del content["controller_options"]
+    match content.get("controller_options"):
+        case {"runtime_env": {"env_vars": dict(variables), **runtime}, **others} if not (runtime or others):
+            if all(_SET_ANYWAY.get(name) == value for name, value in variables.items()):
+                del content["controller_options"]
     _refuse_unknown(content, ["applications", "http_options"], hint)
     _refuse_unknown(application, ["name", "import_path", "args"], hint)
     _refuse_unknown(http, ["host", "port"], hint)

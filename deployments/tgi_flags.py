@@ -20,13 +20,11 @@ class TgiFlag:
     outcome: Literal["works", "notice", "refused"]
     reason: str
     switch: bool = False
-    harmless: tuple[str, ...] = ()  # values that ask for nothing
     variable: bool = True  # false where other programs use the variable's name
 
 
 _ONE_QUEUE = "Waiting requests join the batch at every step."
 _OWN_RENDEZVOUS = "The shards find each other through Ray."
-_NO_ROPE_SCALING = "Rotary scaling is not supported yet. --max-total-tokens may exceed the trained length without it."
 _NO_WATERMARK = "A request for a watermark is refused."
 _NO_TUNNEL = "No tunnel is opened."
 
@@ -50,10 +48,6 @@ TGI_FLAGS = {
     "ngrok_edge": TgiFlag("notice", _NO_TUNNEL),
     "usage_stats": TgiFlag("notice", "This server sends no usage statistics."),
     "env": TgiFlag("notice", "To check a machine, run qwen2vl verify.", switch=True, variable=False),
-    "kv_cache_dtype": TgiFlag("refused", "A quantized KV cache is not supported yet."),
-    "lora_adapters": TgiFlag("refused", "Adapters are not supported yet. Merge the adapter into the weights."),
-    "rope_scaling": TgiFlag("refused", _NO_ROPE_SCALING),
-    "rope_factor": TgiFlag("refused", _NO_ROPE_SCALING, harmless=("1", "1.0")),
     "enable_prefill_logprobs": TgiFlag("refused", "The prompt's log-probabilities are not computed.", switch=True),
     "weights_cache_override": TgiFlag("refused", "Give the checkpoint's folder as --model-id."),
     "tokenizer_config_path": TgiFlag("refused", "The tokenizer and the template are read from the checkpoint."),
@@ -87,7 +81,7 @@ def translate(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Translati
         is_flag = bool(flags.get(name))
         value = flags[name] if is_flag else environ.get(name.upper()) if flag.variable else None
         origin = flag_name(name) if is_flag else f"The environment variable {name.upper()}"
-        if not value or value in flag.harmless or (flag.switch and not _boolean(origin, value)):
+        if not value or (flag.switch and not _boolean(origin, value)):
             continue
         if name == "max_input_length":
             _set(result, "max_input_tokens", value, origin, is_flag)

@@ -1,1 +1,1 @@
-"""A tensor-parallel inference engine for Qwen2-VL. `engine.local.Engine` runs it in this process."""
+"""A tensor-parallel inference engine for Qwen-VL. `engine.local.Engine` runs it in this process."""

@@ -4,17 +4,21 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.checkpoint.files import Checkpoint
-from engine.checkpoint.spec import ModelSpec, read_spec
+from engine.checkpoint.families import read_spec, stretched
+from engine.checkpoint.files import Checkpoint, parse_adapters
+from engine.checkpoint.quantization import with_flag
+from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from engine.errors import DoesNotFit, SetupError
-from engine.types import Limits, pages_for
+from engine.types import SPECULATIVE_ROWS, Limits, pages_for
 
 logger = logging.getLogger(__name__)
 
 Device = Literal["cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 AttentionBackend = Literal["auto", "flash-attn", "torch-flash", "triton", "torch"]
-Quantize = Literal["int8"]
+Quantize = Literal["int8", "fp8", "bitsandbytes-nf4", "bitsandbytes-fp4", "awq", "gptq", "compressed-tensors"]
+CacheDType = Literal["auto", "bfloat16", "fp8", "fp8_e4m3fn", "fp8_e5m2"]
+RopeKind = Literal["yarn", "linear"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class EngineConfig:
     speculate: int = 0
     prefix_caching: bool = True
     max_cached_image_tokens: int = 16384
+    kv_cache_dtype: CacheDType = "auto"
+    lora_adapters: tuple[str, ...] = ()
+    rope_scaling: RopeKind | None = None
+    rope_factor: float | None = None
 
     def __post_init__(self) -> None:
         required = self.required_length
@@ -79,24 +87,46 @@ class EngineConfig:
         return min(length, self.max_batch_total_tokens or length)
 
     def read_spec(self) -> ModelSpec:
-        """The checkpoint's spec, under this config's pixel limits."""
+        """The checkpoint's spec, as this config changes it."""
         spec = read_spec(self.checkpoint.metadata_folder())
         # One limit given alone pushes the checkpoint's other limit out of its way.
         max_pixels = self.max_pixels or max(spec.vision.max_pixels, self.min_pixels or 0)
         min_pixels = self.min_pixels or min(spec.vision.min_pixels, max_pixels)
         if min_pixels > max_pixels:
             raise SetupError(f"--min-pixels ({min_pixels}) must not exceed --max-pixels ({max_pixels}).")
-        return replace(spec, vision=replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels))
+        return replace(
+            spec,
+            text=self._stretched(spec.text),
+            vision=replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels),
+            quantization=with_flag(spec.quantization, self.quantize),
+            adapters=tuple(parse_adapters(self.lora_adapters)),
+        )
+
+    def cache_itemsize(self, activations: int) -> int:
+        return min(activations, {"auto": activations, "bfloat16": 2}.get(self.kv_cache_dtype, 1))
+
+    def _stretched(self, text: TextSpec) -> TextSpec:
+        """Either flag alone changes that part of the checkpoint's own scaling."""
+        own = text.rope_scaling
+        if not self.rope_scaling and (self.rope_factor is None or (self.rope_factor == 1 and not own)):
+            return text
+        kind, factor = self.rope_scaling or (own and own.kind), self.rope_factor or (own and own.factor)
+        if not (kind and factor):
+            raise SetupError("--rope-scaling and --rope-factor go together, as in --rope-scaling yarn --rope-factor 4.")
+        if not own:
+            return stretched(text, RopeScaling(kind, factor, text.trained_length))
+        return stretched(replace(text, trained_length=own.original_length), replace(own, kind=kind, factor=factor))
 
     def graph_sizes(self) -> list[int]:
-        """The batch sizes of the static decode path. A batch is padded to the next one."""
+        """The batch sizes of the static decode path. A batch, drafts included, is padded to the next one."""
+        most = max(self.max_batch_size, min(SPECULATIVE_ROWS, self.max_batch_size * (1 + self.speculate)))
         if self.cuda_graphs is not None:
             sizes = [size for size in self.cuda_graphs if size]
         elif self.device == "cuda":
-            sizes = [1, 2, 4, *range(8, 64, 8), *range(64, self.max_batch_size + 32, 32)]
+            sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most + 32, 32)]
         else:
-            sizes = []
-        return sorted({min(size, self.max_batch_size) for size in sizes})
+            sizes = [1, 2, 4] if self.num_shard == 1 else []  # padding is free only while reading weights is the cost
+        return sorted({min(size, most) for size in sizes})
 
     def limits(self, spec: ModelSpec, cache_tokens: int) -> Limits:
         """The limits that hold when the KV cache has room for `cache_tokens`."""
@@ -122,6 +152,15 @@ class EngineConfig:
 
     def warn_about(self, limits: Limits, spec: ModelSpec) -> None:
         total, cache_tokens = limits.max_total_tokens, limits.num_pages * limits.page_size
+        if self.kv_cache_dtype.startswith("fp8") and not spec.text.qk_norm:
+            logger.warning(
+                "An 8-bit KV cache is reported to ruin the answers of models that do not normalize their keys, as this "
+                "one does not. Compare its answers with and without --kv-cache-dtype."
+            )
+        if scaling := spec.text.rope_scaling:
+            logger.info(
+                "Rotary scaling: %s, %g times %d tokens.", scaling.kind, scaling.factor, scaling.original_length
+            )
         if total > spec.text.trained_length:
             logger.warning(
                 "--max-total-tokens %d is past the trained length of %d. Longer requests are served, "

@@ -39,9 +39,10 @@ class Sampling:
 class Image:
     """A picture, or the frames of a video that share tokens, resized to a whole number of tokens."""
 
-    key: str  # a hash of the pixels and their shape
+    key: str  # a hash of the pixels and their shape, and the adapter's name
     pixels: NDArray[np.uint8]  # [height, width, 3], or [frames, height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
+    adapter: str | None = None  # which changes its features
 
     @property
     def num_tokens(self) -> int:
@@ -49,7 +50,7 @@ class Image:
 
 
 class Span(NamedTuple):
-    """The run of prompt tokens that an image fills. A video is a run of spans with nothing between them."""
+    """The run of prompt tokens that an image fills. A video has one for each pair of frames."""
 
     start: int
     image: Image
@@ -68,6 +69,7 @@ class Request:
     sampling: Sampling
     output_ids: tuple[int, ...] = ()  # the start of the answer, if another copy of the model wrote one
     alone: bool = False  # whether the steps up to its next token hold nothing else, so that a crash points to it
+    adapter: str | None = None
 
 
 class Placement(NamedTuple):
@@ -87,6 +89,7 @@ class Admission(NamedTuple):
     prompt_ids: IntArray
     output_ids: list[int]
     seat: int = 0  # the number by which plans name it until it is released
+    adapter: str | None = None
 
 
 class NewPages(NamedTuple):

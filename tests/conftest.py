@@ -28,12 +28,17 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):
-    """The folder of a stand-in checkpoint, by the name of its shape."""
+    """The folder of a stand-in checkpoint, by the name of its shape, or the model_type of its family."""
 
     @cache
     def folder(name):
         out = tmp_path_factory.mktemp(name)
-        write_standin(name, out)
+        if name.startswith("qwen"):
+            from tests.support.families import write_family
+
+            write_family(name, out, folder("tiny"))
+        else:
+            write_standin(name, out)
         return out
 
     return folder

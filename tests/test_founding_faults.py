@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from deployments.server_process import qwen2vl_serve
+from deployments.verify.reference import Reference
 from engine.config import EngineConfig
 from engine.runtime.synthetic import synthetic_plan
 from tests.support.agreement import assert_agrees, assert_batch_agrees, greedy
 from tests.support.chats import CHATS, A, B, image_part, mixed_chats, user
 from tests.support.http import assert_served_answer_agrees, client_of
+from tests.support.quantized import write_bitsandbytes
 
 
 def test_1_graph_warm_up_works_on_the_7b_layout_for_every_batch_size(make_engine, references, monkeypatch):
@@ -54,9 +56,10 @@ def test_3_one_url_twice_with_nulls_prints_the_answer_and_no_none(server, pictur
     assert asked == ["/a.png"]
 
 
-def test_4_two_kv_heads_on_four_shards(tiny, reference):
-    flags = "--num-shard 4 --trust-remote-code --cuda-graphs 0 --dtype float32".split()
+def test_4_two_kv_heads_on_four_shards(tiny, tmp_path):
+    flags = "--num-shard 4 --trust-remote-code --quantize bitsandbytes-nf4 --cuda-graphs 0 --dtype float32".split()
     with qwen2vl_serve("--model-id", tiny, *flags) as server:
+        reference = Reference(write_bitsandbytes(tiny, tmp_path, bnb_4bit_quant_type="nf4")[1])
         server.wait_until_healthy()
         assert len(server.shards()) == 4
         assert_served_answer_agrees(server, CHATS["several images"], reference)

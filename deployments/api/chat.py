@@ -19,10 +19,11 @@ async def answer_chat(exchange: Exchange, chat: ChatRequest) -> fastapi.Response
     service = exchange.service
     if chat.n > (most := service.settings.max_best_of):
         raise RequestError(f"n is {chat.n}, but the limit is {most} (--max-best-of).", "n")
+    chat.choose_adapter(service.spec.adapters, service.settings.model_id)
     prepared, expected = await _prepare(exchange, chat)
     chat.messages = []  # they may hold megabytes of base64, and the request may wait long
     requests = choices(prepared.request, chat.n)
-    response = ChatResponse(prepared, chat.n, expected, service.settings.model_id, service.tokenizer)
+    response = ChatResponse(prepared, chat.n, expected, chat.adapter_id or service.settings.model_id, service.tokenizer)
     if chat.stream:
         events = partial(response.events, include_usage=chat.stream_options.include_usage)
         return await exchange.stream(requests, events)
@@ -33,7 +34,7 @@ async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Exp
     grammar = (
         await exchange.service.compiling(_grammar, chat) if chat.tools or chat.offer() or chat.constraint() else None
     )
-    prompt = await exchange.reading_body(chat.prompt)
+    prompt = await exchange.reading_body(partial(chat.prompt, exchange.service.tokenizer.default_system))
     return await exchange.prepare(prompt, chat.options(grammar)), Expected(bool(chat.offer()), chat.has_fixed_form())
 
 

@@ -66,7 +66,8 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields):
         "best_of": [1],
         "echo": [False],
         **{name: [[]] for name in ("functions", "documents")},
-        **{name: [{}] for name in ("chat_template_kwargs", "media_io_kwargs")},
+        "chat_template_kwargs": [{}, {"enable_thinking": False}],
+        "media_io_kwargs": [{}],
         **{name: [] for name in ("chat_template", "audio", "web_search_options")},
     }
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
@@ -75,14 +76,16 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    reasoning_effort: Literal["none"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     def options(self, grammar: str | None = None) -> Options:
         return self._options(grammar=grammar, max_tokens=self.max_completion_tokens or self.max_tokens)
 
-    def prompt(self) -> Prompt:
+    def prompt(self, default_system: str) -> Prompt:
         turns = results_as_user_turns([message.turn(f"messages[{i}]") for i, message in _in_call_order(self.messages)])
         if self.offer():
-            turns = with_tools(turns, self.tools, self.tool_prompt)
+            turns = with_tools(turns, self.tools, self.tool_prompt, default_system)
         return Prompt(turns, self._form(), self.mm_processor_kwargs, self.truncate_prompt_tokens)
 
     def has_fixed_form(self) -> bool:
@@ -92,6 +95,8 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields):
 
     def _form(self) -> Form:
         field = "continue_final_message"
+        unwanted = self.reasoning_effort == "none" or "enable_thinking" in self.chat_template_kwargs
+        opened: Form = "direct" if unwanted or self.has_fixed_form() else "generation"  # a grammar leaves it no room
         if self.continue_final_message:
             if self.add_generation_prompt:
                 raise RequestError(f"{field} and add_generation_prompt cannot both be true.", field)
@@ -99,7 +104,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields):
                 raise RequestError(f"{field} cannot go with a format or a required call, which start anew.", field)
             return "continued"
         if self.add_generation_prompt is not None:
-            return "generation" if self.add_generation_prompt else "closed"
+            return opened if self.add_generation_prompt else "closed"
         last = self.messages[-1]
         unfinished = last.role == "assistant" and not last.tool_calls and self.continue_final_message is None
-        return "continued" if unfinished and not self.has_fixed_form() else "generation"  # as TGI does
+        return "continued" if unfinished and not self.has_fixed_form() else opened  # as TGI does

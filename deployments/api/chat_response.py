@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from deployments.api.prepare import Prepared
+from deployments.api.reasoning import ReasoningReader
 from deployments.api.streaming import Batch
 from deployments.api.tools.reader import CallReader
 from deployments.api.usage import UsageCounter
@@ -23,21 +24,26 @@ class Expected(NamedTuple):
 
 
 class _Choice:
-    """Turns one answer's text into content and calls."""
+    """Turns one answer's text into reasoning, content and calls."""
 
-    def __init__(self, expected: Expected, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, expected: Expected, eos_token_ids: frozenset[int], thinking: bool) -> None:
+        self._reasoning = ReasoningReader() if thinking else None
         self._fixed_form, self._eos_token_ids = expected.fixed_form, eos_token_ids
         self._reader = CallReader() if expected.calls else None
 
     def delta(self, text: str, last: bool) -> Json:
+        reasoning, text = self._reasoning.push(text, last) if self._reasoning else ("", text)
         content, calls = self._reader.push(text, last) if self._reader else (text, [])
-        return {"content": content} | ({"tool_calls": calls} if calls else {})
+        delta: Json = {"content": content}
+        if reasoning:
+            delta["reasoning_content"] = reasoning
+        return delta | {"tool_calls": calls} if calls else delta
 
     def message(self, text: str) -> Json:
-        content = self.delta(text, last=True)["content"]
+        message = {"role": "assistant"} | self.delta(text, last=True)
         if self._reader and (calls := self._reader.calls):
-            return {"role": "assistant", "content": content or None, "tool_calls": [call.body() for call in calls]}
-        return {"role": "assistant", "content": content}
+            return message | {"content": message["content"] or None, "tool_calls": [call.body() for call in calls]}
+        return message
 
     def finish_reason(self, output: Output) -> str | None:
         """A stop string that leaves JSON or a call unfinished counts as `length`, so that `stop` means valid."""
@@ -60,7 +66,7 @@ class ChatResponse:
             "system_fingerprint": FINGERPRINT,
         }
         self._media = {"media": prepared.media} if prepared.media else {}
-        self._choices = [_Choice(expected, request.sampling.stop_token_ids) for _ in range(n)]
+        self._choices = [_Choice(expected, request.sampling.stop_token_ids, prepared.thinking) for _ in range(n)]
         self._usage = UsageCounter(len(request.token_ids), n)
         self._wants_logprobs = request.sampling.top_logprobs is not None
         self._tokenizer = tokenizer
@@ -102,9 +108,7 @@ class ChatResponse:
             reason = self._choices[index].finish_reason(output)
             if not (any(delta.values()) or reason or self._wants_logprobs):
                 return ""
-            if not (
-                reason or self._wants_logprobs or "tool_calls" in delta
-            ):  # most chunks, so only the text is encoded
+            if not (reason or self._wants_logprobs or len(delta) > 1):  # most chunks, so only the text is encoded
                 return json.dumps(delta["content"]).join(frames[index])
             choice = {"index": index, "delta": delta, "logprobs": self._logprobs([output]), "finish_reason": reason}
             return event(head | {"choices": [choice]})

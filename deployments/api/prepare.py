@@ -38,6 +38,7 @@ _MIN_TOKENS_LISTED = 2**17  # a client may tokenize a prompt to learn by how muc
 class Prepared(NamedTuple):
     request: Request
     media: list[Json]  # the original and processed size of each image and video, in order
+    thinking: bool = False  # whether the answer begins inside the model's reasoning
 
 
 class Preparer:
@@ -71,7 +72,7 @@ class Preparer:
         record.prompt_tokens += len(request.token_ids)
         record.max_tokens = max(record.max_tokens, request.sampling.max_tokens)
         record.image_decode_seconds += sum(result.seconds for result in decoded.values())
-        return Prepared(replace(request, id=record.id), [item.describe() for _, item in draft.media])
+        return Prepared(replace(request, id=record.id), [item.describe() for item in draft.media], draft.thinking)
 
     async def tokenize(self, prompt: Prompt) -> Tokenized:
         """The whole prompt, whatever its `truncate`. Only headers are read, and no model is needed."""

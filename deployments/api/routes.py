@@ -40,15 +40,21 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
 
     @app.get("/v1/models")
     async def models(http: fastapi.Request) -> Json:
-        return {"object": "list", "data": [await model(http)]}
+        return {"object": "list", "data": list((await cards(http)).values())}
 
     @app.get("/v1/models/{name:path}", include_in_schema=False)
-    async def model(http: fastapi.Request) -> Json:
+    async def model(http: fastapi.Request, name: str) -> Json:
+        found = await cards(http)
+        return found.get(name) or found[settings.model_id]
+
+    async def cards(http: fastapi.Request) -> dict[str, Json]:
         service.authorize(http)
         limits = await service.probe()  # clients poll this route to learn that the server is up
-        card = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "qwen2vl-serve"}
+        card = {"object": "model", "created": started, "owned_by": "qwen2vl-serve"}
         length = limits.max_total_tokens if limits else settings.max_total_tokens
-        return card | {"max_model_len": length}
+        return {
+            name: card | {"id": name, "max_model_len": length} for name in (settings.model_id, *service.spec.adapters)
+        }
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:

@@ -17,10 +17,11 @@ from deployments.settings import Settings, as_flags
 from deployments.verify import chats
 from deployments.verify.judge import ANSWER_TOKENS, Answer, Row, ask_engine, judge, table
 from deployments.verify.replay import NULLS, Client, hosting
+from deployments.verify.widened import plain_checkpoint
 from engine.config import EngineConfig
 from engine.errors import DoesNotFit, RequestError, SetupError
 from engine.inputs.tokenizer import Tokenizer
-from engine.kernels.dtypes import select_dtype
+from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
 from engine.local import Engine
 
 logger = logging.getLogger(__name__)
@@ -135,8 +136,10 @@ class _Run:
     def judged(self) -> list[Row]:
         config = self.config
         logger.info("Running transformers on the same tokens.")
-        dtype, folder = select_dtype(config.dtype, torch.device(config.device)), config.checkpoint.metadata_folder()
-        for row in judge(self.answers, folder, self.spec, dtype, config.device, config.quantize):
+        dtype = select_dtype(config.dtype, torch.device(config.device))
+        with plain_checkpoint(config, dtype) as folder:
+            rows = judge(self.answers, folder, self.spec, dtype, config.device, CACHE_DTYPES.get(config.kv_cache_dtype))
+        for row in rows:
             if row.check not in self.rows or row.result == "FAIL":
                 self.rows[row.check] = replace(row, note=row.note or self.notes.get(row.check, ""))
         return [self.rows[check] for check in _ORDER]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from deployments.verify.reference import Reference
-from deployments.verify.rounding import imitate
+from deployments.verify.rounding import round_cache, round_products_to_int8
 from engine.checkpoint.spec import ModelSpec
-from engine.config import Quantize
 from engine.local import Chat, Completion, Engine, Options
 
 FLOAT32_TOLERANCE = 2e-3
+_RUINED = 0.5  # a mean gap that fails a narrow cache, even if transformers would lose as much with one
 ANSWER_TOKENS = 16
 TOP_LOGPROBS = 5
 
@@ -59,22 +59,26 @@ def judge(
     spec: ModelSpec,
     dtype: torch.dtype,
     device: str,
-    quantize: Quantize | None = None,
+    cache_dtype: torch.dtype | None = None,
 ) -> list[Row]:
     """A row for each group. transformers is made to give the same tokens, so that one near-tie spoils nothing.
 
     In float32 the largest gap counts. Otherwise the mean gap does, against twice that of transformers so rounded.
     """
 
-    def run(dtype: torch.dtype, quantize: Quantize | None = None) -> dict[str, np.ndarray | Row]:
+    quantize = bool(spec.quantization and spec.quantization.name == "int8")
+
+    def run(dtype: torch.dtype, narrow: bool = False) -> dict[str, np.ndarray | Row]:
         limits = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
-        reference = Reference(folder, dtype, device, streamed=True, **limits)
-        if quantize:
-            imitate(reference.model, quantize)
+        reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **limits)
+        if narrow and quantize:
+            round_products_to_int8(reference.model)
+        if narrow and cache_dtype:
+            round_cache(reference.model, cache_dtype)
         return {check: _expected(reference, check, answers) for check, answers in groups.items()}
 
     exact = run(torch.float32)
-    rounded = run(dtype, quantize) if quantize or dtype != torch.float32 else exact
+    rounded = run(dtype, narrow=True) if quantize or cache_dtype or dtype != torch.float32 else exact
     ours, theirs, rows = {}, {}, []
     for check, answers in groups.items():
         wide, narrow = exact[check], rounded[check]
@@ -90,6 +94,7 @@ def judge(
             gap, allowed = gaps.max(), FLOAT32_TOLERANCE
         else:  # one group's own mean is of few values, and may be low by chance
             gap, allowed = gaps.mean(), 2 * max(theirs[check].mean(), np.concatenate(list(theirs.values())).mean())
+            allowed = min(allowed, _RUINED) if cache_dtype else allowed
         rows.append(Row(check, "pass" if gap <= allowed else "FAIL", gap=float(gap), allowed=float(allowed)))
     return sorted(rows, key=lambda row: list(groups).index(row.check))
 

@@ -1,26 +1,44 @@
-"""transformers' own Qwen2-VL: the right answer in `verify` and the tests, and the baseline in benchmarks.
+"""transformers' own model: the right answer in `verify` and the tests, and the baseline in benchmarks.
 
 Chats are those that `engine.local.Engine` takes: a content is text, or a list of text, image files as bytes, and
 videos as lists of such files.
 """
 
 import io
+import re
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import PIL.Image
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.video_utils import VideoMetadata
 
+from engine.checkpoint.spec import RopeScaling
 from engine.local import Chat
 
 GREEDY = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "repetition_penalty": 1.0}
 _UNGROUPED = "sdpa_ungrouped"
-_VIDEO_SIZE = {"shortest_edge": 128 * 28 * 28, "longest_edge": 768 * 28 * 28}  # the video processor's defaults
+_VIDEO = re.escape("<|vision_start|><|video_pad|><|vision_end|>")
+_VIDEO_TOKENS = {"shortest_edge": 128, "longest_edge": 768}  # the video processor's defaults, for each frame
+
+
+class Clip(list[bytes]):
+    """A video's frames, and where in it they were taken. A plain list has two frames a second."""
+
+    def __init__(self, frames: list[bytes], metadata: VideoMetadata) -> None:
+        super().__init__(frames)
+        self.metadata = metadata
 
 
 class Reference:
@@ -30,12 +48,17 @@ class Reference:
         dtype: torch.dtype = torch.float32,
         device: str = "cpu",
         streamed: bool = False,
+        rope: RopeScaling | None = None,
         **pixel_limits: Any,
     ) -> None:
         """If `streamed`, a model of any size runs in float32 on one card, slowly."""
         self._device = device
         options = {"dtype": "auto", "attn_implementation": _UNGROUPED} if streamed else {"dtype": dtype}
-        self.model: Any = AutoModelForImageTextToText.from_pretrained(checkpoint, **options)
+        config = AutoConfig.from_pretrained(checkpoint)
+        if rope:  # flags may have changed it
+            length = {"original_max_position_embeddings": rope.original_length} if rope.kind == "yarn" else {}
+            config.text_config.rope_parameters |= {"rope_type": rope.kind, "factor": float(rope.factor), **length}
+        self.model: Any = AutoModelForImageTextToText.from_pretrained(checkpoint, config=config, **options)
         if streamed:
             _stream_layers(self.model, device, dtype)
         else:
@@ -55,7 +78,7 @@ class Reference:
                 if not isinstance(content, str):
                     files += [part for part in content if isinstance(part, bytes)]
                     clips += [part for part in content if isinstance(part, list)]
-                    kinds: dict[type, str] = {bytes: "image", list: "video"}
+                    kinds: dict[type, str] = {bytes: "image", list: "video", Clip: "video"}
                     content = [
                         {"type": "text", "text": p} if isinstance(p, str) else {"type": kinds[type(p)]} for p in content
                     ]
@@ -67,21 +90,40 @@ class Reference:
         if clips:
             patches, grids = zip(*map(self.video, clips), strict=True)
             inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.stack(grids)}
-        image, video = self.model.config.image_token_id, self.model.config.video_token_id
+        config, depth = self.model.config, self.images.temporal_patch_size
+        image, video, metadata = config.image_token_id, config.video_token_id, list(map(_metadata, clips))
+        if clips and config.model_type == "qwen2_5_vl":
+            inputs["second_per_grid_ts"] = torch.tensor([depth / each.sampled_fps for each in metadata])
         sizes = {
             pad: iter([int(grid.prod()) // self.images.merge_size**2 for grid in inputs.get(name, [])])
             for pad, name in ((image, "image_grid_thw"), (video, "video_grid_thw"))
         }
+        if clips and config.model_type.startswith("qwen3"):
+            del sizes[video]
+            videos = iter(self._with_timestamps(inputs["video_grid_thw"], metadata))
+            texts = (re.sub(_VIDEO, lambda _: next(videos), self.tokenizer.decode(ids)) for ids in prompts)
+            prompts = [self.tokenizer.encode(text) for text in texts]
         prompts = [[t for i in ids for t in ([i] * next(sizes[i]) if i in sizes else [i])] for ids in prompts]
         inputs |= self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == image).int() + 2 * (inputs["input_ids"] == video).int()
         return {name: tensor.to(self._device) for name, tensor in inputs.items()}
 
+    def _with_timestamps(self, grids: torch.Tensor, metadata: list[VideoMetadata]) -> list[str]:
+        """Each video's text, by Qwen3-VL's processor. It cannot be constructed without torchvision."""
+        from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
+
+        processor = Qwen3VLProcessor.__new__(Qwen3VLProcessor)
+        vars(processor).update(video_processor=self.images, video_token="<|video_pad|>")
+        vars(processor).update(vision_start_token="<|vision_start|>", vision_end_token="<|vision_end|>")
+        videos = {"video_grid_thw": grids, "video_metadata": metadata}
+        return [processor.replace_video_token(videos, index) for index in range(len(grids))]
+
     def video(self, frames: list[bytes]) -> tuple[torch.Tensor, torch.Tensor]:
         """Patches and grid. The video processor needs torchvision, so each frame goes through the image processor."""
         depth, area = self.images.temporal_patch_size, self.images.patch_size**2
         pictures = [PIL.Image.open(io.BytesIO(file)) for file in frames + frames[-1:] * (-len(frames) % depth)]
-        stills = self.images(images=pictures, size=_VIDEO_SIZE, return_tensors="pt")
+        size = {edge: tokens * area * self.images.merge_size**2 for edge, tokens in _VIDEO_TOKENS.items()}
+        stills = self.images(images=pictures, size=size, return_tensors="pt")
         _, rows, columns = stills["image_grid_thw"][0].tolist()
         once = stills["pixel_values"].view(-1, depth, rows * columns, 3, depth, area)[..., 0, :]  # a still is repeated
         return once.permute(0, 2, 3, 1, 4).reshape(-1, 3 * depth * area), torch.tensor([len(once), rows, columns])
@@ -105,6 +147,12 @@ class Reference:
         inputs = self.inputs(*chats)
         sequences = self.model.generate(**inputs, **GREEDY | overrides, max_new_tokens=max_tokens)
         return sequences[:, inputs["input_ids"].shape[1] :].tolist()
+
+
+def _metadata(frames: list[bytes]) -> VideoMetadata:
+    if isinstance(frames, Clip):
+        return frames.metadata
+    return VideoMetadata(len(frames), fps=2, frames_indices=list(range(len(frames))))
 
 
 def _ungrouped_sdpa(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,16 +1,28 @@
-"""What `--quantize` does to a model's numbers, done to transformers' model in plain torch: the loss to be expected."""
+"""What int8 and a narrow KV cache do to a model's numbers, done to transformers' model: the loss to be expected."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from engine.config import Quantize
-
 _INT8_GROUP = 128
 
 
-def imitate(model: torch.nn.Module, method: Quantize) -> None:
+def round_cache(model: Any, dtype: torch.dtype) -> None:
+    largest = torch.finfo(dtype).max
+
+    def rounded(update: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return update(*(x.clamp(-largest, largest).to(dtype).to(x.dtype) for x in (keys, values)), *args, **kwargs)
+
+    def wrap(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        cache = kwargs["cache" if "cache" in kwargs else "past_key_values"]  # transformers is renaming it
+        cache.update = partial(rounded, partial(type(cache).update, cache))
+
+    model.model.language_model.layers[0].register_forward_pre_hook(wrap, with_kwargs=True)
+
+
+def round_products_to_int8(model: torch.nn.Module) -> None:
     """Weights are rounded at each call, since a streamed model holds them in another dtype between calls."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):

@@ -1,12 +1,24 @@
-"""The tensors that a checkpoint must hold, under their published names."""
+"""The layers that a checkpoint must hold, under their published names, and how ranks divide each."""
 
-from engine.checkpoint.spec import ModelSpec
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from engine.checkpoint.spec import ModelSpec, TextSpec, VisionSpec
 from engine.errors import SetupError
 
 Shapes = dict[str, tuple[int, ...]]
 
-EMBEDDING = "model.embed_tokens.weight"
-OUTPUT_HEAD = "lm_head.weight"
+EMBEDDING, OUTPUT_HEAD, PATCHES = "model.embed_tokens", "lm_head", "visual.patch_embed.proj"
+
+
+class Layer(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of its weight
+    bias: bool = False
+    kind: Literal["matrix", "exact", "table"] = "table"  # an exact matrix is never quantized at load
+    share: str | None = None  # the field of a rank's `Slice` that says how much of dimension `cut` it has
+    cut: int = 0
+    copies: int = 1  # for experts, whose numbers replace the {} in the name
 
 
 def published_name(stored: str) -> str:
@@ -17,48 +29,77 @@ def published_name(stored: str) -> str:
     return stored
 
 
+def layers(spec: ModelSpec) -> Iterator[Layer]:
+    yield from _vision(spec.vision, spec.text.hidden_size)
+    yield from _text(spec.text)
+
+
 def expected_shapes(spec: ModelSpec) -> Shapes:
-    text, vision = spec.text, spec.vision
     shapes: Shapes = {}
-
-    def layer(name: str, *shape: int, bias: bool) -> None:
-        shapes[f"{name}.weight"] = shape
-        if bias:
-            shapes[f"{name}.bias"] = shape[:1]
-
-    width, patch = vision.hidden_size, vision.patch_size
-    layer("visual.patch_embed.proj", width, 3, vision.temporal_patch_size, patch, patch, bias=False)
-    for block in (f"visual.blocks.{i}" for i in range(vision.num_layers)):
-        layer(f"{block}.norm1", width, bias=True)
-        layer(f"{block}.attn.qkv", 3 * width, width, bias=True)
-        layer(f"{block}.attn.proj", width, width, bias=True)
-        layer(f"{block}.norm2", width, bias=True)
-        layer(f"{block}.mlp.fc1", vision.mlp_size, width, bias=True)
-        layer(f"{block}.mlp.fc2", width, vision.mlp_size, bias=True)
-    layer("visual.merger.ln_q", width, bias=True)
-    layer("visual.merger.mlp.0", vision.merged_size, vision.merged_size, bias=True)
-    layer("visual.merger.mlp.2", text.hidden_size, vision.merged_size, bias=True)
-
-    width, kv_width = text.hidden_size, text.num_kv_heads * text.head_size
-    shapes[EMBEDDING] = shapes[OUTPUT_HEAD] = (text.vocab_size, width)
-    for block in (f"model.layers.{i}" for i in range(text.num_layers)):
-        layer(f"{block}.input_layernorm", width, bias=False)
-        layer(f"{block}.self_attn.q_proj", width, width, bias=True)
-        layer(f"{block}.self_attn.k_proj", kv_width, width, bias=True)
-        layer(f"{block}.self_attn.v_proj", kv_width, width, bias=True)
-        layer(f"{block}.self_attn.o_proj", width, width, bias=False)
-        layer(f"{block}.post_attention_layernorm", width, bias=False)
-        layer(f"{block}.mlp.gate_proj", text.mlp_size, width, bias=False)
-        layer(f"{block}.mlp.up_proj", text.mlp_size, width, bias=False)
-        layer(f"{block}.mlp.down_proj", width, text.mlp_size, bias=False)
-    layer("model.norm", width, bias=False)
+    for layer in layers(spec):
+        for name in map(layer.name.format, range(layer.copies)):
+            shapes[f"{name}.weight"] = layer.shape
+            if layer.bias:
+                shapes[f"{name}.bias"] = layer.shape[:1]
     return shapes
+
+
+def _pair(
+    ups: dict[str, int], down: str, width: int, channels: int, out: int, share: str, bias: bool, copies: int = 1
+) -> Iterator[Layer]:
+    """Layers that are cut by output channel, each with its number of them, and the one that reads those channels."""
+    for name, rows in ups.items():
+        yield Layer(name, (rows, width), bias, "matrix", share, 0, copies)
+    yield Layer(down, (out, channels), bias, "matrix", share, 1, copies)
+
+
+def _vision(spec: VisionSpec, out: int) -> Iterator[Layer]:
+    width, names, mlp, merged = spec.hidden_size, spec.names, spec.mlp_size, spec.merged_size
+    yield Layer(PATCHES, (width, 3, spec.temporal_patch_size, *[spec.patch_size] * 2), spec.patch_bias, "exact")
+    if spec.position_table_side:
+        yield Layer("visual.pos_embed", (spec.position_table_side**2, width))
+    for block in (f"visual.blocks.{i}" for i in range(spec.num_layers)):
+        yield from (Layer(f"{block}.{norm}", (width,), not spec.rms_norm) for norm in ("norm1", "norm2"))
+        yield from _pair(
+            {f"{block}.attn.qkv": 3 * width}, f"{block}.attn.proj", width, width, width, "vision_heads", True
+        )
+        ups = {f"{block}.mlp.{name}": mlp for name in names.up}
+        yield from _pair(ups, f"{block}.mlp.{names.down}", width, mlp, width, "vision_mlp", True)
+    deep = [(f"visual.deepstack_merger_list.{i}", merged) for i in range(len(spec.deepstack_layers))]
+    for merger, normed in [("visual.merger", width), *deep]:
+        yield Layer(f"{merger}.{names.merger_norm}", (normed,), not spec.rms_norm)
+        up, down = f"{merger}.{names.merger_up}", f"{merger}.{names.merger_down}"
+        yield from _pair({up: merged}, down, merged, merged, out, "merger", True)
+
+
+def _text(spec: TextSpec) -> Iterator[Layer]:
+    width, q, kv = spec.hidden_size, spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+
+    def mlp(name: str, size: int, share: str, copies: int = 1) -> Iterator[Layer]:
+        ups = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        return _pair(ups, f"{name}.down_proj", width, size, width, share, False, copies)
+
+    yield from (Layer(name, (spec.vocab_size, width), False, "exact", "vocab") for name in (EMBEDDING, OUTPUT_HEAD))
+    for i in range(spec.num_layers):
+        block, attention = f"model.layers.{i}", f"model.layers.{i}.self_attn"
+        yield from (Layer(f"{block}.{norm}_layernorm", (width,)) for norm in ("input", "post_attention"))
+        for name, rows, share in (("q", q, "heads"), ("k", kv, "kv_heads"), ("v", kv, "kv_heads")):
+            yield Layer(f"{attention}.{name}_proj", (rows, width), spec.qkv_bias, "matrix", share)
+        yield Layer(f"{attention}.o_proj", (width, q), spec.out_bias, "matrix", "heads", 1)
+        if spec.qk_norm:
+            yield from (Layer(f"{attention}.{name}_norm", (spec.head_size,)) for name in "qk")
+        if experts := spec.experts_in(i):
+            yield Layer(f"{block}.mlp.gate", (experts.count, width), False, "exact")
+            yield from mlp(f"{block}.mlp.experts.{{}}", experts.mlp_size, "expert_mlp", experts.count)
+        else:
+            yield from mlp(f"{block}.mlp", spec.mlp_size, "mlp")
+    yield Layer("model.norm", (width,))
 
 
 def check_layout(spec: ModelSpec, found: Shapes) -> None:
     """Refuse a checkpoint with a missing, left-over or misshapen tensor, naming it."""
     expected = expected_shapes(spec)
-    optional = {OUTPUT_HEAD} if spec.text.tied_embeddings else set()
+    optional = {f"{OUTPUT_HEAD}.weight"} if spec.text.tied_embeddings else set()
     problems = {
         "lacks": sorted(expected.keys() - found.keys() - optional),
         "has weights that the model does not use:": sorted(found.keys() - expected.keys()),
@@ -68,10 +109,10 @@ def check_layout(spec: ModelSpec, found: Shapes) -> None:
             if expected.get(name, shape) != shape
         ],
     }
-    sentences = [f"The checkpoint {what} {_first_few(names)}." for what, names in problems.items() if names]
+    sentences = [f"The checkpoint {what} {first_few(names)}." for what, names in problems.items() if names]
     if sentences:
         raise SetupError(" ".join(sentences))
 
 
-def _first_few(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

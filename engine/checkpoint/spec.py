@@ -1,13 +1,29 @@
-"""`ModelSpec`: a checkpoint's config files, interpreted once. Nothing else reads them."""
+"""`ModelSpec`: every size and switch of a model. Families differ only in these, so nothing else knows their names."""
 
+import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
-from engine.checkpoint.files import read_json
-from engine.errors import SetupError
 
-Config = dict[str, Any]
+@dataclass(frozen=True)
+class RopeScaling:
+    """Slows the rotary frequencies by `factor`: all of them, or with YaRN only the slow ones."""
+
+    kind: Literal["linear", "yarn"]
+    factor: float
+    original_length: int
+    attention_factor: float | None = None  # YaRN's; None derives it from `factor`
+    beta_fast: float = 32
+    beta_slow: float = 1
+    truncate: bool = True
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    mlp_size: int
+    layers: frozenset[int]  # the others have one MLP
 
 
 @dataclass(frozen=True)
@@ -21,15 +37,33 @@ class TextSpec:
     head_size: int
     norm_eps: float
     rope_theta: float
-    rope_sections: tuple[int, ...]  # how many rotary frequencies follow time, row and column
+    rope_axes: tuple[int, ...]  # for each rotary frequency, whether it follows time (0), row (1) or column (2)
     trained_length: int
     tied_embeddings: bool
+    qkv_bias: bool = True
+    out_bias: bool = False
+    qk_norm: bool = False
+    rope_scaling: RopeScaling | None = None
+    experts: Experts | None = None
 
     @property
     def layer_matrix_parameters(self) -> int:
-        """Those of all the layers' attention and MLP matrices."""
-        widths = 2 * self.hidden_size + 2 * self.num_kv_heads * self.head_size + 3 * self.mlp_size
+        """Those of all the layers' attention and MLP matrices, in a model without experts."""
+        widths = 2 * (self.num_heads + self.num_kv_heads) * self.head_size + 3 * self.mlp_size
         return self.num_layers * self.hidden_size * widths
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+
+class VisionNames(NamedTuple):
+    """What a family calls the layers of a block's MLP, and of a merger."""
+
+    up: tuple[str, ...] = ("fc1",)  # with two, the first is a gate
+    down: str = "fc2"
+    merger_norm: str = "ln_q"
+    merger_up: str = "mlp.0"
+    merger_down: str = "mlp.2"
 
 
 @dataclass(frozen=True)
@@ -47,6 +81,16 @@ class VisionSpec:
     max_pixels: int
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
+    names: VisionNames = VisionNames()  # noqa: RUF009 (immutable)
+    rms_norm: bool = False  # or layer norm
+    patch_bias: bool = False
+    position_table_side: int = 0  # of a square of learned positions, which is stretched over each image
+    window_side: int = 0  # in tokens
+    window_layers: frozenset[int] = frozenset()  # those that attend only within such windows
+    deepstack_layers: tuple[int, ...] = ()  # the output of the nth is added to that of the decoder's nth layer
+    # How a video tells time. With neither, each pair of frames is one position later than the last.
+    positions_per_second: float | None = None
+    timestamps: bool = False  # as text, before each pair
 
     @property
     def head_size(self) -> int:
@@ -68,6 +112,27 @@ class VisionSpec:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """How the matrices are stored, or are to be rounded as they load."""
+
+    name: str  # as `--quantize` spells it
+    bits: int
+    group_size: int | None = None  # columns that share a scale; None for a whole row
+    affine: bool = False  # whether a group has a zero point too
+    at_load: bool = False
+    skipped: tuple[str, ...] = ()  # patterns of the layers that are not quantized. If there are files, they decide.
+    zero_offset: int = 0  # what GPTQ took off its zero points
+    block_rows: int = 1  # rows that share a scale
+
+    def skips(self, layer: str) -> bool:
+        """Quantizers name layers as their own version of transformers did."""
+        nested = (
+            f"model.{layer}" if layer.startswith("visual.") else layer.replace("model.", "model.language_model.", 1)
+        )
+        return any(re.search(pattern, name) for pattern in self.skipped for name in (layer, nested))
+
+
+@dataclass(frozen=True)
 class GenerationDefaults:
     """How to sample when a request leaves its temperature unset."""
 
@@ -86,99 +151,10 @@ class ModelSpec:
     video_token_id: int
     eos_token_ids: frozenset[int]
     stored_itemsize: int = 2  # of the weights, by the config's word
+    quantization: Quantization | None = None
+    adapters: tuple[str, ...] = ()  # the names by which requests choose them
 
-
-def read_spec(folder: Path) -> ModelSpec:
-    config = _without_nulls(read_json(folder / "config.json"))
-    if config.get("model_type") != "qwen2_vl":
-        raise SetupError(f"The checkpoint's model_type is {config.get('model_type')!r}; only 'qwen2_vl' is supported.")
-    if "quantization_config" in config:
-        raise SetupError("The checkpoint is quantized; only unquantized weights are supported.")
-    text = config.get("text_config", config)  # beside a nested config, top-level sizes are stale
-    generation = _without_nulls(read_json(folder / "generation_config.json", required=False))
-    eos = generation.get("eos_token_id", text.get("eos_token_id", config.get("eos_token_id", [])))
-    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    try:
-        return ModelSpec(
-            text=_text_spec(text, tied),
-            vision=_vision_spec(config.get("vision_config", {}), _read_image_config(folder)),
-            generation=_generation_defaults(generation),
-            image_token_id=config.get("image_token_id", 151655),
-            video_token_id=config.get("video_token_id", 151656),
-            eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]),
-            stored_itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2,
-        )
-    except KeyError as key:
-        raise SetupError(f"{folder / 'config.json'} does not give {key}.") from None
-
-
-# Where a key is absent, the defaults below are those of transformers.
-
-
-def _text_spec(config: Config, tied: bool) -> TextSpec:
-    rope = config.get("rope_scaling") or config.get("rope_parameters", {})
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "mrope"):
-        raise SetupError(f"The checkpoint's rotary embedding is of type {rope_type!r}, which is not supported.")
-    if config.get("use_sliding_window") and config.get("max_window_layers", 80) < config["num_hidden_layers"]:
-        raise SetupError("The checkpoint turns on sliding-window attention, which is not supported.")
-    if config.get("hidden_act", "silu") != "silu":
-        raise SetupError(f"The text model's activation {config['hidden_act']!r} is not supported.")
-    spec = TextSpec(
-        vocab_size=config["vocab_size"],
-        hidden_size=config["hidden_size"],
-        mlp_size=config["intermediate_size"],
-        num_layers=config["num_hidden_layers"],
-        num_heads=config["num_attention_heads"],
-        num_kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
-        head_size=config["hidden_size"] // config["num_attention_heads"],
-        norm_eps=config.get("rms_norm_eps", 1e-5),
-        rope_theta=rope.get("rope_theta", config.get("rope_theta", 1e6)),
-        rope_sections=tuple(rope.get("mrope_section", (16, 24, 24))),
-        trained_length=config.get("max_position_embeddings", 32768),
-        tied_embeddings=tied,
-    )
-    if len(spec.rope_sections) != 3 or 2 * sum(spec.rope_sections) != spec.head_size:
-        raise SetupError(
-            f"mrope_section {list(spec.rope_sections)} must be three numbers that add up to "
-            f"half the head size of {spec.head_size}."
-        )
-    return spec
-
-
-def _vision_spec(config: Config, images: Config) -> VisionSpec:
-    size = images.get("size", {})
-    hidden_size = config.get("embed_dim", 1280)
-    return VisionSpec(
-        hidden_size=hidden_size,
-        mlp_size=int(hidden_size * config.get("mlp_ratio", 4)),
-        num_layers=config.get("depth", 32),
-        num_heads=config.get("num_heads", 16),
-        activation=config.get("hidden_act", "quick_gelu"),
-        rope_theta=config.get("rope_parameters", {}).get("rope_theta", 1e4),
-        patch_size=config.get("patch_size", 14),
-        merge_size=config.get("spatial_merge_size", 2),
-        temporal_patch_size=config.get("temporal_patch_size", 2),
-        min_pixels=images.get("min_pixels", size.get("shortest_edge", size.get("min_pixels", 56 * 56))),
-        max_pixels=images.get("max_pixels", size.get("longest_edge", size.get("max_pixels", 28 * 28 * 1280))),
-        pixel_mean=tuple(images.get("image_mean", (0.48145466, 0.4578275, 0.40821073))),
-        pixel_std=tuple(images.get("image_std", (0.26862954, 0.26130258, 0.27577711))),
-    )
-
-
-def _read_image_config(folder: Path) -> Config:
-    nested = read_json(folder / "processor_config.json", required=False).get("image_processor")
-    return _without_nulls(nested or read_json(folder / "preprocessor_config.json"))
-
-
-def _generation_defaults(config: Config) -> GenerationDefaults:
-    return GenerationDefaults(
-        temperature=config.get("temperature", 1.0) if config.get("do_sample") else 0.0,
-        top_p=config.get("top_p", 1.0),
-        top_k=config.get("top_k", 50),
-        repetition_penalty=config.get("repetition_penalty", 1.0),
-    )
-
-
-def _without_nulls(config: Config) -> Config:
-    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in config.items() if v is not None}
+    @property
+    def feature_size(self) -> int:
+        """Of an image's token: its embedding, and beside that what each deep-stack layer adds."""
+        return self.text.hidden_size * (1 + len(self.vision.deepstack_layers))

@@ -1,53 +1,120 @@
-"""Reading slices of tensors from safetensors files."""
+"""A checkpoint's weights under one set of names, whatever its layout."""
 
 from __future__ import annotations
 
+import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
-from engine.checkpoint.layout import Shapes, check_layout, published_name
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, published_name
 from engine.checkpoint.progress import Progress
 from engine.checkpoint.spec import ModelSpec
-from engine.errors import SetupError
+from engine.checkpoint.tensors import Stored, list_tensors
 
 if TYPE_CHECKING:
     import torch
 
+    from engine.checkpoint.codes import Codes
+
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
+# What a quantizer stores in place of a layer's weight, or beside it. Scales for activations and the cache go unused.
+_QUANTIZED_PARTS = re.compile(
+    r"(.*?)\.(qweight|qzeros|scales|g_idx|weight_(?:scale|scale_inv|packed|shape|zero_point|g_idx)|weight\..*)"
+)
+_UNUSED = (".inv_freq", ".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+
 
 class Weights:
-    """The tensors of a checkpoint. Opening it reads only the files' headers, and checks them against the spec."""
+    """Opening them reads only the files' headers, and checks those against the spec."""
 
-    def __init__(self, files: list[Path], spec: ModelSpec) -> None:
-        self._where: dict[str, tuple[Path, str]] = {}
-        shapes: Shapes = {}
-        for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for stored in file.keys():  # noqa: SIM118 (not a dict)
-                        name = published_name(stored)
-                        self._where[name] = path, stored
-                        shapes[name] = tuple(file.get_slice(stored).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from None
-        check_layout(spec, shapes)
-        self._unread = set(shapes)
-        self._progress = Progress()
+    def __init__(self, files: list[Path], spec: ModelSpec, device: torch.device | None = None) -> None:
+        """Quantizing at load is done on `device`, or else on the CPU."""
+        self._device = device
+        self._quantization, self._expected = spec.quantization, expected_shapes(spec)
+        self._tensors = {
+            published_name(name): stored
+            for path in files
+            for name, stored in list_tensors(path).items()
+            if not name.endswith(_UNUSED)
+        }
+        self._quantized: dict[str, dict[str, Stored]] = {}
+        self._split_experts(spec)
+        if spec.text.tied_embeddings and f"{EMBEDDING}.weight" not in self and f"{OUTPUT_HEAD}.weight" in self:
+            self._tensors[f"{EMBEDDING}.weight"] = self._tensors.pop(f"{OUTPUT_HEAD}.weight")  # saving keeps only one
+        self._quantized = self._set_aside_quantized()
+        shapes = {name: stored.shape for name, stored in self._tensors.items()}
+        check_layout(spec, shapes | {f"{name}.weight": self._expected[f"{name}.weight"] for name in self._quantized})
+        self._unread = {name for name in self._expected if name in self}
+        self._count, self._progress = len(self._unread), Progress()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._where
+        return name in self._tensors or name.removesuffix(".weight") in self._quantized
 
     def read(self, name: str, part: range | None = None, dim: int = 0) -> torch.Tensor:
         """A tensor, or just `part` of its dimension `dim`, in the stored dtype. It may be a view of the file."""
-        path, stored = self._where[name]
-        # Mapped anew for each tensor, so that file pages do not stay resident beside the loaded weights.
-        with safe_open(path, "pt") as file:
-            if part is None:
-                tensor = file.get_tensor(stored)
-            else:
-                wanted = slice(part.start, part.stop) if part else slice(0, 0)
-                tensor = file.get_slice(stored)[(*[slice(None)] * dim, wanted)]
+        tensor = self._tensors[name].open()
+        self._note(name)
+        return tensor if part is None else tensor.narrow(dim, part.start if part else 0, len(part))
+
+    def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> torch.Tensor | Codes:
+        """A layer's weight in two dimensions."""
+        from engine.checkpoint import formats
+
+        name, how = f"{layer}.weight", self._quantization
+        if how and layer in self._quantized:
+            self._note(name)
+            parts = {suffix: stored.open() for suffix, stored in self._quantized[layer].items()}
+            return formats.read(layer, parts, self._expected[name], how).narrowed(part, dim)
+        if how and how.at_load and not exact and how.name in formats.QUANTIZERS:
+            return formats.quantize(stored := self.read(name), how, part, dim, self._device or stored.device)
+        return self.read(name, part, dim).flatten(1)
+
+    def _note(self, name: str) -> None:
         self._unread.discard(name)
-        self._progress.report("Loading weights: %.0f%%", 100 - 100 * len(self._unread) / len(self._where))
-        return tensor
+        self._progress.report("Loading weights: %.0f%%", 100 - 100 * len(self._unread) / self._count)
+
+    def _set_aside_quantized(self) -> dict[str, dict[str, Stored]]:
+        """By layer and suffix. The tensors show which layers a quantizer skipped, whatever it called them."""
+        found: dict[str, dict[str, Stored]] = {}
+        if not self._quantization or self._quantization.at_load:
+            return found
+        for name in list(self._tensors):
+            if (match := _QUANTIZED_PARTS.fullmatch(name)) and f"{match[1]}.weight" in self._expected:
+                found.setdefault(match[1], {})[match[2]] = self._tensors.pop(name)
+        for layer, parts in found.items():
+            if f"{layer}.weight" in self._tensors:
+                parts["weight"] = self._tensors.pop(f"{layer}.weight")
+            bias = self._tensors.get(f"{layer}.bias")
+            if (
+                bias and f"{layer}.bias" not in self._expected and not bias.open().any()
+            ):  # AutoGPTQ gives all layers one
+                del self._tensors[f"{layer}.bias"]
+        return found
+
+    def _split_experts(self, spec: ModelSpec) -> None:
+        """Names each expert's matrices, and their scales, in tensors that hold all of a layer's."""
+        if not (experts := spec.text.experts):
+            return
+        fused = {name: match for name in self._tensors if (match := _FUSED_EXPERTS.fullmatch(name))}
+        tensors = {name: self._tensors.pop(name) for name in fused}
+        for name, match in fused.items():
+            prefix, kind, suffix = match.groups("")
+            if len(tensors[name].shape) != 3 or name.removesuffix(suffix) not in tensors:
+                self._tensors[name] = tensors[name]  # to be reported
+                continue
+            # The published files have inputs before outputs, and transformers saves either order.
+            outputs = 2 * experts.mlp_size if kind == "gate_up" else spec.text.hidden_size
+            turned = tensors[name.removesuffix(suffix)].shape[1] != outputs
+            count, rows, columns = (tensors[name].shape[i] for i in ((0, 2, 1) if turned else (0, 1, 2)))
+            parts = kind.split("_")
+            for expert in range(count):
+                for i, part in enumerate(parts):
+                    view = partial(_expert, tensors[name], expert, turned, i, len(parts))
+                    shape = rows // len(parts), columns
+                    self._tensors[f"{prefix}.{expert}.{part}_proj.weight{suffix}"] = Stored(shape, view)
+
+
+def _expert(fused: Stored, expert: int, turned: bool, part: int, parts: int) -> torch.Tensor:
+    matrix = fused.open()[expert]
+    return (matrix.T if turned else matrix).chunk(parts)[part]

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -47,6 +47,8 @@ class Media(ABC):
     size: Size  # upright
     grid: Grid  # of each span
     num_spans = 1
+    span_seconds: Sequence[float] = (0.0,)  # when each is shown
+    seconds_per_span = 0.0  # on average
     decoding_bytes: int  # an estimate of the most memory that `decode` takes
     identity: Hashable | None = None  # equal only where `decode` gives equal pixels, if that can be told beforehand
 

@@ -38,6 +38,7 @@ class Options:
     top_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     grammar: str | None = None  # from `engine.inputs.grammar`
+    adapter_id: str | None = None
 
     def check(self, spec: ModelSpec) -> None:
         for name, (low, high) in _RANGES.items():
@@ -49,6 +50,11 @@ class Options:
                 raise RequestError(f"logit_bias names token {token_id}, but ids are from 0 to {last}.", "logit_bias")
             if not -100 <= bias <= 100:
                 raise RequestError(f"A logit_bias is {bias}, but must be from -100 to 100.", "logit_bias")
+        if self.adapter_id is not None and self.adapter_id not in spec.adapters:
+            loaded = ", ".join(spec.adapters) or "none"
+            raise RequestError(
+                f"There is no adapter {self.adapter_id!r:.100}; --lora-adapters has {loaded}.", "adapter_id"
+            )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.ignore_eos and self.grammar is not None:

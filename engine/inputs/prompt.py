@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -12,13 +13,16 @@ from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.media import Media
 from engine.inputs.options import Options
+from engine.inputs.positions import mrope_positions, span_times
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Image, IntArray, Limits, Request, Sampling, Span
 
-# generation: the chat template, ready for an answer. closed: without the answer's opening. continued: with the last
-# turn left open. raw: no template, only the parts.
-Form = Literal["generation", "closed", "continued", "raw"]
+# generation: the chat template, ready for an answer. direct: the same, but a thinking model skips its reasoning.
+# closed: without the answer's opening. continued: with the last turn left open. raw: no template, only the parts.
+Form = Literal["generation", "direct", "closed", "continued", "raw"]
 
+THINKING_BEGINS, THINKING_ENDS = "<think>\n", "</think>"
+_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 # Just inside a media marker that a user typed. Qwen's tokenizer splits ordinary text at this point anyway, so
 # tokenizing the two sides apart gives the marker's tokens as plain text.
 _INSIDE_MARKER = re.compile(r"(?<=<\|)(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
@@ -38,25 +42,46 @@ class Tokenized(NamedTuple):
     offsets: list[tuple[int, int]]  # each token's start and stop in `text`, in characters
 
 
+class _Slot(NamedTuple):
+    """What one marker in the text stands for: an image, a video, or one span of a video that has timestamps."""
+
+    item: Media
+    spans: range
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.spans) * self.item.num_tokens // self.item.num_spans
+
+
 class Draft(NamedTuple):
     """A request that is within every limit, and whose media are yet to be decoded."""
 
     token_ids: IntArray
-    media: list[tuple[int, Media]]  # each with its first token's index
+    slots: list[tuple[int, _Slot]]  # each with its first token's index
     sampling: Sampling
+    adapter: str | None
+    thinking: bool  # whether the template has opened the model's reasoning
+
+    @property
+    def media(self) -> list[Media]:
+        return [slot.item for i, (_, slot) in enumerate(self.slots) if not (i and slot.spans.start)]
 
     @property
     def distinct_media(self) -> list[Media]:
-        return list(dict.fromkeys(item for _, item in self.media))
+        return list(dict.fromkeys(self.media))
 
     def finish(self, decoded: Mapping[Media, list[Image]]) -> Request:
-        spans = tuple(
-            Span(start + i * image.num_tokens, image)
-            for start, item in self.media
-            for i, image in enumerate(decoded[item])
-        )
-        positions = mrope_positions(len(self.token_ids), spans)
-        return Request(uuid.uuid4().hex, self.token_ids, positions, spans, self.sampling)
+        times_of = {item: span_times(item) for item in decoded}
+        spans, times = [], []
+        for start, (item, indices) in self.slots:
+            for i, index in enumerate(indices):
+                image = decoded[item][index]
+                if self.adapter:
+                    image = replace(image, key=f"{image.key}:{self.adapter}", adapter=self.adapter)
+                spans.append(Span(start + i * image.num_tokens, image))
+                times.append(times_of[item][index])
+        positions = mrope_positions(len(self.token_ids), spans, times)
+        return Request(uuid.uuid4().hex, self.token_ids, positions, tuple(spans), self.sampling, adapter=self.adapter)
 
 
 class RequestBuilder:
@@ -90,7 +115,7 @@ class RequestBuilder:
             media = media[max(0, len(media) - len(markers)) :]
         repeats = self._repeats(ids, media)
         if truncate is not None:
-            first = self._first_kept(ids, repeats, truncate)
+            first = self._past_a_cut_video(ids, media, self._first_kept(ids, repeats, truncate))
             ids, repeats, media = ids[first:], repeats[first:], media[np.count_nonzero(markers < first) :]
         if not (length := int(repeats.sum())):
             cause = f" once it is truncated to {truncate} tokens, as no image or video is cut" if text else ""
@@ -98,7 +123,8 @@ class RequestBuilder:
         sampling = options.resolve(self._spec, room=limits.max_total_tokens - length)
         limits.check(length, sampling.max_tokens)
         starts = (repeats.cumsum() - repeats)[self._markers(ids)].tolist()
-        return Draft(ids.repeat(repeats), list(zip(starts, media, strict=True)), sampling)
+        thinking = form == "generation" and text.endswith(THINKING_BEGINS)
+        return Draft(ids.repeat(repeats), list(zip(starts, media, strict=True)), sampling, options.adapter_id, thinking)
 
     def tokenize(self, messages: list[Message], form: Form, limit: int) -> Tokenized:
         text, media = self._render(messages, form)
@@ -118,7 +144,7 @@ class RequestBuilder:
         rows = np.arange(len(ids)).repeat(repeats).tolist()
         return Tokenized(text.replace(_CUT, ""), [ids[row] for row in rows], [offsets[row] for row in rows])
 
-    def _render(self, messages: list[Message], form: Form) -> tuple[str, list[Media]]:
+    def _render(self, messages: list[Message], form: Form) -> tuple[str, list[_Slot]]:
         if form == "raw":
             text = "".join(
                 part.get("text", f"<|vision_start|><|{part['type']}_pad|><|vision_end|>")
@@ -128,12 +154,17 @@ class RequestBuilder:
             chat = [_for_template(message) for message in messages]
             if form == "continued" and not isinstance(last := chat[-1]["content"], str) and "text" not in last[-1]:
                 last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
-            text = self._tokenizer.render(chat, form == "generation", form == "continued")
+            text = self._tokenizer.render(chat, form in ("generation", "direct"), form == "continued")
+            if form == "direct" and text.endswith(THINKING_BEGINS):
+                text += f"\n{THINKING_ENDS}\n\n"
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("A message holds half of a surrogate pair, which is not text.", "messages") from None
-        return text, [part for message in messages for part in message.parts if isinstance(part, Media)]
+        media = [part for message in messages for part in message.parts if isinstance(part, Media)]
+        if self._spec.vision.timestamps:
+            return _with_timestamps(text, media)
+        return text, [_Slot(item, range(item.num_spans)) for item in media]
 
     def _encode(self, text: str) -> IntArray:
         return np.array([token for piece in text.split(_CUT) for token in self._tokenizer.encode(piece)], np.int32)
@@ -158,18 +189,28 @@ class RequestBuilder:
     def _markers(self, ids: IntArray) -> np.ndarray:
         return np.flatnonzero(np.isin(ids, list(self._marker_ids.values())))
 
-    def _repeats(self, ids: IntArray, media: list[Media]) -> np.ndarray:
+    def _repeats(self, ids: IntArray, media: list[_Slot]) -> np.ndarray:
         """How many tokens each of `ids` stands for: the template writes one marker for a whole image or video."""
         markers = self._markers(ids)
-        if ids[markers].tolist() != [self._marker_ids[item.kind] for item in media]:
+        if ids[markers].tolist() != [self._marker_ids[slot.item.kind] for slot in media]:
             raise RequestError(
                 f"The messages hold {len(media)} image(s) or video(s), but the model's chat template placed "
                 f"{len(markers)}, or not of the same kinds.",
                 "messages",
             )
         repeats = np.ones(len(ids), dtype=int)
-        repeats[markers] = [item.num_tokens for item in media]
+        repeats[markers] = [slot.num_tokens for slot in media]
         return repeats
+
+    def _past_a_cut_video(self, ids: IntArray, slots: list[_Slot], first: int) -> int:
+        """A video with timestamps has many markers, and is still dropped whole."""
+        markers = self._markers(ids)
+        index = int(np.count_nonzero(markers < first))
+        if not self._spec.vision.timestamps or index == len(slots) or (video := slots[index].item).kind != "video":
+            return first
+        span, opening = slots[index].spans.start, len(self._tokenizer.encode(_timestamp(video.span_seconds[0]))) + 1
+        whole = not span and (not first or first <= markers[index] - opening)
+        return first if whole else int(markers[index + video.num_spans - span - 1]) + 2
 
     def _first_kept(self, ids: IntArray, repeats: np.ndarray, count: int) -> int:
         """An image or video that does not fit, with the tokens on either side of it, is dropped whole."""
@@ -181,23 +222,20 @@ class RequestBuilder:
         return first
 
 
-def mrope_positions(length: int, spans: tuple[Span, ...]) -> IntArray:
-    """[length, 3]. Text advances on all axes. A span's tokens share a time, and take their row and column.
+def _with_timestamps(text: str, media: list[Media]) -> tuple[str, list[_Slot]]:
+    """Each span of a video gets its time and a marker of its own."""
+    videos = (item for item in media if item.kind == "video")
 
-    Spans that touch are one clip: they share their rows and columns, and each is one step later than the last.
-    """
-    positions = np.empty((length, 3), dtype=np.int32)
-    index = position = origin = time = 0
-    for span in spans:
-        if span.start > index:
-            positions[index : span.start] = np.arange(position, position + span.start - index)[:, None]
-            origin, time = position + span.start - index, 0
-        cells = np.indices((1, *span.image.grid)).reshape(3, -1).T
-        positions[span.start : span.end] = cells + np.array([origin + time, origin, origin])
-        time += 1
-        index, position = span.end, origin + max(time, *span.image.grid)
-    positions[index:] = np.arange(position, position + length - index)[:, None]
-    return positions
+    def written(marker: re.Match[str]) -> str:
+        video = next(videos, None)
+        return "".join(_timestamp(seconds) + _VIDEO for seconds in video.span_seconds) if video else marker[0]
+
+    slots = [_Slot(item, range(i, i + 1)) for item in media for i in range(item.num_spans)]
+    return re.sub(re.escape(_VIDEO), written, text), slots
+
+
+def _timestamp(seconds: float) -> str:
+    return f"<{seconds:.1f} seconds>"
 
 
 def _too_long(limit: int, name: str) -> RequestError:

@@ -1,5 +1,8 @@
 """A checkpoint's tokenizer and chat template."""
 
+import re
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,15 @@ class Tokenizer:
         self._template = processor_template or self._pretrained.chat_template
         if not self._template:
             raise SetupError(f"{folder} has no chat template.")
+
+    @cached_property
+    def default_system(self) -> str:
+        """The system message that the template writes for a chat without one. Qwen3's writes none."""
+        with suppress(RequestError):
+            text = self.render([{"role": "user", "content": "Hi"}])
+            if found := re.search(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", text, re.DOTALL):
+                return found[1]
+        return ""
 
     def render(self, messages: list[dict[str, Any]], open_answer: bool = True, continue_last: bool = False) -> str:
         try:

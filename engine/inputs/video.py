@@ -78,6 +78,12 @@ class Video(Media):
             raise self.error(f"is to have {count} frames, and the limit is {limit} (--max-video-frames)")
         return _evenly(available[0], available[-1], count)
 
+    def time(self, starts: Sequence[float], seconds: float) -> None:
+        """From when each frame, chosen or not, is shown, and the length of the part that they were chosen from."""
+        depth, shown = self.spec.temporal_patch_size, [starts[index] for index in self.chosen]
+        self.span_seconds = [(shown[i] + shown[i : i + depth][-1]) / 2 for i in range(0, len(shown), depth)]
+        self.seconds_per_span = depth * seconds / len(shown)
+
     def plan(self, sizing: Sizing, reading_bytes: int) -> None:
         """Once `size` and `chosen` are known. Frames shrink so that the whole clip fits its share of the context."""
         depth, area = self.spec.temporal_patch_size, self.spec.token_side**2
@@ -90,7 +96,7 @@ class Video(Media):
 
 
 class FrameList(Video):
-    """A video that was sent as pictures."""
+    """A video that was sent as pictures. Its `fps` says how far apart they are."""
 
     def __init__(
         self, files: Sequence[bytes], spec: VisionSpec, name: str, sizing: Sizing, timing: Timing, policy: MediaPolicy
@@ -101,6 +107,10 @@ class FrameList(Video):
         if timing.video_start or timing.video_end is not None or timing.do_sample_frames:
             raise self.error("is a list of frames, which has no times for video_start, video_end or do_sample_frames")
         self.chosen = self.choose_frames(range(len(files)), None, timing)
+        rate = timing.fps or policy.video_fps
+        if len(files) / rate > (most := policy.max_video_seconds) and (spec.timestamps or spec.positions_per_second):
+            raise self.error(f"lasts over the limit of {most} seconds at its fps (--max-video-seconds)")
+        self.time([index / rate for index in range(len(files))], len(files) / rate)
         self._files = [ImageFile(files[i], spec, f"{name} (frame {i})", policy=policy) for i in self.chosen]
         self.size = self._files[0].size
         if other := next((file for file in self._files if file.size != self.size), None):

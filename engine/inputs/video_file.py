@@ -82,7 +82,9 @@ class VideoFile(Video):
         end = math.inf if timing.video_end is None else timing.video_end
         if not (available := range(bisect_left(starts, timing.video_start or 0), bisect_right(starts, end))):
             raise self.error(f"lasts {seconds:.1f} seconds, and has no frame between video_start and video_end")
-        self.chosen = self.choose_frames(available, _length(starts, seconds, available), timing)
+        length = _length(starts, seconds, available)
+        self.chosen = self.choose_frames(available, length, timing)
+        self.time(starts, length)
         self._padded_pixels = math.prod(side + _PADDING for side in self._stored)
         self.plan(sizing, self._padded_pixels * _BYTES_PER_PIXEL)
 

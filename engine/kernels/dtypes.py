@@ -4,6 +4,13 @@ import torch
 
 from engine.config import DType
 
+CACHE_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
 
 def select_dtype(name: DType, device: torch.device) -> torch.dtype:
     if name != "auto":

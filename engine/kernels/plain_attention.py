@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
+from engine.kernels.narrow_cache import as_bytes
 
 GATHER_TOKENS = 32768  # the most cached tokens that are copied out at once, unless one sequence has more
 
@@ -26,7 +27,7 @@ def paged(layout: PagedLayout) -> PagedAttention:
 
     def attend(q: torch.Tensor, key_pages: torch.Tensor, value_pages: torch.Tensor) -> torch.Tensor:
         def run(part: _Decode | _Prefill, queries: torch.Tensor) -> torch.Tensor:
-            return part.attend(queries, _gather(key_pages, part.slots), _gather(value_pages, part.slots))
+            return part.attend(queries, *(_gather(pages, part.slots).to(q.dtype) for pages in (key_pages, value_pages)))
 
         if len(parts) == 1:
             return run(parts[0], q)
@@ -117,7 +118,7 @@ def _group_by_length(sequences: list[int], lengths: list[int]) -> Iterator[list[
 
 
 def _gather(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    tokens = pages.flatten(0, 1).index_select(0, slots.view(-1))
+    tokens = as_bytes(pages).flatten(0, 1).index_select(0, slots.view(-1)).view(pages.dtype)
     return tokens.unflatten(0, slots.shape).transpose(1, 2)  # [B, kv_heads, L, size]
 
 

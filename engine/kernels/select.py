@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
@@ -11,12 +12,14 @@ import torch
 from engine.config import AttentionBackend
 from engine.errors import SetupError
 from engine.kernels.contract import Kernels
+from engine.kernels.narrow_cache import narrowing
 from engine.kernels.precision import native_problem
 from engine.kernels.self_check import Shapes, attempt, check_kernel
 
 logger = logging.getLogger(__name__)
 
 PLAIN, NATIVE = "torch", "native"
+_FLASH, _READ_THE_CACHE = ("flash-attn", "torch-flash"), ("decode", "prefill")
 
 # Best first. For decoding, torch's FlashAttention comes after Triton because it may not split a context.
 CANDIDATES = {
@@ -73,6 +76,10 @@ def select_kernels(
     chosen, fell_back = {}, False
     for role, candidates in CANDIDATES.items():
         for name in [forced] if forced in candidates else candidates:
+            if shapes.narrow_cache and role in _READ_THE_CACHE and name in _FLASH:
+                if name == forced:
+                    raise SetupError(f"--attention-backend {name} cannot read a cache of --kv-cache-dtype.")
+                continue
             if not everyone(name == forced or name in usable):
                 continue
             problem = find_problem(role, name, shapes, device, dtype)
@@ -86,7 +93,8 @@ def select_kernels(
             fell_back = True
         else:
             raise SetupError(f"No kernel for {role} works on this device in {dtype}.")
-    return load_kernels(chosen, fell_back)
+    kernels = load_kernels(chosen, fell_back)
+    return replace(kernels, rope_and_cache=narrowing(kernels.rope_and_cache)) if shapes.narrow_cache else kernels
 
 
 def load_kernels(back_ends: dict[str, str], fell_back: bool = False) -> Kernels:

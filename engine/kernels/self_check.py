@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from engine.checkpoint.codes import CodeKind, Codes
 from engine.kernels.contract import PagedLayout
+from engine.kernels.packed import Packed, pack
 from engine.types import pages_for
 
 # Several times the rounding of each dtype. A misplaced key or position is off by far more.
@@ -26,6 +28,7 @@ class Shapes(NamedTuple):
     vision_heads: int
     vision_head_size: int
     page_size: int
+    narrow_cache: torch.dtype | None = None  # its dtype, if that is not the activations'
 
 
 def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
@@ -34,6 +37,30 @@ def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: tor
     expected = TRIALS[role](plain, shapes, Inputs(dtype, torch.device("cpu"), torch.float32))
     for got, wanted in zip(actual, expected, strict=True):
         require_close(got, wanted, _TOLERANCE[dtype])
+
+
+def check_packed_product(
+    product: Callable[[Packed], Callable[[torch.Tensor], torch.Tensor]],
+    kind: CodeKind,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    matrix, make = random_codes(kind, 70, torch.arange(600) // 64), Inputs(dtype, device, dtype)
+    packed = pack(matrix)
+    assert packed
+    multiply = product(packed.to(device))
+    for x in (make.values(2, 600), make.values(40, 600)):
+        require_close(multiply(x), x.cpu().float() @ matrix.dense().T, _TOLERANCE[dtype])
+
+
+def random_codes(kind: CodeKind, rows: int, groups: torch.Tensor) -> Codes:
+    random, most = torch.Generator().manual_seed(0), 16 if kind.endswith("4") else 256
+    codes = torch.randint(most, (rows, len(groups)), generator=random, dtype=torch.uint8)
+    if kind == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+    scales = (torch.rand(rows, int(groups.max()) + 1, generator=random) + 0.5) / most
+    zeros = torch.randint(most, scales.shape, generator=random).float() if kind.startswith("int") else None
+    return Codes(kind, codes, groups, scales, zeros, torch.randn(16, generator=random) if kind == "table4" else None)
 
 
 def attempt(action: Callable[[], object]) -> str | None:
@@ -83,7 +110,8 @@ def attention_trial(query_lengths: list[int], kv_lengths: list[int]) -> Trial:
         query_starts, kv_starts = (make.integers([0, *accumulate(n)]) for n in (query_lengths, kv_lengths))
         bounds = (max(query_lengths), max(kv_lengths), s.page_size)
         layout = PagedLayout(query_starts, kv_starts, make.integers(kv_lengths), table, *bounds)
-        key_pages, value_pages = make.values(2, table.numel(), s.page_size, s.kv_heads, s.head_size)
+        cache = make.values(2, table.numel(), s.page_size, s.kv_heads, s.head_size)
+        key_pages, value_pages = cache.to(s.narrow_cache or cache.dtype)
         return [kernel(layout)(make.values(sum(query_lengths), s.heads, s.head_size), key_pages, value_pages)]
 
     return trial

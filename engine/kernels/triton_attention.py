@@ -1,12 +1,15 @@
 """Paged, grouped-query attention in Triton. It reads the cache in place, and every length on the device."""
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from engine.kernels.contract import PagedAttention, PagedLayout
+from engine.kernels.narrow_cache import as_bytes
+from engine.kernels.triton_packed import e4m3_to_half
 
 _BUSY_PROGRAMS = 512  # a few for each multiprocessor of the largest cards
 _MAX_SPLITS = 64
@@ -23,10 +26,22 @@ def prefill(layout: PagedLayout) -> PagedAttention:
 
 
 @triton.jit
+def _read(pointers, written, like, CACHE: tl.constexpr):
+    """Keys or values in the dtype of `like`. 8-bit floats come as bytes, so that any card can read them."""
+    if CACHE == "float8_e4m3fn":
+        values = e4m3_to_half(tl.load(pointers, written, 0)).to(tl.float32) * 256.0
+    elif CACHE == "float8_e5m2":  # the upper half of a float16
+        values = (tl.load(pointers, written, 0).to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    else:
+        values = tl.load(pointers, written, 0.0)
+    return values.to(like.dtype)
+
+
+@triton.jit
 def _attend(
     q, visible, start, end, keys, values, pages, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, CACHE: tl.constexpr,
 ):  # fmt: skip
     """Online softmax of q [ROWS, CHANNELS] over keys `start` to `end`, of which row r sees those below visible[r].
 
@@ -42,11 +57,11 @@ def _attend(
         slots = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + index % PAGE
         at = slots[:, None] * (KV_HEADS * SIZE) + channels[None, :]
         written = (index < end)[:, None] & (channels < SIZE)[None, :]
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0)), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(_read(keys + at, written, q, CACHE)), input_precision="ieee") * scale
         scores = tl.where(index[None, :] < visible[:, None], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        v = tl.load(values + at, written, 0.0)
+        v = _read(values + at, written, q, CACHE)
         out = out * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         best = new_best
@@ -60,7 +75,7 @@ def _decode_kernel(
     queries, key_pages, value_pages, partial_out, partial_log_sum, page_table, kv_lengths,
     query_stride, table_width, splits, scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, CACHE: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence, KV head and stretch of the context. Its rows are that KV head's query heads."""
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -74,7 +89,7 @@ def _decode_kernel(
     out, log_sum = _attend(
         q, tl.zeros([ROWS], tl.int32) + end, split * stretch, end,
         key_pages + kv_head * SIZE, value_pages + kv_head * SIZE, page_table + sequence * table_width, scale,
-        KV_HEADS, SIZE, PAGE, ROWS, KEYS, CHANNELS,
+        KV_HEADS, SIZE, PAGE, ROWS, KEYS, CHANNELS, CACHE,
     )  # fmt: skip
     at = (sequence * KV_HEADS * GROUP + heads) * splits + split
     tl.store(partial_out + at[:, None] * SIZE + channels[None, :], out, inside)
@@ -110,7 +125,7 @@ def _decode(
     partial_out = q.new_empty((sequences, heads, splits, size), dtype=torch.float32)
     partial_log_sum = q.new_empty((sequences, heads, splits), dtype=torch.float32)
     _decode_kernel[(sequences, shape["KV_HEADS"], splits)](
-        q, key_pages, value_pages, partial_out, partial_log_sum, page_table, kv_lengths,
+        q, as_bytes(key_pages), as_bytes(value_pages), partial_out, partial_log_sum, page_table, kv_lengths,
         q.stride(0), page_table.stride(0), splits, _scale(size),
         ROWS=max(_MIN_DOT, triton.next_power_of_2(shape["GROUP"])), num_stages=2, **shape,
     )  # fmt: skip
@@ -123,7 +138,7 @@ def _decode(
 def _prefill_kernel(
     queries, key_pages, value_pages, out, page_table, kv_lengths, query_starts, query_stride, table_width, scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr, CACHE: tl.constexpr,
 ):  # fmt: skip
     """One program for each block of a sequence's queries, and each head."""
     first_row, sequence, head = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
@@ -139,7 +154,7 @@ def _prefill_kernel(
         result, _ = _attend(
             q, past + rows + 1, 0, past + tl.minimum(first_row + ROWS, count),
             key_pages + kv_at, value_pages + kv_at, page_table + sequence * table_width, scale,
-            KV_HEADS, SIZE, PAGE, ROWS, KEYS, CHANNELS,
+            KV_HEADS, SIZE, PAGE, ROWS, KEYS, CHANNELS, CACHE,
         )  # fmt: skip
         at = (tokens * (KV_HEADS * GROUP) + head) * SIZE + channels[None, :]
         tl.store(out + at, result.to(out.dtype.element_ty), inside)
@@ -158,13 +173,13 @@ def _prefill(
     out, shape = q.new_empty(q.shape), _constants(q, key_pages, value_pages)
     rows = shape["KEYS"]
     _prefill_kernel[(triton.cdiv(max_query_length, rows), len(kv_lengths), q.shape[1])](
-        q, key_pages, value_pages, out, page_table, kv_lengths, query_starts,
+        q, as_bytes(key_pages), as_bytes(value_pages), out, page_table, kv_lengths, query_starts,
         q.stride(0), page_table.stride(0), _scale(q.shape[2]), ROWS=rows, num_stages=2, **shape,
     )  # fmt: skip
     return out
 
 
-def _constants(q: torch.Tensor, key_pages: torch.Tensor, value_pages: torch.Tensor) -> dict[str, int]:
+def _constants(q: torch.Tensor, key_pages: torch.Tensor, value_pages: torch.Tensor) -> dict[str, Any]:
     _, page_size, kv_heads, size = key_pages.shape
     keys = 128 // q.element_size()  # so that blocks of any dtype take the same shared memory
     assert all(tensor.is_contiguous() for tensor in (q[0], key_pages, value_pages))
@@ -176,6 +191,7 @@ def _constants(q: torch.Tensor, key_pages: torch.Tensor, value_pages: torch.Tens
         "PAGE": page_size,
         "KEYS": keys,
         "CHANNELS": max(_MIN_DOT, triton.next_power_of_2(size)),
+        "CACHE": str(key_pages.dtype).removeprefix("torch."),
     }
 
 

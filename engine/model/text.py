@@ -1,4 +1,4 @@
-"""The Qwen2 decoder with M-RoPE, over a flat batch of tokens and a paged KV cache."""
+"""The decoder with M-RoPE, over a flat batch of tokens and a paged KV cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD
 from engine.checkpoint.spec import TextSpec
 from engine.kernels.contract import Kernels, PagedAttention, PagedLayout, Rotation
 from engine.model.loader import Loader
-from engine.model.rope import Rope, frequencies
+from engine.model.mlp import Mixture, Mlp
+from engine.model.projection import RowAdapters
+from engine.model.rope import Rope, frequencies, gain
 from engine.parallel.plan import ShardPlan, Slice, scaled
 
 
@@ -22,7 +24,9 @@ class Batch:
     positions: torch.Tensor  # [T, 3]
     slots: torch.Tensor  # [T]: where in the cache each token's key and value go
     layout: PagedLayout
-    images: list[tuple[int, torch.Tensor]]  # (first row, [rows, hidden]): features that replace embeddings
+    # (first row, [rows, levels * hidden]). The first level replaces the embedding; the others follow the first layers.
+    images: list[tuple[int, torch.Tensor]]
+    adapters: RowAdapters = None
 
 
 class _Step(NamedTuple):
@@ -32,54 +36,65 @@ class _Step(NamedTuple):
     rotation: Rotation
     slots: torch.Tensor
     attend: PagedAttention
+    adapters: RowAdapters
 
 
 class DecoderLayer:
-    def __init__(self, load: Loader, name: str, spec: TextSpec, mine: Slice) -> None:
+    def __init__(self, load: Loader, index: int, spec: TextSpec, mine: Slice) -> None:
         self.head_size, self.eps = spec.head_size, spec.norm_eps
         q, kv = scaled(mine.heads, spec.head_size), scaled(mine.kv_heads, spec.head_size)
+        name = f"model.layers.{index}"
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         self.attention_norm = load.tensor(f"{name}.input_layernorm.weight")
         self.qkv = load.column_parallel((f"{attn}.q_proj", q), (f"{attn}.k_proj", kv), (f"{attn}.v_proj", kv))
+        self.qk_norm = None  # [heads + kv_heads, head_size]
+        if spec.qk_norm:
+            norms = (("q_norm", mine.heads), ("k_norm", mine.kv_heads))
+            self.qk_norm = torch.cat([load.tensor(f"{attn}.{n}.weight").expand(len(heads), -1) for n, heads in norms])
         self.out = load.row_parallel(f"{attn}.o_proj", q)
         self.mlp_norm = load.tensor(f"{name}.post_attention_layernorm.weight")
-        self.gate_up = load.column_parallel((f"{mlp}.gate_proj", mine.mlp), (f"{mlp}.up_proj", mine.mlp))
-        self.down = load.row_parallel(f"{mlp}.down_proj", mine.mlp)
+        experts = spec.experts_in(index)
+        self.mlp = Mixture(load, mlp, experts, mine.expert_mlp) if experts else Mlp(load, mlp, mine.mlp)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor, cache: torch.Tensor, step: _Step) -> torch.Tensor:
         """`x` is the last branch's output, which the next norm adds to `residual`. Returns this layer's."""
         kernels, (key_pages, value_pages) = step.kernels, cache.unbind()
         x = kernels.add_rms_norm(x, residual, self.attention_norm, self.eps)
-        x = self.qkv(x).view(len(x), -1, self.head_size)
+        x = self.qkv(x, step.adapters).view(x.shape[0], -1, self.head_size)
+        if self.qk_norm is not None:
+            qk = x[:, : self.qk_norm.shape[0]]
+            torch.mul(F.rms_norm(qk, [self.head_size], eps=self.eps), self.qk_norm, out=qk)
         x = kernels.rope_and_cache(x, *step.rotation, key_pages, value_pages, step.slots)
-        x = self.out(step.attend(x, key_pages, value_pages).flatten(1))
+        x = self.out(step.attend(x, key_pages, value_pages).flatten(1), step.adapters)
         x = kernels.add_rms_norm(x, residual, self.mlp_norm, self.eps)
-        return self.down(kernels.silu_mul(self.gate_up(x)))
+        return self.mlp(x, kernels, step.adapters)
 
 
 class TextDecoder:
     def __init__(self, load: Loader, spec: TextSpec, plan: ShardPlan) -> None:
-        mine = plan[load.group.rank]
-        self.group, self.eps = load.group, spec.norm_eps
+        mine, scaling = plan[load.group.rank], spec.rope_scaling
+        self.group, self.eps, self.dtype = load.group, spec.norm_eps, load.precision.dtype
         self.vocab, self.vocab_widths = mine.vocab, [len(other.vocab) for other in plan]
-        self.dtype, device = load.precision.dtype, load.precision.device
-        self.rope = Rope(frequencies(spec.head_size // 2, spec.rope_theta), spec.rope_sections, device)
-        # As in transformers, a head in the files is used even if the config says that it is tied.
-        head = OUTPUT_HEAD if OUTPUT_HEAD in load.weights else None
-        self.embedding, self.head = load.embedding_and_head(EMBEDDING, head, mine.vocab)
-        self.layers = [DecoderLayer(load, f"model.layers.{i}", spec, mine) for i in range(spec.num_layers)]
+        turning = frequencies(spec.head_size // 2, spec.rope_theta, scaling)
+        self.rope = Rope(turning, spec.rope_axes, load.precision.device, gain(scaling))
+        self.embedding, self.head = load.embedding_and_head(EMBEDDING, OUTPUT_HEAD, mine.vocab)
+        self.layers = [DecoderLayer(load, i, spec, mine) for i in range(spec.num_layers)]
         self.norm = load.tensor("model.norm.weight")
 
     def __call__(self, batch: Batch, cache: torch.Tensor, kernels: Kernels) -> torch.Tensor:
         """Hidden states [T, hidden]. `cache` is [layers, 2, pages, page_size, kv_heads, head_size]."""
         x = self._embed(batch.token_ids)
-        for row, features in batch.images:
-            x[row : row + len(features)] = features
+        images = [(slice(row, row + len(features)), features.split(x.shape[1], 1)) for row, features in batch.images]
+        for rows, levels in images:
+            x[rows] = levels[0]
         attention = kernels.decode if batch.layout.max_query_length == 1 else kernels.prefill
-        step = _Step(kernels, self.rope(batch.positions), batch.slots.long(), attention(batch.layout))
+        step = _Step(kernels, self.rope(batch.positions), batch.slots.long(), attention(batch.layout), batch.adapters)
         residual = torch.zeros_like(x)
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
+        for level, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True), 1):
             x = layer(x, residual, layer_cache, step)
+            for rows, levels in images:
+                if level < len(levels):
+                    x[rows] += levels[level]
         return kernels.add_rms_norm(x, residual, self.norm, self.eps)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor | None:

@@ -19,6 +19,7 @@ class Slice:
     vision_heads: range
     vision_mlp: range
     merger: range
+    expert_mlp: range  # of every expert
 
 
 ShardPlan = tuple[Slice, ...]  # by rank
@@ -38,6 +39,7 @@ def plan_shards(spec: ModelSpec, num_shard: int) -> ShardPlan:
         _split(range(vision.num_heads), num_shard),
         _split(range(vision.mlp_size), num_shard, CHANNEL_UNIT),
         _split(range(vision.merged_size), num_shard, CHANNEL_UNIT),
+        _split(range(text.experts.mlp_size if text.experts else 0), num_shard, CHANNEL_UNIT),
     )
     return tuple(Slice(*ranges) for ranges in zip(*columns, strict=True))
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine.checkpoint.quantization import AT_LOAD
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.errors import DoesNotFit
@@ -50,12 +51,16 @@ def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[s
         found.append("It fits on the whole card: --cuda-memory-fraction 1.")
     if (
         hardware.itemsize > 2
-        and not config.quantize
+        and config.quantize != "int8"
         and fits(config, spec, replace(hardware, itemsize=2, native=False))
     ):
         found.append(f"It fits in 16 bits: --dtype {'auto' if hardware.gpu else 'bfloat16'}.")
-    if bits := _quantized_bits(config, spec, hardware):
-        found.append(f"It would fit with {bits}-bit decoder weights, but quantized weights are not supported.")
+    for name in () if spec.quantization else ("fp8", "bitsandbytes-nf4"):  # the first loses less
+        if fits(config, replace(spec, quantization=AT_LOAD[name]), hardware):
+            found.append(f"It fits with {AT_LOAD[name].bits}-bit weights: --quantize {name}.")
+            break
+    if spec.text.qk_norm and fits(replace(config, kv_cache_dtype="fp8"), spec, hardware):
+        found.append("It fits with a narrower cache: --kv-cache-dtype fp8.")
     return found or ["No one change is enough. It needs more memory for each shard, or a smaller model."]
 
 
@@ -79,15 +84,6 @@ def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) ->
     flags = [f"--max-pixels {tokens * token_pixels}"] if tokens * token_pixels < spec.vision.max_pixels else []
     flags += [f"--max-batch-prefill-tokens {tokens}"] if tokens < budget else []
     return " ".join(flags) if tokens else None
-
-
-def _quantized_bits(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> int | None:
-    """An estimate: the decoder's matrices at this many bits, and half a bit more for their scales."""
-    for bits in (8, 4):
-        saved = int(spec.text.layer_matrix_parameters / config.num_shard * (hardware.itemsize - (bits + 0.5) / 8))
-        if hardware.gpu and fits(config, spec, replace(hardware, taken=hardware.taken - saved)):
-            return bits
-    return None
 
 
 def _highest(low: int, high: int, holds: Callable[[int], bool]) -> int:

@@ -6,6 +6,7 @@ from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice, plan_shards
 from engine.planning import sizes
+from engine.planning.weights import Storage, rank_bytes
 
 GIB = 2**30
 
@@ -47,10 +48,10 @@ class RankPlan:
 
 def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: Slice, rank: int) -> RankPlan:
     size, largest = hardware.itemsize, sizes.largest_step(config, spec)
-    weights = _weight_bytes(config, spec, hardware, mine, rank)
+    weights = rank_bytes(spec, mine, rank, storage(spec, hardware))
     peaks = sizes.step_peaks(spec, mine, rank, largest, size)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
-    token_bytes = sizes.kv_bytes_per_token(spec, len(mine.kv_heads), size)
+    token_bytes = sizes.kv_bytes_per_token(spec, len(mine.kv_heads), config.cache_itemsize(size))
     image_cache = sizes.image_cache_bytes(config, spec, size)
     if hardware.gpu:
         overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
@@ -62,13 +63,9 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: S
     return RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, room - image_cache)
 
 
-def _weight_bytes(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: Slice, rank: int) -> int:
-    size = spec.stored_itemsize if hardware.native else hardware.itemsize
-    embedding = len(mine.vocab) * spec.text.hidden_size
-    others = sizes.rank_parameters(spec, mine, rank) - embedding
-    if hardware.copies_tied_head and spec.text.tied_embeddings:
-        others += embedding
-    return embedding * size + others * (1 if config.quantize else size)
+def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
+    matrix_itemsize = spec.stored_itemsize if hardware.native else hardware.itemsize
+    return Storage(hardware.itemsize, matrix_itemsize, hardware.copies_tied_head)
 
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:

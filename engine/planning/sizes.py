@@ -1,9 +1,7 @@
 """The bytes that one rank holds. The tests compare each figure with what the model really allocates."""
 
-import math
 from typing import NamedTuple
 
-from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice
@@ -36,46 +34,16 @@ def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
     return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size + drafts)
 
 
-def model_parameters(spec: ModelSpec) -> int:
-    shapes = expected_shapes(spec)
-    if spec.text.tied_embeddings:
-        del shapes[OUTPUT_HEAD]
-    return sum(map(math.prod, shapes.values()))
-
-
-def rank_parameters(spec: ModelSpec, mine: Slice, rank: int) -> int:
-    text, vision = spec.text, spec.vision
-    adds_bias = rank == 0
-
-    def column_then_row(width: int, channels: int, out: int) -> int:
-        return channels * (width + 1) + out * (channels + adds_bias)
-
-    width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
-    key_and_value = 2 * attention * (width + 1)
-    block = (
-        column_then_row(width, attention, width) + key_and_value + column_then_row(width, len(mine.vision_mlp), width)
-    )
-    norms = 2 * width * (2 * vision.num_layers + 1)
-    patch_embed = width * 3 * vision.temporal_patch_size * vision.patch_size**2
-    merger = column_then_row(vision.merged_size, len(mine.merger), text.hidden_size)
-    encoder = patch_embed + vision.num_layers * block + norms + merger
-
-    width, q, kv = text.hidden_size, len(mine.heads) * text.head_size, len(mine.kv_heads) * text.head_size
-    layer = (q + 2 * kv) * (width + 1) + q * width + 3 * len(mine.mlp) * width + 2 * width
-    tables = len(mine.vocab) * width * (1 if text.tied_embeddings else 2)
-    return encoder + text.num_layers * layer + width + tables
-
-
 def kv_bytes_per_token(spec: ModelSpec, kv_heads: int, itemsize: int) -> int:
     return 2 * spec.text.num_layers * kv_heads * spec.text.head_size * itemsize
 
 
 def feature_bytes(spec: ModelSpec, step: LargestStep, itemsize: int) -> int:
-    return step.image_tokens * spec.text.hidden_size * itemsize
+    return step.image_tokens * spec.feature_size * itemsize
 
 
 def image_cache_bytes(config: EngineConfig, spec: ModelSpec, itemsize: int) -> int:
-    return config.max_cached_image_tokens * spec.text.hidden_size * itemsize
+    return config.max_cached_image_tokens * spec.feature_size * itemsize
 
 
 def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, itemsize: int) -> Peaks:
@@ -86,12 +54,14 @@ def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, items
     width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
     frames = vision.temporal_patch_size
     pixels = 3 * vision.patch_size**2 * max(1 + _FLOAT + frames * size, 2 * frames * size)
-    branch = max(width * size + attention * (5 * size + 2 * _FLOAT), 2 * len(mine.vision_mlp) * size, 2 * width * size)
+    channels = (len(vision.names.up) + 1) * len(mine.vision_mlp)
+    branch = max(width * size + attention * (5 * size + 2 * _FLOAT), channels * size, 2 * width * size)
     merger = (vision.merged_size + len(mine.merger) + max(len(mine.merger), text.hidden_size)) * size
     per_patch = max(
         pixels, width * size + 2 * vision.head_size * _FLOAT + max(branch, merger // vision.patches_per_token)
     )
-    encode = step.image_tokens * vision.patches_per_token * per_patch
+    deep = step.image_tokens * (spec.feature_size - text.hidden_size) * size  # kept until the pass ends
+    encode = step.image_tokens * vision.patches_per_token * per_patch + deep
 
     # Bytes for each token: the residual, the layer's input and a norm, beside the MLP's channels.
     tokens = step.prefill_tokens + step.sequences - 1

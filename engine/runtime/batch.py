@@ -1,6 +1,6 @@
 """The one builder of model inputs: serving, memory profiling and graph capture all go through it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from engine.kernels.contract import PagedLayout
 from engine.model.text import Batch
 from engine.runtime.transfer import upload
-from engine.types import SCRATCH_PAGE, IntArray, NewPages, StepPlan, pages_for
+from engine.types import SCRATCH_PAGE, Admission, IntArray, NewPages, StepPlan, pages_for
 
 
 class PackedBatch(NamedTuple):
@@ -23,18 +23,27 @@ class PackedBatch(NamedTuple):
 
     def view(self, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
         """The batch whose tensors are views of `buffer`, a copy of `values` on the device."""
-        token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table = buffer.split_with_sizes(self.sizes)
+        token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table, adapters = buffer.split_with_sizes(
+            self.sizes
+        )
         bounds = (self.max_query_length, self.max_kv_length, self.page_size)
         layout = PagedLayout(query_starts, kv_starts, kv_lengths, table.view(len(kv_lengths), -1), *bounds)
-        return Batch(token_ids, positions.view(-1, 3), slots, layout, images)
+        return Batch(
+            token_ids, positions.view(-1, 3), slots, layout, images, adapters[:, None] if self.sizes[-1] else None
+        )
 
 
 class BatchBuilder:
-    """It keeps each seat's pages, so that plans need carry only the new ones."""
+    """It keeps each seat's adapter and pages, so that plans need carry only the new ones."""
 
-    def __init__(self, vocab_size: int, num_pages: int, page_size: int) -> None:
+    def __init__(self, vocab_size: int, num_pages: int, page_size: int, adapters: Sequence[str] = ()) -> None:
+        self.adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
+        self._adapters: dict[int, int] = {}  # by seat
         self.vocab_size, self._num_pages, self._page_size = vocab_size, num_pages, page_size
         self._pages = np.full((1, 1), SCRATCH_PAGE, np.int32)  # [seats, pages], grown as needed
+
+    def seat(self, admitted: list[Admission]) -> None:
+        self._adapters |= {new.seat: self.adapter_numbers[new.adapter] for new in admitted}
 
     def build(self, plan: StepPlan, features: Mapping[str, torch.Tensor], device: torch.device) -> Batch:
         packed = self.pack(plan)
@@ -67,8 +76,17 @@ class BatchBuilder:
         slots = table[sequence, page] * self._page_size + offset
 
         fields = [token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table.ravel()]
+        fields.append(self._adapters_of(seats, lengths, static=bool(pad_to)))
         values = np.concatenate(fields, dtype=np.int32)
         return PackedBatch(values, [len(field) for field in fields], int(lengths.max()), max_kv_length, self._page_size)
+
+    def _adapters_of(self, seats: IntArray, lengths: IntArray, static: bool) -> IntArray:
+        """[T], or empty if the step can do without. A graph cannot, since it serves every later step."""
+        numbers = np.zeros(len(lengths), np.int32)
+        if len(self.adapter_numbers) == 1:
+            return numbers[:0]
+        numbers[: len(seats)] = [self._adapters.get(seat, 0) for seat in seats.tolist()]
+        return numbers.repeat(lengths) if static or numbers.any() else numbers[:0]
 
     def _record(self, new: NewPages) -> None:
         if min(new.pages) < 0 or max(new.pages) > self._num_pages:

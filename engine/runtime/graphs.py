@@ -1,4 +1,4 @@
-"""Decode steps through static buffers: replayed as CUDA graphs on a GPU, and run as they are on a CPU."""
+"""Decode steps through static buffers: replayed as CUDA graphs, or as recordings of the native CPU kernels."""
 
 import logging
 from bisect import bisect_left
@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from engine.kernels.native import recording
 from engine.kernels.self_check import attempt, require_close
 from engine.model.text import Batch
 from engine.runtime.batch import BatchBuilder
@@ -34,11 +35,15 @@ class DecodeGraphs:
         self._graphs: dict[int, tuple[torch.Tensor, Replay]] = {}
         self.sizes: list[int] = []
 
-    def prepare(self, sizes: list[int], everyone: Callable[[bool], bool]) -> None:
-        """Capture and check each size. If one fails on any rank, every rank goes without graphs."""
+    def prepare(self, sizes: list[int], everyone: Callable[[bool], bool], native: bool = False) -> None:
+        """Capture and check each size. If one fails on any rank, every rank goes without graphs.
+
+        On a CPU, a step that is not `native` is run as it is.
+        """
         if not sizes:
             return
         capture = _Capture() if captures(self._device) else None
+        record = capture.record if capture else recording.record if native else lambda run: run
         prompt, probe = probe_plans(self._limits, self._builder.vocab_size)
         self._decode(self._builder.build(prompt, {}, self._device))
         for size in sorted(sizes, reverse=True):  # largest first, so that the others reuse its memory
@@ -48,7 +53,7 @@ class DecodeGraphs:
             run = partial(self._decode, packed.view(buffer, images=[]))
             if capture:
                 capture.warm_up(run)
-            problem = attempt(partial(self._add, size, buffer, run, capture))
+            problem = attempt(partial(self._add, size, buffer, run, record))
             if everyone(problem is None):
                 problem = self._check(size, probe(size))
                 if everyone(problem is None):
@@ -60,7 +65,9 @@ class DecodeGraphs:
             self._graphs.clear()
             self.fell_back = True
             break
-        self._cache[:, :, : max(prompt.new_pages[0].pages) + 1].zero_()  # a failed check leaves NaN behind
+        self._cache.view(torch.uint8)[
+            :, :, : max(prompt.new_pages[0].pages) + 1
+        ].zero_()  # a failed check leaves NaN behind
         self.sizes = sorted(self._graphs)
 
     def covers(self, plan: StepPlan) -> bool:
@@ -77,14 +84,15 @@ class DecodeGraphs:
         upload_into(buffer, self._pack(plan, pad_to=size).values)
         return replay()[: len(plan.chunks)]
 
-    def _add(self, size: int, buffer: torch.Tensor, run: Replay, capture: "_Capture | None") -> None:
-        self._graphs[size] = buffer, (capture.record(run) if capture else run)
+    def _add(self, size: int, buffer: torch.Tensor, run: Replay, record: Callable[[Replay], Replay]) -> None:
+        self._graphs[size] = buffer, record(run)
 
     def _check(self, size: int, plan: StepPlan) -> str | None:
         """Against an eager step, on other tokens, positions, pages and lengths than those of the capture."""
         batch = self._builder.build(plan, {}, self._device)
         expected = self._decode(batch)
-        self._cache.flatten(2, 3).index_fill_(2, batch.slots.long(), torch.nan)  # the replay must write these itself
+        # All ones is NaN in every dtype. The replay must write these slots itself.
+        self._cache.view(torch.uint8).flatten(2, 3).index_fill_(2, batch.slots.long(), 255)
         return attempt(partial(require_close, self._replay(size, plan), expected, _TOLERANCE))
 
 

@@ -10,11 +10,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from engine.checkpoint.adapters import read_adapters
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
-from engine.errors import DoesNotFit
+from engine.errors import DoesNotFit, SetupError
 from engine.kernels.precision import select_precision
-from engine.kernels.select import PLAIN, describe, select_kernels
+from engine.kernels.select import NATIVE, PLAIN, describe, select_kernels
 from engine.kernels.self_check import Shapes
 from engine.model.loader import Loader
 from engine.model.text import Batch, TextDecoder
@@ -52,7 +53,8 @@ class Runner:
         require_fit(config, self.spec, hardware)
         self.budget = plan_rank(config, self.spec, hardware, self.slice, group.rank)
 
-        load = Loader(Weights(config.checkpoint.weight_files(), self.spec), group, self.precision)
+        weights = Weights(config.checkpoint.weight_files(), self.spec, device)
+        load = Loader(weights, group, self.precision, read_adapters(config.lora_adapters, self.spec))
         started = time.monotonic()
         with _explaining_out_of_memory("loading the weights"):
             self.vision = VisionEncoder(load, self.spec.vision, self.slice)
@@ -71,6 +73,7 @@ class Runner:
     def start(self) -> Limits:
         """Choose kernels, warm up, size the cache and capture graphs."""
         config, device = self.config, self.device
+        self._require_one_dtype()
         self.kernels = select_kernels(config.attention_backend, self._shapes(), device, self.dtype, self._everyone)
         with _explaining_out_of_memory("trying the largest step"):
             self.rehearse(LargestStep(image_tokens=4, prefill_tokens=8, sequences=2))
@@ -79,7 +82,7 @@ class Runner:
         with _explaining_out_of_memory("allocating the KV cache"):
             self.allocate_cache(limits.num_pages)
             self.graphs = DecodeGraphs(self._decode, self.cache, self.builder, limits)
-            self.graphs.prepare(self._graph_sizes(), self._everyone)
+            self.graphs.prepare(self._graph_sizes(), self._everyone, self._recordable())
         if self.group.rank == 0:
             self.constraints.warm_up()
             config.warn_about(limits, self.spec)
@@ -97,6 +100,7 @@ class Runner:
         if self.group.rank == 0:
             self.sampler.update(plan.released, plan.admitted)
             self._request_ids |= {new.seat: new.request_id for new in plan.admitted}
+        self.builder.seat(plan.admitted)
         for key in plan.free_images:
             self.features.pop(key, None)  # a step that was interrupted may not have made them
         self.vision_seconds = self._encode(plan.encode_images) if plan.encode_images else 0.0
@@ -126,7 +130,10 @@ class Runner:
     def rehearse(self, size: LargestStep) -> None:
         """Run a made-up step of this size, and leave nothing behind."""
         lengths = [size.prefill_tokens] + [1] * (size.sequences - 1)
-        plan = synthetic_plan(lengths, self.config.page_size, [blank_image(size.image_tokens, self.spec.vision)])
+        adapter = next(iter(self.spec.adapters), None)
+        image = replace(blank_image(size.image_tokens, self.spec.vision), adapter=adapter)
+        plan = synthetic_plan(lengths, self.config.page_size, [image])
+        plan.admitted = [new._replace(adapter=adapter) for new in plan.admitted]
         self.step(plan)
         self.step(clean_up(plan))
 
@@ -135,8 +142,8 @@ class Runner:
         shape = (text.num_layers, 2, num_pages + 1, page_size, len(self.slice.kv_heads), text.head_size)
         # A CPU commits memory only as pages are written. GPU kernels may read past a sequence's end.
         allocate = torch.empty if self.device.type == "cpu" else torch.zeros
-        self.cache = allocate(shape, dtype=self.dtype, device=self.device)
-        self.builder = BatchBuilder(text.vocab_size, num_pages, page_size)
+        self.cache = allocate(shape, dtype=self.precision.cache_dtype, device=self.device)
+        self.builder = BatchBuilder(text.vocab_size, num_pages, page_size, self.spec.adapters)
 
     def _with_last_tokens(self, plan: StepPlan) -> StepPlan:
         """Completes a plan that was made ahead, and leaves out the sequences that the last step ended."""
@@ -159,7 +166,8 @@ class Runner:
     def _encode(self, images: list[Image]) -> float:
         """Returns the seconds that it took."""
         started = time.perf_counter()
-        for image, features in zip(images, self.vision(images, self.kernels), strict=True):
+        adapters = [self.builder.adapter_numbers[image.adapter] for image in images]
+        for image, features in zip(images, self.vision(images, self.kernels, adapters), strict=True):
             # A view would keep the whole pass's features alive for as long as one image is cached.
             self.features[image.key] = features.clone() if len(images) > 1 else features
         if self.device.type == "cuda":
@@ -169,6 +177,14 @@ class Runner:
     def _decode(self, batch: Batch) -> torch.Tensor:
         return self.text(batch, self.cache, self.kernels)
 
+    def _require_one_dtype(self) -> None:
+        """Each rank chose for its own machine, and a sum would read one dtype's bytes as another's."""
+        mine = (torch.float32, torch.bfloat16, torch.float16).index(self.dtype)
+        if self.group.minimum(mine, self.device) != -self.group.minimum(-mine, self.device):
+            raise SetupError(
+                "The shards chose different dtypes, as their hardware differs or one has no C++ compiler. Set --dtype."
+            )
+
     def _everyone(self, passed: bool) -> bool:
         return bool(self.group.minimum(passed, self.device))
 
@@ -176,7 +192,8 @@ class Runner:
         text, mine = self.spec.text, self.slice
         attention = (len(mine.heads), len(mine.kv_heads), text.head_size)
         vision = (len(mine.vision_heads), self.spec.vision.head_size)
-        return Shapes(text.hidden_size, len(mine.mlp), *attention, *vision, self.config.page_size)
+        narrow = None if self.precision.cache_dtype == self.dtype else self.precision.cache_dtype
+        return Shapes(text.hidden_size, len(mine.mlp), *attention, *vision, self.config.page_size, narrow)
 
     def _room_for_cache(self) -> int:
         config, spec = self.config, self.spec
@@ -186,8 +203,17 @@ class Runner:
         measured = memory.cuda_cache_tokens(config, spec, self.budget, self.dtype.itemsize, run)
         return measured // self._sharers
 
+    def _recordable(self) -> bool:
+        native = self.precision.native and set(self.kernels.back_ends.values()) == {NATIVE}
+        return native and self.group.size == 1 and not self.spec.text.experts
+
     def _graph_sizes(self) -> list[int]:
         sizes = self.config.graph_sizes()
+        if self.config.cuda_graphs is None and self.device.type == "cpu" and not self._recordable():
+            return []
+        if sizes and captures(self.device) and self.spec.text.experts:
+            logger.warning("Decoding without graphs, which cannot hold the choice of experts.")
+            return []
         if (
             sizes
             and captures(self.device)

@@ -4,7 +4,10 @@ from hashlib import sha256
 
 from engine.types import IntArray, Span
 
-ROOT = bytes(32)  # what comes before the first page. Whatever changes all pages, such as an adapter, belongs in it.
+
+def root_key(adapter: str | None) -> bytes:
+    """What comes before the first page. A replica's adapters never change, so there a name stands for its weights."""
+    return sha256(repr(adapter).encode()).digest()
 
 
 def page_key(previous: bytes, start: int, token_ids: IntArray, positions: IntArray, spans: tuple[Span, ...]) -> bytes:

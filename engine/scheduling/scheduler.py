@@ -205,7 +205,9 @@ class Scheduler:
         request = sequence.request
         self.counts.image_hits += sum(span.end <= sequence.computed for span in request.spans)
         answer = sequence.output_ids[:]
-        plan.admitted.append(Admission(sequence.id, request.sampling, request.token_ids, answer, sequence.seat))
+        plan.admitted.append(
+            Admission(sequence.id, request.sampling, request.token_ids, answer, sequence.seat, request.adapter)
+        )
         return sequence
 
     def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:

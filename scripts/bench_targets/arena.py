@@ -14,7 +14,8 @@ import numpy as np
 
 from deployments.bench.load import make_prompts
 from deployments.bench.measure import Timing
-from engine.checkpoint.spec import ModelSpec, read_spec
+from engine.checkpoint.families import read_spec
+from engine.checkpoint.spec import ModelSpec
 from scripts.bench_targets.hardware import fastest_dtype
 from scripts.bench_targets.ours import Ours, serve
 from scripts.bench_targets.sides import Remote, Request, Side, Transformers

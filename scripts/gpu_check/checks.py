@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from deployments.verify import chats
 from deployments.verify.judge import Row, ask_engine, judge
-from engine.checkpoint.spec import read_spec
-from engine.kernels.dtypes import select_dtype
+from deployments.verify.widened import plain_checkpoint
+from engine.checkpoint.codes import CodeKind
+from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
+from engine.kernels.precision import triton_problem
 from engine.kernels.select import CANDIDATES, find_problem, usable_back_ends
 from engine.kernels.self_check import Shapes
 from engine.local import Chat, Engine, EngineConfig, Options
@@ -43,12 +46,17 @@ def all_checks(folder: Path, device: str) -> Iterator[tuple[str, Check]]:
     for name in back_ends:
         yield f"{name} kernels", lambda name=name: _kernels(name, torch.device(device), dtype)  # type: ignore[misc]
 
+    if device == "cuda":
+        yield "Quantized products", lambda: _packed_products(torch.device(device), dtype)
+
     ranks = "NCCL" if torch.cuda.device_count() > 1 else "gloo"
     setups = {
         "Default settings": (base, MIXED),
         "No graphs": (replace(base, cuda_graphs=(0,)), MIXED),
         "float32": (replace(base, dtype="float32"), MIXED),
         "float16": (replace(base, dtype="float16"), MIXED),
+        "FP8 weights": (replace(base, quantize="fp8"), MIXED),
+        "FP8 cache": (replace(base, kv_cache_dtype="fp8"), MIXED),
         "Preemption": (
             replace(base, max_total_tokens=1024, max_batch_total_tokens=1024, prefix_caching=False),
             [chats.digits(190)] * 6,
@@ -81,6 +89,11 @@ def _kernels(name: str, device: torch.device, dtype: torch.dtype) -> list[Row]:
     return [Row(f"{name} kernels", "FAIL" if problems else "pass", problems[0] if problems else ", ".join(roles))]
 
 
+def _packed_products(device: torch.device, dtype: torch.dtype) -> list[Row]:
+    problems = [f"{kind}: {problem}" for kind in get_args(CodeKind) if (problem := triton_problem(kind, device, dtype))]
+    return [Row("Quantized products", "FAIL" if problems else "pass", "; ".join(problems))]
+
+
 def _agreement(name: str, config: EngineConfig, group: list[Chat]) -> list[Row]:
     with closing(Engine(config)) as engine:
         answers = ask_engine(engine, group)
@@ -90,8 +103,12 @@ def _agreement(name: str, config: EngineConfig, group: list[Chat]) -> list[Row]:
             return [Row(name, "FAIL", f"it fell back to {note}")]
         if name == "Preemption" and not engine.scheduler.preemptions:
             return [Row(name, "FAIL", "nothing was preempted")]
-    folder, dtype = Path(config.model_id), select_dtype(config.dtype, torch.device(config.device))
-    rows = judge({name: answers}, folder, read_spec(folder), dtype, config.device)
+    dtype, cache_dtype = (
+        select_dtype(config.dtype, torch.device(config.device)),
+        CACHE_DTYPES.get(config.kv_cache_dtype),
+    )
+    with plain_checkpoint(config, dtype) as folder:
+        rows = judge({name: answers}, folder, config.read_spec(), dtype, config.device, cache_dtype)
     return [replace(row, note=row.note or note) for row in rows]
 
 

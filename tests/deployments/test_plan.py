@@ -47,13 +47,17 @@ def test_the_parts_add_up_to_the_card(plan):
 @pytest.mark.parametrize(
     ("name", "line", "kinds"),
     [
-        ("7B", "--gpu-memory 21GiB --max-total-tokens 32768", ["more GPUs", "smaller images", "shorter", "8-bit"]),
+        (
+            "7B",
+            "--gpu-memory 21GiB --max-total-tokens 32768",
+            ["more GPUs", "smaller images", "shorter", "8-bit"],
+        ),
         ("7B", "--gpu-memory 18.6GiB --max-total-tokens 8192", ["more GPUs", "smaller images", "shorter", "8-bit"]),
         ("7B", "--gpu T4", ["more GPUs", "8-bit"]),
         ("72B", "--gpu H100 --max-total-tokens 8192", ["more GPUs", "4-bit"]),
         ("7B", "--gpu L4 --dtype float32", ["more GPUs", "16 bits", "8-bit"]),
         ("7B", "--gpu L4 --max-batch-size 2048", ["more GPUs", "fewer requests", "8-bit"]),
-        ("7B", "--gpu L4 --cuda-memory-fraction 0.6", ["more GPUs", "whole card", "4-bit"]),
+        ("7B", "--gpu L4 --cuda-memory-fraction 0.6", ["more GPUs", "whole card", "8-bit"]),
         ("7B", "--gpu L4 --max-input-tokens 90000", ["more GPUs", "shorter", "8-bit"]),
         ("72B", "--gpu-memory 2GiB", ["No one change"]),
     ],
@@ -64,6 +68,8 @@ def test_each_advised_change_fits_and_a_smaller_one_does_not(plan, name, line, k
     assert len(answer["advice"]) == len(kinds), answer["advice"]
     for advice, kind in zip(answer["advice"], kinds, strict=True):
         assert kind in advice
+        if named := re.search(r"--quantize [\w-]+", advice):
+            assert plan(name, f"{line} {named[0]}")["fits"]
         if flags := re.findall(r"(--[a-z-]+) (\d+)", advice):
             assert plan(name, " ".join([line, *map(" ".join, flags)]))["fits"]
             step = {"--num-shard": -1, "--max-pixels": 784}

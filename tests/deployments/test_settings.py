@@ -118,3 +118,15 @@ def test_ray_gets_a_private_home_and_the_users_model_cache():
 def test_the_docs_list_every_setting():
     documented = re.findall(r"^\| `(--[a-z-]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert documented == [flag_name(name) for name in Settings.model_fields]
+
+
+def test_a_config_may_set_only_some_of_the_variables_that_serve_sets_anyway(tmp_path):
+    def written(variables):
+        application = {"name": "qwen2vl", "import_path": "deployments.app:build", "args": {"num_shard": 2}}
+        content = {"controller_options": {"runtime_env": {"env_vars": variables}}, "applications": [application]}
+        (tmp_path / "serve.yaml").write_text(yaml.safe_dump(content))
+        return tmp_path / "serve.yaml"
+
+    assert read_config_file(written({"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}))["num_shard"] == 2
+    with pytest.raises(SetupError, match="controller_options"):
+        read_config_file(written({"OTHER": "1"}))

@@ -79,7 +79,7 @@ def test_all_refusals_come_at_once(launch):
 
 def test_what_asks_for_nothing_and_other_programs_variables_pass_in_silence(launch):
     foreign = {"MASTER_ADDR": "a", "MASTER_PORT": "1", "ENV": "production", "PROMETHEUS_PORT": "tcp://10.0.0.1:9090"}
-    assert launch("--speculate 0 --rope-factor 1.0", NGROK="false", QUANTIZE="", **foreign) == (Settings(), [])
+    assert launch("--speculate 0", NGROK="false", QUANTIZE="", **foreign) == (Settings(), [])
 
 
 @pytest.mark.parametrize(

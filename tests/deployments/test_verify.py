@@ -16,8 +16,8 @@ import sys
 if any("default_worker" in argument for argument in sys.orig_argv):
     from engine.inputs import prompt
 
-    def wrong(length, spans, right=prompt.mrope_positions):
-        positions = right(length, spans)
+    def wrong(length, spans, times, right=prompt.mrope_positions):
+        positions = right(length, spans, times)
         for span in spans[1:]:
             positions[span.start : span.end, 2] += 1
         return positions

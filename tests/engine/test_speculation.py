@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.config import EngineConfig
 from engine.local import Options
 from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy
 from tests.support.chats import A, user
@@ -62,3 +63,7 @@ def test_a_grammar_holds(speculating, engine):
     grammar = compile_rules(f"start: {regex_rule('(abba){3}c')}", "pattern")
     requests = [engine.request(CHAT, Options(temperature=0, **FEW, **rules)) for rules in ({}, {"grammar": grammar})]
     assert speculating.generate(requests)[1].text == "abbaabbaabbac"
+
+
+def test_graphs_leave_room_for_drafts():
+    assert EngineConfig("", device="cuda", max_batch_size=2, speculate=4).graph_sizes() == [1, 2, 4, 8, 10]

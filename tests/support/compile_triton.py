@@ -12,8 +12,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from engine.kernels import triton_packed
+from engine.kernels.packed import pack
 from engine.kernels.select import CANDIDATES, load_kernel
-from engine.kernels.self_check import TRIALS, Inputs
+from engine.kernels.self_check import TRIALS, Inputs, random_codes
 from scripts.gpu_check.checks import PUBLISHED
 
 capability, shared = int(sys.argv[1]), {}
@@ -38,8 +40,21 @@ def compile_instead(kernel, *args, grid, warmup, **keywords):
 
 JITFunction.run = compile_instead
 half = torch.bfloat16 if capability >= 80 else torch.float16
-for model, dtype in [("2B", half), ("72B on 8", half), ("7B", torch.float16), ("7B", torch.float32)]:
+# A kernel's shared memory depends on its dtype and not on the model, so each card gets some of the combinations.
+CASES = {
+    75: [("2B", half), ("7B", torch.float32)],
+    80: [("7B", torch.float16)],
+    89: [("7B", half)],
+    90: [("2B", half), ("72B on 8", half)],
+}
+for model, dtype in CASES[capability]:
     for role, candidates in CANDIDATES.items():
         if "triton" in candidates:
             TRIALS[role](load_kernel(role, "triton"), PUBLISHED[model], Inputs(dtype, torch.device("cpu"), dtype))
+if capability == 80:  # which has no FP8 arithmetic
+    make = Inputs(half, torch.device("cpu"), half)
+    for kind, group, rows in [("int4", 32, 1), ("table4", 64, 100), ("int8", 128, 1), ("fp8", 128, 100)]:
+        triton_packed.product(pack(random_codes(kind, 64, torch.arange(512) // group)), make.values(rows, 512))
+    for role, cache in [("decode", torch.float8_e4m3fn), ("prefill", torch.float8_e5m2)]:
+        TRIALS[role](load_kernel(role, "triton"), PUBLISHED["2B"]._replace(narrow_cache=cache), make)
 print(json.dumps(shared))

@@ -1,5 +1,5 @@
 // Included first, this has the kernels take their AVX-512 VNNI form on a processor without it. The compiler splits the
-// wide vectors, and the three instructions that the kernels name are written out as Intel's manual defines them.
+// wide vectors, and the instructions that the kernels name are written out as Intel's manual defines them.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -28,8 +28,20 @@ __attribute__((noinline)) inline __m512 cvtph_ps(__m256i halves) {
     for (int i = 0; i < 16; i++) out[i] = _cvtsh_ss(((Lanes<uint16_t, 16>::type)halves)[i]);
     return out;
 }
+
+__attribute__((noinline)) inline __m512i cvtepu8_epi32(__m128i bytes) {
+    return (__m512i)__builtin_convertvector((Lanes<uint8_t, 16>::type)bytes, Lanes<int32_t, 16>::type);
+}
+
+__attribute__((noinline)) inline __m512 permutexvar_ps(__m512i index, __m512 table) {
+    __m512 out;
+    for (int i = 0; i < 16; i++) out[i] = table[((Lanes<int32_t, 16>::type)index)[i] & 15];
+    return out;
+}
 }  // namespace emulated
 
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
+#define _mm512_permutexvar_ps emulated::permutexvar_ps
 #define _mm512_cvtph_ps emulated::cvtph_ps

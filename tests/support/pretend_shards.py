@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 
-from engine.inputs.prompt import mrope_positions
+from engine.inputs.positions import mrope_positions
 from engine.types import Image, Request, Sampling, Span, StepResult
 
 END = 9
@@ -31,7 +31,7 @@ def make_request(name, parts, max_tokens, answered=0, alone=False, ends_at=-1):
             ids += part if isinstance(part, list) else range(100 + len(ids), 100 + len(ids) + part)
     sampling = Sampling(max_tokens, seed=ends_at, stop_token_ids=frozenset([END]))
     output_ids = tuple(answer(sampling)[:-1][:answered])
-    positions = mrope_positions(len(ids), spans)
+    positions = mrope_positions(len(ids), spans, [0] * len(spans))
     return Request(name, np.array(ids, np.int32), positions, tuple(spans), sampling, output_ids, alone)
 
 

@@ -46,10 +46,10 @@ def write_config(name, folder):
 
 
 class EmptyWeights:
-    def __init__(self, files, spec):
+    def __init__(self, files, spec, device):
         self.shapes = expected_shapes(spec)
         if spec.text.tied_embeddings:
-            del self.shapes[OUTPUT_HEAD]
+            del self.shapes[f"{OUTPUT_HEAD}.weight"]
 
     def __contains__(self, name):
         return name in self.shapes
@@ -57,6 +57,9 @@ class EmptyWeights:
     def read(self, name, part=None, dim=0):
         whole = torch.empty(self.shapes[name], dtype=torch.bfloat16, device=META)
         return whole if part is None else whole.narrow(dim, part.start if part else 0, len(part))
+
+    def matrix(self, layer, part=None, dim=0, exact=False):
+        return self.read(f"{layer}.weight", part, dim).flatten(1)
 
 
 class RecordedCollectives(list):

@@ -26,6 +26,7 @@ from engine.types import Output
 
 
 async def answer_completion(exchange: Exchange, body: CompletionRequest) -> fastapi.Response:
+    body.choose_adapter(exchange.service.spec.adapters, exchange.service.settings.model_id)
     reply = _Reply(exchange, body, await _prepare(exchange, body))
     characters = sum(map(len, body.prompt))
     body.prompt = []  # they may hold megabytes of base64, and the request may wait long
@@ -58,9 +59,10 @@ class _Reply:
     """Choices are numbered prompt by prompt."""
 
     def __init__(self, exchange: Exchange, body: CompletionRequest, prepared: list[Prepared]) -> None:
-        self._record, self._model, self._created = exchange.record, exchange.service.settings.model_id, int(time.time())
-        self._media = [item for _, media in prepared for item in media]
-        self.requests = [choice for request, _ in prepared for choice in choices(request, body.n)]
+        self._record, self._created = exchange.record, int(time.time())
+        self._model = body.adapter_id or exchange.service.settings.model_id
+        self._media = [item for each in prepared for item in each.media]
+        self.requests = [choice for each in prepared for choice in choices(each.request, body.n)]
         self._usage = UsageCounter(self._record.prompt_tokens, body.n)
         self._writers = [
             ChoiceWriter(i, body.prompt[i // body.n] if body.echo else "", request.sampling, exchange.service.tokenizer)

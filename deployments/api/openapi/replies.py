@@ -41,6 +41,7 @@ class WrittenToolCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[WrittenToolCall]]
 
 
@@ -68,6 +69,7 @@ class ChatCompletion(_Head):
 class Delta(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: str
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[WrittenToolCall]]
 
 

@@ -34,7 +34,7 @@ async def answer_generate(
         raise RequestError(f"best_of is {parameters.best_of}; the limit is {most} (--max-best-of).", "best_of")
     if parameters.best_of > 1 and stream:
         raise RequestError("best_of above 1 cannot be streamed.", "best_of")
-    request, media = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
+    request, media, _ = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
     prefix = body.inputs if parameters.return_full_text else ""
     body.inputs = ""  # it may hold megabytes of base64, and the request may wait long
     reply = _Reply(service.tokenizer, choices(request, parameters.best_of), media, prefix, parameters.details)
@@ -60,7 +60,7 @@ async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) ->
         grammar=await service.compiling(compile_constraint, grammar.constraint()) if grammar else None,
     )
     try:
-        request, media = await exchange.prepare(prompt, options)
+        request, media, _ = await exchange.prepare(prompt, options)
     except RequestError as error:
         raise RequestError(str(error).replace("max_tokens", "max_new_tokens"), error.param) from None
     if wanted and wanted > _PROMISED_TOKENS:

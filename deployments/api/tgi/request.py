@@ -31,7 +31,6 @@ class GenerateParameters(ApiObject):
         "typical_p": [1],
         "watermark": [False],
         "decoder_input_details": [False],
-        "adapter_id": [],
         # Other servers' names, which TGI drops in silence.
         **{name: [0] for name in ("presence_penalty", "min_p", "min_new_tokens", "no_repeat_ngram_size")},
         **{name: [1] for name in ("n", "num_beams", "num_return_sequences")},
@@ -61,6 +60,8 @@ class GenerateParameters(ApiObject):
     """Keep only the prompt's last so many tokens."""
     return_full_text: bool = False
     """Put `inputs` before the answer."""
+    adapter_id: str | None = None
+    """One of --lora-adapters."""
     details: bool = False
     top_n_tokens: int = Field(0, ge=0, le=20)
     """Also report so many of the likeliest tokens at each step."""
@@ -88,6 +89,7 @@ class GenerateParameters(ApiObject):
             frequency_penalty=self.frequency_penalty,
             stop=self.stop,
             logprobs=logprobs,
+            adapter_id=self.adapter_id,
             top_logprobs=self.top_n_tokens if logprobs else None,
         )
 

@@ -24,7 +24,7 @@ async def answer_tokenize(exchange: Exchange, body: TokenizeRequest) -> fastapi.
 async def answer_chat_tokenize(exchange: Exchange, chat: ChatRequest) -> fastapi.Response:
     def prompt() -> Prompt:
         check_size([dict(tool.function) for tool in chat.tools], "tools", exchange.service.settings)
-        return chat.prompt()
+        return chat.prompt(exchange.service.tokenizer.default_system)
 
     def shape(text: str, tokens: list[SimpleToken]) -> ChatTokenizeResponse:
         return {"tokenize_response": tokens, "templated_text": text}

@@ -13,7 +13,6 @@ from engine.errors import RequestError
 # A call is OPEN, BEFORE_NAME, its name, BEFORE_ARGUMENTS, its arguments and CLOSE.
 OPEN, BEFORE_NAME, BEFORE_ARGUMENTS, CLOSE = "<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
 
-_DEFAULT_SYSTEM = "You are a helpful assistant."
 _BEFORE_TOOLS = """# Tools
 
 You may call one or more functions to assist with the user query.
@@ -28,12 +27,13 @@ For each function call, return a json object with function name and arguments wi
 </tool_call>"""
 
 
-def with_tools(turns: Sequence[Turn], tools: Sequence[Tool], preamble: str) -> list[Turn]:
+def with_tools(turns: Sequence[Turn], tools: Sequence[Tool], preamble: str, default_system: str) -> list[Turn]:
     """Describes the tools at the end of the system turn."""
-    system, *rest = turns if turns[0].role == "system" else [Turn("system", [_DEFAULT_SYSTEM]), *turns]
+    system, *rest = turns if turns[0].role == "system" else [Turn("system", [default_system]), *turns]
     signatures = [_json({"type": tool.type, "function": _signature(tool)}, "tools") for tool in tools]
     section = "\n".join([_BEFORE_TOOLS, *signatures, _AFTER_TOOLS])
-    return [Turn("system", [*system.parts, *(f"\n\n{text}" for text in (preamble, section) if text)]), *rest]
+    added = "".join(f"\n\n{text}" for text in (preamble, section) if text)
+    return [Turn("system", [*system.parts, added if any(system.parts) else added[2:]]), *rest]
 
 
 def with_calls(parts: Sequence[str | Placed], calls: Sequence[ToolCall]) -> list[str | Placed]:

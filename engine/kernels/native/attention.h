@@ -1,13 +1,16 @@
 // Attention that reads keys and values where they lie: in the cache's pages, or beside the queries.
 #pragma once
 
+#include "formats.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace attention {
 
 struct Problem {
-    const float *q, *k, *v;
+    const float* q;
+    const char *k, *v;
+    Kind kind;                     // of those two
     Index q_step, k_step, v_step;  // from one token to the next
     Index heads, kv_heads, size;
     Index sequences;
@@ -123,8 +126,8 @@ inline void attend_block(const Problem& p, const QueryBlock& block) {
         const Index length = std::min(KEY_BLOCK, end - key);
         p.find(s, key, length, end - 1, slots);
         for (Index i = 0; i < length; i++) {
-            std::copy_n(p.k + slots[i] * p.k_step + kv_head * size, size, keys + i * size);
-            std::copy_n(p.v + slots[i] * p.v_step + kv_head * size, size, values + i * wide);
+            read_cache(p.kind, p.k, slots[i] * p.k_step + kv_head * size, size, keys + i * size);
+            read_cache(p.kind, p.v, slots[i] * p.v_step + kv_head * size, size, values + i * wide);
         }
         for (Index n = 0; n < panels; n++) {
             const Index seen = std::min<Index>(length, states[n].keys_seen[TILE_VECTORS - 1][LANES - 1] - key);
@@ -149,35 +152,55 @@ struct Span {
     Index sequence, token, kv_head, first, count;
 };
 
-INLINE void fetch(const float* base, Index step, const Index* slots, Index size) {
-    for (int i = 0; i < LANES; i++) {
-        for (Index c = 0; c < size; c += CACHE_LINE / 4) __builtin_prefetch(base + slots[i] * step + c);
+// One head's keys or values, LANES at a time: where they lie if they are float32, or else widened into `room`.
+struct Reader {
+    Kind kind;
+    const char* cache;
+    Index first, step, size;
+    float* room;
+
+    INLINE void fetch(const Index* slots) const {
+        const Index bytes = kind == FLOAT32 ? 4 : kind == BFLOAT16 ? 2 : 1;
+        for (int i = 0; i < LANES; i++) {
+            const char* row = cache + (first + slots[i] * step) * bytes;
+            for (Index at = 0; at < size * bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
+        }
     }
-}
+
+    INLINE void read(const Index* slots, const float* (&rows)[LANES]) const {
+        fetch(slots + LANES);
+        for (int i = 0; i < LANES; i++) {
+            if (kind != FLOAT32) read_cache(kind, cache, first + slots[i] * step, size, room + i * size);
+            rows[i] = kind == FLOAT32 ? (const float*)cache + first + slots[i] * step : room + i * size;
+        }
+    }
+};
 
 // For each head of the group: `size` weighted sums, the highest score, and the sum of the weights.
 inline void attend_span(const Problem& p, const Span& span, float* partial) {
     const Index size = p.size, group = p.group(), padded = round_up(span.count, LANES);
-    const float *k = p.k + span.kv_head * size, *v = p.v + span.kv_head * size;
     const float* q = p.q + (p.query_starts[span.sequence] + span.token) * p.q_step + span.kv_head * group * size;
     Index slots[KEY_SPAN + LANES];
     p.find(span.sequence, span.first, padded + LANES, span.first + span.count - 1, slots);
     thread_local Scratch own;
-    float* scores = own.floats(group * KEY_SPAN);
+    float *scores = own.floats(group * KEY_SPAN + LANES * size), *room = scores + group * KEY_SPAN;
+    const Reader keys{p.kind, p.k, span.kv_head * size, p.k_step, size, room};
+    const Reader values{p.kind, p.v, span.kv_head * size, p.v_step, size, room};
+    const float* rows[LANES];
 
     const float scale = p.scale();
     for (Index key = 0; key < padded; key += LANES) {
-        fetch(k, p.k_step, slots + key + LANES, size);
+        keys.read(slots + key, rows);
         for (Index h = 0; h < group; h++) {
             Vec sums[LANES] = {};
             for (Index c = 0; c < size; c += LANES) {
                 Vec query = load(q + h * size + c);
-                UNROLL for (int i = 0; i < LANES; i++) sums[i] += query * load(k + slots[key + i] * p.k_step + c);
+                UNROLL for (int i = 0; i < LANES; i++) sums[i] += query * load(rows[i] + c);
             }
             store(scores + h * KEY_SPAN + key, sum_each(sums) * scale);
         }
     }
-    fetch(v, p.v_step, slots, size);
+    values.fetch(slots);
     for (Index h = 0; h < group; h++) {
         float *row = scores + h * KEY_SPAN, *to = partial + h * (size + 2);
         std::fill(row + span.count, row + padded, -INFINITY);
@@ -194,9 +217,7 @@ inline void attend_span(const Problem& p, const Span& span, float* partial) {
         to[size + 1] = sum(total);
     }
     for (Index key = 0; key < padded; key += LANES) {
-        fetch(v, p.v_step, slots + key + LANES, size);
-        const float* rows[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) rows[i] = v + slots[key + i] * p.v_step;
+        values.read(slots + key, rows);
         for (Index h = 0; h < group; h++) {
             Vec weights[LANES];
             UNROLL for (int i = 0; i < LANES; i++) weights[i] = splat(scores[h * KEY_SPAN + key + i]);

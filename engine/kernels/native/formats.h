@@ -1,55 +1,168 @@
 // How weights are stored. A format turns a run of PARTS * LANES weights of one row into PARTS vectors of floats, in
-// whatever order is cheapest: lane i of part p is weight PARTS * i + p.
+// whatever order is cheapest: `place` says which weight of the run a lane of a part is.
 #pragma once
 
 #include "simd.h"
 
-enum Kind : Index { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum Kind : Index { FLOAT32, BFLOAT16, FLOAT16, INT8, GROUPED_INT4, GROUPED_INT8, GROUPED_TABLE4, E4M3, E5M2 };
 
-// Mirrored by `Matrix` in library.py.
+// Mirrored by `Matrix` in library.py. Grouped weights are laid out as packed.py says.
 struct Matrix {
     Kind kind;
     Index rows, columns;
-    Index row_bytes;  // rows are padded with zeros to a multiple of PADDING weights
+    Index row_bytes;  // rows are padded to a multiple of PADDING weights
+    Index row_scales, group_shift;
     const char* data;
     const float* scales;  // one for each row, or null
     const float* bias;    // likewise
+    const float *group_scales, *table;
+
+    struct Row {
+        const char* data;
+        const float* scales;
+    };
 
     // A tile may hang over the last row. It reads that one again, and its results there are dropped.
-    const char* row(Index index) const { return data + std::min(index, rows - 1) * row_bytes; }
+    Row row(Index index) const {
+        index = std::min(index, rows - 1);
+        return {data + index * row_bytes, group_scales + index * row_scales};
+    }
 };
 
-constexpr Index PADDING = 64;
+using Row = Matrix::Row;
+constexpr Index PADDING = 64, CHUNK = 32;
 
-struct Float32 {
-    static constexpr int PARTS = 1, BITS = 32;
-    static INLINE Vec part(const char* row, Index column, int) { return load(row + 4 * column); }
+template <int BITS_, int PARTS_ = 1>
+struct InOrder {
+    static constexpr int BITS = BITS_, PARTS = PARTS_;
+    static constexpr int place(int part, int lane) { return part * LANES + lane; }
+    Index group_shift;
+    InOrder(const Matrix& w) : group_shift(w.group_shift) {}
 };
 
-struct BFloat16 {
-    static constexpr int PARTS = 2, BITS = 16;
-    static INLINE Vec part(const char* row, Index column, int odd) {
-        Words pairs = load<Words>(row + 2 * column);
+struct Float32 : InOrder<32> {
+    using InOrder::InOrder;
+    INLINE Vec part(Row row, Index column, int) const { return load(row.data + 4 * column); }
+};
+
+struct BFloat16 : InOrder<16, 2> {
+    using InOrder::InOrder;
+    static constexpr int place(int odd, int lane) { return 2 * lane + odd; }
+    INLINE Vec part(Row row, Index column, int odd) const {
+        Words pairs = load<Words>(row.data + 2 * column);
         return (Vec)(odd ? pairs & 0xffff0000 : pairs << 16);
     }
 };
 
-struct Float16 {
-    static constexpr int PARTS = 1, BITS = 16;
-    static INLINE Vec part(const char* row, Index column, int) { return half_to_float((const uint16_t*)row + column); }
+struct Float16 : InOrder<16> {
+    using InOrder::InOrder;
+    INLINE Vec part(Row row, Index column, int) const { return half_to_float(load<Halves>(row.data + 2 * column)); }
 };
 
-struct Int8 {
-    static constexpr int PARTS = 1, BITS = 8;
-    static INLINE Vec part(const char* row, Index column, int) { return to_float(widen((const int8_t*)row + column)); }
+struct Int8 : InOrder<8> {
+    using InOrder::InOrder;
+    INLINE Vec part(Row row, Index column, int) const { return to_float(widen<int8_t>(row.data + column)); }
 };
+
+// 1/256 of each value, since a float16's exponent has a bias that is larger by 8.
+INLINE Vec e4m3_over_256(const char* from) { return half_to_float(widen_to_halves(from) << 7 & 0xbf80); }
+
+struct GroupedE4M3 : InOrder<8, CHUNK / LANES> {
+    using InOrder::InOrder;
+    INLINE Vec part(Row row, Index column, int p) const {
+        return e4m3_over_256(row.data + column + p * LANES) * (row.scales[column >> group_shift] * 256);
+    }
+};
+
+struct GroupedInt8 : InOrder<8, CHUNK / LANES> {
+    using InOrder::InOrder;
+    INLINE Vec part(Row row, Index column, int p) const {
+        const float* group = row.scales + 2 * (column >> group_shift);
+        return to_float(widen<uint8_t>(row.data + column + p * LANES)) * group[0] + group[1];
+    }
+};
+
+// A byte's two halves are adjacent parts, so that it is widened once.
+struct Nibbles : InOrder<4, CHUNK / LANES> {
+    using InOrder::InOrder;
+    static constexpr int place(int p, int lane) { return p % 2 * CHUNK / 2 + p / 2 * LANES + lane; }
+    static INLINE Ints codes(Row row, Index column, int p) {
+        Ints bytes = widen<uint8_t>(row.data + (column >> 1) + p / 2 * LANES);
+        return p % 2 ? bytes >> 4 : bytes & 15;
+    }
+};
+
+struct GroupedInt4 : Nibbles {
+    using Nibbles::Nibbles;
+    INLINE Vec part(Row row, Index column, int p) const {
+        const float* group = row.scales + 2 * (column >> group_shift);
+        return to_float(codes(row, column, p)) * group[0] + group[1];
+    }
+};
+
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+// AVX2 looks up 32 bytes at once, but only 8 floats, and slowly. So the table is rounded to 16-bit integers, which
+// moves a weight by at most 1.6e-5 of its group's largest.
+struct GroupedTable4 : InOrder<4, 4> {
+    __m256i low, high;
+    float unit = 1e-30f;
+    static constexpr int place(int p, int lane) { return lane / 4 * 16 + p / 2 * 8 + lane % 4 * 2 + p % 2; }
+
+    GroupedTable4(const Matrix& w) : InOrder(w) {
+        for (int i = 0; i < 16; i++) unit = std::max(unit, std::abs(w.table[i]) / 32767);
+        char bytes[2][32];
+        for (int i = 0; i < 32; i++) {
+            const long whole = std::lround(w.table[i % 16] / unit);
+            bytes[0][i] = whole, bytes[1][i] = whole >> 8;
+        }
+        low = load<__m256i>(bytes[0]), high = load<__m256i>(bytes[1]);
+        unit /= 65536;
+    }
+
+    INLINE Vec part(Row row, Index column, int p) const {
+        const Words twice = (Words)_mm256_broadcastsi128_si256(load<__m128i>(row.data + (column >> 1)));
+        const __m256i codes = (__m256i)(twice >> Words{0, 0, 0, 0, 4, 4, 4, 4} & 0x0f0f0f0f);
+        const __m256i a = _mm256_shuffle_epi8(low, codes), b = _mm256_shuffle_epi8(high, codes);
+        const Words pairs = (Words)(p / 2 ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+        return to_float((Ints)(p % 2 ? pairs & 0xffff0000 : pairs << 16)) * (row.scales[column >> group_shift] * unit);
+    }
+};
+#else
+struct GroupedTable4 : Nibbles {
+    const float* table;
+    GroupedTable4(const Matrix& w) : Nibbles(w), table(w.table) {}
+    INLINE Vec part(Row row, Index column, int p) const {
+        return look_up(table, codes(row, column, p)) * row.scales[column >> group_shift];
+    }
+};
+#endif
 
 template <class Work>
-void with_format(Kind kind, Work work) {
-    switch (kind) {
-        case FLOAT32: return work(Float32{});
-        case BFLOAT16: return work(BFloat16{});
-        case FLOAT16: return work(Float16{});
-        case INT8: return work(Int8{});
+void with_format(const Matrix& w, Work work) {
+    switch (w.kind) {
+        case FLOAT32: return work(Float32(w));
+        case BFLOAT16: return work(BFloat16(w));
+        case FLOAT16: return work(Float16(w));
+        case INT8: return work(Int8(w));
+        case GROUPED_INT4: return work(GroupedInt4(w));
+        case GROUPED_INT8: return work(GroupedInt8(w));
+        case GROUPED_TABLE4: return work(GroupedTable4(w));
+        case E4M3: return work(GroupedE4M3(w));
+        case E5M2: return;  // only for the KV cache
+    }
+}
+
+// `count` values of the KV cache, from number `first` on.
+inline void read_cache(Kind kind, const char* cache, Index first, Index count, float* to) {
+    if (kind == FLOAT32) return (void)std::memcpy(to, cache + 4 * first, 4 * count);
+    const Index size = kind == BFLOAT16 ? 2 : 1;
+    for (Index at = 0; at < count; at += LANES) {
+        const char* from = cache + (first + at) * size;
+        char last[2 * LANES] = {};
+        if (count - at < LANES) from = (const char*)std::memcpy(last, from, (count - at) * size);
+        const Vec values = kind == BFLOAT16 ? (Vec)(__builtin_convertvector(load<Halves>(from), Words) << 16)
+                           : kind == E4M3   ? e4m3_over_256(from) * 256
+                                            : half_to_float(widen_to_halves(from) << 8);
+        store_up_to(to + at, values, count - at);
     }
 }

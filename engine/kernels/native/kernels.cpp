@@ -1,4 +1,4 @@
-// What library.py loads. Tensors are float32, and dense but for the steps that are given.
+// What library.py loads. Tensors are float32 unless a kind is given, and dense but for the steps that are.
 
 #include "attention.h"
 #include "elementwise.h"
@@ -8,6 +8,8 @@
 
 // From here on, laying out W costs less than it saves.
 constexpr Index MANY_ROWS = 24;
+// Drafts fill a step up to this many rows, and must not change how x is rounded. As SPECULATIVE_ROWS in types.py.
+constexpr Index UNROUNDED_ROWS = 32;
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -15,7 +17,7 @@ extern "C" {
 void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* y, int threads) {
     const Matrix& w = *matrix;
 #if defined(HAS_INTEGER_PRODUCTS)
-    if (w.kind == INT8 && m >= MANY_ROWS) {
+    if (w.kind == INT8 && m > UNROUNDED_ROWS) {
         thread_local Scratch shared;
         constexpr Index BAND = 2048;  // bounds the copy of x
         for (Index row = 0; row < m; row += BAND) {
@@ -27,20 +29,21 @@ void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* 
         return;
     }
 #endif
-    with_format(w.kind, [&](auto format) {
+    with_format(w, [&](auto format) {
         using Format = decltype(format);
-        if (m < MANY_ROWS) return few::matmul<Format>(w, x, x_step, m, y, threads);
-        many::matmul(many::Floats<Format>{x, x_step, w.columns}, w, m, y, threads);
+        if (m <= 2) return few::matmul<2, 4>(format, w, x, x_step, m, y, threads);
+        if (m < MANY_ROWS) return few::matmul<4, REGISTERS / 8>(format, w, x, x_step, m, y, threads);
+        many::matmul(many::Floats{x, x_step, w.columns, Format::BITS, many::lay_out_floats<Format>}, w, m, y, threads);
     });
 }
 
 void attend(
-    const float* q, const float* k, const float* v, Index q_step, Index k_step, Index v_step, Index heads,
+    const float* q, const char* k, const char* v, Kind kind, Index q_step, Index k_step, Index v_step, Index heads,
     Index kv_heads, Index size, Index sequences, const int32_t* query_starts, const int32_t* kv_lengths,
     const int32_t* page_table, Index table_width, Index page_size, float* out, int threads
 ) {
     attention::run(
-        {q, k, v, q_step, k_step, v_step, heads, kv_heads, size, sequences, query_starts, kv_lengths, page_table,
+        {q, k, v, kind, q_step, k_step, v_step, heads, kv_heads, size, sequences, query_starts, kv_lengths, page_table,
          table_width, page_size, out},
         threads
     );

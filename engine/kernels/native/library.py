@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import torch  # noqa: F401 (loads its OpenMP, so that the kernels share its threads)
+import torch  # before the library, which then shares its OpenMP threads
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +22,21 @@ _FLAGS = (
     "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -fPIC "
     "-fvisibility=hidden"
 )
+_MOST_SECONDS = 300  # the other shards wait for it
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_float, "t": ctypes.c_int}
 _SIGNATURES = {
     "matmul": "ppnnpt",
-    "attend": "pppnnnnnnnpppnnpt",
+    "attend": "pppnnnnnnnnpppnnpt",
     "add_rms_norm": "pppfnnpt",
     "rotate": "pnppnnnpt",
     "rope_and_cache": "ppppppnnnnpt",
     "silu_mul": "pnnpt",
     "quick_gelu": "pnnt",
+}
+# As in formats.h.
+KINDS: dict[torch.dtype | str, int] = {
+    **{torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3},
+    **{"int4": 4, "int8": 5, "table4": 6, "fp8": 7, torch.float8_e4m3fn: 7, torch.float8_e5m2: 8},
 }
 
 
@@ -38,8 +44,8 @@ class Matrix(ctypes.Structure):
     """As in formats.h."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("kind", "rows", "columns", "row_bytes")),
-        *((name, ctypes.c_void_p) for name in ("data", "scales", "bias")),
+        *((name, ctypes.c_int64) for name in ("kind", "rows", "columns", "row_bytes", "row_scales", "group_shift")),
+        *((name, ctypes.c_void_p) for name in ("data", "scales", "bias", "group_scales", "table")),
     )
 
 
@@ -89,7 +95,11 @@ def _open(path: Path) -> ctypes.CDLL:
 
 def _run(command: list[str]) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", input="", timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise CompilerError(f"{command[0]} took over {_MOST_SECONDS} seconds") from None
     except OSError:
         raise CompilerError(f"there is no C++ compiler named {command[0]}; install g++, or set CXX") from None
     if done.returncode:

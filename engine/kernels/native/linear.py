@@ -1,19 +1,20 @@
-"""Matrix products of float32 activations with weights that stay as they were stored, or in 8 bits."""
+"""Matrix products of float32 activations with weights that stay as they were stored, or are quantized."""
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.kernels.native.library import Matrix, library
+from engine.kernels.native.library import KINDS, Matrix, library
+from engine.kernels.native.recording import launch
+from engine.kernels.packed import PADDING, Packed
+from engine.types import SPECULATIVE_ROWS
 
-KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # as in formats.h
-_PADDING = 64
 _HUGE_PAGE = 2**21
-_BFLOAT16_ROWS = 32  # below this, reading the weights is the cost
 _QUANTIZED_AT_ONCE = 2**22
 _threads = torch.get_num_threads
 
@@ -24,8 +25,8 @@ class NativeLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False, bfloat16: bool = False) -> None:
         """`weight` is copied. With `bfloat16`, large products are left to oneDNN, which rounds x and the result."""
         self._rows, self._columns = rows, columns = weight.shape
-        kept = torch.int8 if int8 else weight.dtype if weight.dtype in KINDS else torch.float32
-        padded = _zeros(rows, -(-columns // _PADDING) * _PADDING, kept)
+        kept = torch.int8 if int8 else weight.dtype if weight.element_size() == 2 else torch.float32
+        padded = _zeros(rows, -(-columns // PADDING) * PADDING, kept)
         self._weight, self._bias, self._scales = padded[:, :columns], bias, None
         self.plain_weight = None if int8 else self._weight
         if int8 and columns:
@@ -33,21 +34,49 @@ class NativeLinear:
         else:
             self._weight.copy_(weight)
         self._bfloat16 = bfloat16 and kept == torch.bfloat16
-        addresses = (None if tensor is None else tensor.data_ptr() for tensor in (padded, self._scales, bias))
-        self._matrix = Matrix(KINDS[kept], rows, columns, padded.shape[1] * kept.itemsize, *addresses)
+        self._product = _Product(KINDS[kept], padded, columns, scales=self._scales, bias=bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        m = x.shape[0]
+        if not (m and self._rows and self._columns):
+            return F.linear(x, self._weight.float(), self._bias)
+        if self._bfloat16 and m > SPECULATIVE_ROWS:  # so that drafts never change the rounding
+            y = F.linear(x.bfloat16(), self._weight)
+            return y.float() if self._bias is None else y + self._bias
+        return self._product(x)
+
+
+def packed_product(weight: Packed) -> Callable[[Tensor], Tensor]:
+    data = _zeros(len(weight.data), weight.data.shape[1], torch.uint8).copy_(weight.data)
+    return _Product(KINDS[weight.kind], data, weight.columns, weight.group, None, None, weight.scales, weight.table)
+
+
+class _Product:
+    """A `Matrix`, and the tensors that it points into."""
+
+    def __init__(
+        self,
+        kind: int,
+        data: Tensor,
+        columns: int,
+        group: int = 1,
+        scales: Tensor | None = None,
+        bias: Tensor | None = None,
+        group_scales: Tensor | None = None,
+        table: Tensor | None = None,
+    ) -> None:
+        self._rows, self._columns, self._tensors = len(data), columns, (data, scales, bias, group_scales, table)
+        steps = data.shape[1] * data.element_size(), 0 if group_scales is None else group_scales[0].numel()
+        addresses = (None if tensor is None else tensor.data_ptr() for tensor in self._tensors)
+        self._matrix = Matrix(kind, len(data), columns, *steps, group.bit_length() - 1, *addresses)
         self._address, self._matmul = ctypes.addressof(self._matrix), library().matmul
 
     def __call__(self, x: Tensor) -> Tensor:
         m, columns = x.shape
-        if not (m and self._rows and self._columns):
-            return F.linear(x, self._weight.float(), self._bias)
-        if self._bfloat16 and m >= _BFLOAT16_ROWS:
-            y = F.linear(x.bfloat16(), self._weight)
-            return y.float() if self._bias is None else y + self._bias
         if columns != self._columns or x.dtype is not torch.float32 or not x.is_contiguous():
             raise ValueError(f"Expected dense float32 rows of {self._columns}, not {x.dtype} {list(x.shape)}.")
         y = x.new_empty(m, self._rows)
-        self._matmul(self._address, x.data_ptr(), columns, m, y.data_ptr(), _threads())
+        launch(self._matmul, self._address, x.data_ptr(), columns, m, y.data_ptr(), _threads())
         return y
 
 

@@ -6,35 +6,33 @@
 
 namespace few {
 
-constexpr int MOST_X = 4;                               // rows of x in a tile
-constexpr int TILE_W = REGISTERS == 32 ? 6 : 3;         // and of W
-constexpr Index BLOCK_BYTES = 48 << 10;                 // of W in a task: it stays in L2 for every tile of x
-constexpr Index MOST_DEPTH = 1024;                      // so that a tile of x stays in L1
+constexpr Index BLOCK_BYTES = 96 << 10;  // of W in a task: it stays in L2 for every tile of x
+constexpr Index X_FLOATS = 4096;         // in a tile of x, so that it stays in L1
 
-// Adds the products over `depth` columns to sums[x row * sums_step + W row]. Meanwhile it fetches from `ahead`.
-template <class Format, int X>
+// Adds the products over `depth` columns to sums[x row * TILE_W + W row]. Meanwhile it fetches from `ahead`, and from
+// the same place in the other streams.
+template <int X, int TILE_W, class Format>
 INLINE void tile(
-    const char* const (&w)[TILE_W], Index column, const float* x, Index depth, float* sums, Index sums_step,
-    const char*& ahead, Index ahead_step
+    const Format format, const Row (&w)[TILE_W], Index column, const float* x, Index depth, float* sums,
+    const char*& ahead, Index ahead_step, Index stream_step
 ) {
-    constexpr int RUN = Format::PARTS * LANES, RUN_LINES = ceil_div(TILE_W * RUN * Format::BITS / 8, CACHE_LINE);
+    constexpr int RUN = Format::PARTS * LANES, RUNS = std::max(1, 8 * CACHE_LINE / (RUN * Format::BITS));
+    constexpr int STEP = std::min<int>(RUNS * RUN, PADDING);
     Vec acc[round_up(X * TILE_W, LANES)] = {};
-    for (Index end = column + depth; column < end; column += RUN, ahead += ahead_step) {
-        UNROLL for (int line = 0; line < RUN_LINES; line++) __builtin_prefetch(ahead + line * CACHE_LINE, 0, 2);
-        UNROLL for (int p = 0; p < Format::PARTS; p++, x += X * LANES) {
+    for (Index end = column + depth; column < end; column += STEP, ahead += ahead_step * STEP / PADDING) {
+        UNROLL for (int r = 0; r < TILE_W; r++) __builtin_prefetch(ahead + r * stream_step, 0, TILE_W == 4 ? 3 : 2);
+        UNROLL for (int p = 0; p < STEP / LANES; p++, x += X * LANES) {
             Vec weights[TILE_W];
-            UNROLL for (int r = 0; r < TILE_W; r++) weights[r] = Format::part(w[r], column, p);
+            UNROLL for (int r = 0; r < TILE_W; r++) {
+                weights[r] = format.part(w[r], column + p / Format::PARTS * RUN, p % Format::PARTS);
+            }
             UNROLL for (int i = 0; i < X; i++) {
-                Vec values = load(x + i * LANES);
+                Vec values = in_register(load(x + i * LANES));
                 UNROLL for (int r = 0; r < TILE_W; r++) acc[i * TILE_W + r] += values * weights[r];
             }
         }
     }
-    float totals[round_up(X * TILE_W, LANES)];
-    UNROLL for (int i = 0; i < X * TILE_W; i += LANES) store(totals + i, sum_each(acc + i));
-    UNROLL for (int i = 0; i < X; i++) {
-        UNROLL for (int r = 0; r < TILE_W; r++) sums[i * sums_step + r] += totals[i * TILE_W + r];
-    }
+    UNROLL for (int i = 0; i < X * TILE_W; i += LANES) store(sums + i, load(sums + i) + sum_each(acc + i));
 }
 
 // Lays out `count` rows of x in the order in which `tile` reads them.
@@ -49,16 +47,16 @@ void arrange(const float* x, Index x_step, Index count, Index columns, Index pad
             }
             UNROLL for (int p = 0; p < Format::PARTS; p++) {
                 Vec part;
-                UNROLL for (int lane = 0; lane < LANES; lane++) part[lane] = run[Format::PARTS * lane + p];
+                UNROLL for (int lane = 0; lane < LANES; lane++) part[lane] = run[Format::place(p, lane)];
                 store(to + (p * count + i) * LANES, part);
             }
         }
     }
 }
 
-template <class Format>
-void matmul(const Matrix& w, const float* x, Index x_step, Index m, float* y, int threads) {
-    constexpr int RUN = Format::PARTS * LANES;
+// A tile has up to MOST_X rows of x, and TILE_W of W.
+template <int MOST_X, int TILE_W, class Format>
+void matmul(const Format& format, const Matrix& w, const float* x, Index x_step, Index m, float* y, int threads) {
     const Index padded = round_up(w.columns, PADDING), x_tiles = ceil_div(m, MOST_X);
     auto first_of = [=](Index x_tile) { return m * x_tile / x_tiles; };
     thread_local Scratch shared;
@@ -68,41 +66,45 @@ void matmul(const Matrix& w, const float* x, Index x_step, Index m, float* y, in
         arrange<Format>(x + first * x_step, x_step, count, w.columns, padded, arranged + first * padded);
     });
 
-    const Index block = TILE_W * std::max<Index>(m > 1 ? 4 : 1, BLOCK_BYTES / (TILE_W * w.row_bytes));
-    const Index pieces = ceil_div(padded * std::min<Index>(m, MOST_X), MOST_DEPTH * MOST_X);
+    // A core reads several distant streams faster than one, so a tile takes a row from each of TILE_W parts of W.
+    const Index stream = ceil_div(w.rows, TILE_W);
+    const Index block = std::max<Index>(m > 1 ? 4 : 1, BLOCK_BYTES / (TILE_W * w.row_bytes));
+    const Index pieces = MOST_X <= 2 ? 1 : ceil_div(padded * MOST_X, X_FLOATS);
     const Index depth = round_up(ceil_div(padded, pieces), PADDING);
-    // With several passes through a block, the next one arrives evenly over them all. With one, a page is lead enough.
-    const Index lead = x_tiles * pieces > 1 ? block : TILE_W * ceil_div(4096, TILE_W * w.row_bytes);
-    const Index ahead_step = ceil_div(TILE_W * RUN * Format::BITS / 8, x_tiles);
-    parallel_for(ceil_div(w.rows, block), threads, [&](Index task) {
-        const Index top = task * block, height = std::min(block, w.rows - top);
+    // With several passes through a block, the next one arrives evenly over them all.
+    const Index lead = x_tiles * pieces > 1 ? block * w.row_bytes : 12 * CACHE_LINE;
+    const Index ahead_step = ceil_div(PADDING * Format::BITS / 8, x_tiles);
+    constexpr Index SUMS = round_up(MOST_X * TILE_W, LANES);
+    parallel_for(ceil_div(stream, block), threads, [&](Index task) {
+        const Index top = task * block, height = std::min(block, stream - top);
         thread_local Scratch own;
-        float* sums = own.floats(m * block);
-        std::fill_n(sums, m * block, 0.0f);
-        const char* ahead = w.row(top + lead);
+        float* sums = own.floats(x_tiles * height * SUMS);
+        std::fill_n(sums, x_tiles * height * SUMS, 0.0f);
+        const char* ahead = w.row(top).data + lead;
         for (Index column = 0; column < padded; column += depth) {
             const Index length = std::min(depth, padded - column);
             for (Index t = 0; t < x_tiles; t++) {
-                const Index first = first_of(t);
-                with_constant<MOST_X>(first_of(t + 1) - first, [&](auto count) {
-                    const float* from = arranged + first * padded + column * count;
-                    float* to = sums + first * block;
+                with_constant<MOST_X>(first_of(t + 1) - first_of(t), [&](auto count) {
+                    const float* from = arranged + first_of(t) * padded + column * count;
                     const char* next = ahead;
-                    for (Index r = 0; r < height; r += TILE_W) {
-                        const char* rows[TILE_W];
-                        UNROLL for (int i = 0; i < TILE_W; i++) rows[i] = w.row(top + r + i);
-                        tile<Format, count>(rows, column, from, length, to + r, block, next, ahead_step);
+                    for (Index r = 0; r < height; r++) {
+                        Row rows[TILE_W];
+                        UNROLL for (int i = 0; i < TILE_W; i++) rows[i] = w.row(i * stream + top + r);
+                        float* to = sums + (t * height + r) * SUMS;
+                        tile<count>(format, rows, column, from, length, to, next, ahead_step, stream * w.row_bytes);
                     }
                     ahead = next;
                 });
             }
         }
-        for (Index i = 0; i < m; i++) {
-            for (Index r = 0; r < height; r += LANES) {
-                Vec value = load_up_to(sums + i * block + r, height - r);
-                if (w.scales) value *= load_up_to(w.scales + top + r, height - r);
-                if (w.bias) value += load_up_to(w.bias + top + r, height - r);
-                store_up_to(y + i * w.rows + top + r, value, height - r);
+        for (Index t = 0; t < x_tiles; t++) {
+            for (Index first = first_of(t), count = first_of(t + 1) - first, i = 0; i < count * TILE_W; i++) {
+                const float* from = sums + t * height * SUMS + i;
+                const Index start = i % TILE_W * stream + top, end = std::min(start + height, w.rows);
+                float* to = y + (first + i / TILE_W) * w.rows;
+                for (Index n = start; n < end; n++, from += SUMS) {
+                    to[n] = *from * (w.scales ? w.scales[n] : 1) + (w.bias ? w.bias[n] : 0);
+                }
             }
         }
     });

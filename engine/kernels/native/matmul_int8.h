@@ -39,8 +39,7 @@ INLINE Ints add_products(Ints sums, Ints w, Ints x) {
 namespace many {
 
 struct Integers {
-    static constexpr int BITS = 8, PER_WORD = 4 / sizeof(Operand);
-    static constexpr bool SCALED = true;
+    static constexpr int bits = 8, PER_WORD = 4 / sizeof(Operand);
     static constexpr Index GROUP = 128, MOST_DEPTH = 512 * PER_WORD, DEPTH_UNIT = GROUP;
     struct Group {
         float scale;
@@ -85,7 +84,7 @@ struct Integers {
     static void lay_out(const Matrix& w, Index top, Index column, Index depth, float* to) {
         for (Index k = 0; k < depth; k += PER_WORD * LANES) {
             Vec rows[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) rows[i] = (Vec)operands(w.row(top + i) + column + k);
+            UNROLL for (int i = 0; i < LANES; i++) rows[i] = (Vec)operands(w.row(top + i).data + column + k);
             transpose(rows);
             UNROLL for (int i = 0; i < LANES; i++) store(to + (k / PER_WORD + i) * PANEL, rows[i]);
         }

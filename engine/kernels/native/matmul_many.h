@@ -11,28 +11,32 @@ namespace many {
 constexpr Index BLOCK_BYTES = 192 << 10;
 constexpr Index LEAST_ROWS = 8 * TILE_ROWS;  // of x in a task, to pay for laying out the block
 
-// An `Arithmetic` for `matmul`: W widened to float32.
+// Columns [column, column + depth) of LANES rows of W, transposed.
 template <class Format>
+void lay_out_floats(const Matrix& w, Index top, Index column, Index depth, float* to) {
+    const Format format(w);
+    Row from[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) from[i] = w.row(top + i);
+    for (Index k = 0; k < depth; k += Format::PARTS * LANES) {
+        UNROLL for (int p = 0; p < Format::PARTS; p++) {
+            Vec rows[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) rows[i] = format.part(from[i], column + k, p);
+            transpose(rows);
+            UNROLL for (int i = 0; i < LANES; i++) store(to + (k + Format::place(p, i)) * PANEL, rows[i]);
+        }
+    }
+}
+
+// An `Arithmetic` for `matmul`: W widened to float32.
 struct Floats {
-    static constexpr int BITS = Format::BITS, PER_WORD = 1;
-    static constexpr bool SCALED = BITS == 8;
+    static constexpr int PER_WORD = 1;
     static constexpr Index MOST_DEPTH = 512, DEPTH_UNIT = PADDING;
     const float* x;
     Index x_step, columns;
+    Index bits;  // of a weight
+    decltype(&lay_out_floats<Float32>) lay_out;
 
     const void* x_at(Index row, Index column) const { return x + row * x_step + column; }
-
-    // Columns [column, column + depth) of LANES rows, transposed.
-    static void lay_out(const Matrix& w, Index top, Index column, Index depth, float* to) {
-        for (Index k = 0; k < depth; k += Format::PARTS * LANES) {
-            UNROLL for (int p = 0; p < Format::PARTS; p++) {
-                Vec rows[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) rows[i] = Format::part(w.row(top + i), column + k, p);
-                transpose(rows);
-                UNROLL for (int i = 0; i < LANES; i++) store(to + (k + Format::PARTS * i + p) * PANEL, rows[i]);
-            }
-        }
-    }
 
     template <int ROWS>
     INLINE void tile(Vec (&sums)[ROWS][TILE_VECTORS], Index row, Index column, const float* panel, Index depth) const {
@@ -69,7 +73,7 @@ __attribute__((noinline)) void tile(
     }
     Vec sums[ROWS][TILE_VECTORS] = {};
     how.tile(sums, row, column, panel, depth);
-    if (!Arithmetic::SCALED && column && top + PANEL <= w.rows) {
+    if (!w.scales && column && top + PANEL <= w.rows) {
         const Index step = w.rows;
         FOR_TILE(ROWS) store(out + r * step + v * LANES, load(out + r * step + v * LANES) + sums[r][v]);
         return;
@@ -107,8 +111,9 @@ void matmul(const Arithmetic& how, const Matrix& w, Index m, float* y, int threa
             for (Index r = 0; r < bottom - top; r += LANES) {
                 how.lay_out(w, top + r, column, length, laid_out + r / PANEL * panel_floats + r % PANEL);
             }
-            const char* next = column + depth < padded ? w.row(top) + (column + depth) * how.BITS / 8 : w.row(bottom);
-            Fetcher weights(next, w.row_bytes, bottom - top, depth * how.BITS / 8, tiles);
+            const bool last = column + depth >= padded;
+            const char* next = last ? w.row(bottom).data : w.row(top).data + (column + depth) * how.bits / 8;
+            Fetcher weights(next, w.row_bytes, bottom - top, depth * how.bits / 8, tiles);
             for (Index row = first_row; row < end_row; row += TILE_ROWS) {
                 const char* start = (const char*)how.x_at(row + TILE_ROWS, column);
                 Index x_step = (const char*)how.x_at(row + TILE_ROWS + 1, column) - start;

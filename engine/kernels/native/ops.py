@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
-from engine.kernels.native.library import library
+from engine.kernels.native.library import KINDS, library
+from engine.kernels.native.recording import launch
 
 _threads = torch.get_num_threads
 
@@ -16,10 +17,12 @@ def paged(layout: PagedLayout) -> PagedAttention:
     tables = [_address(table, torch.int32) for table in (layout.query_starts, layout.kv_lengths, layout.page_table)]
 
     def attend(q: Tensor, key_pages: Tensor, value_pages: Tensor) -> Tensor:
-        (tokens, heads, size), kv_heads = q.shape, key_pages.shape[2]
+        (tokens, heads, size), kv_heads, kind = q.shape, key_pages.shape[2], key_pages.dtype
         q, out = q.contiguous(), q.new_empty(tokens, heads, size)
-        library().attend(
-            *(_address(q), _address(key_pages), _address(value_pages), heads * size, kv_heads * size, kv_heads * size),
+        launch(
+            library().attend,
+            *(_address(q), _address(key_pages, kind), _address(value_pages, kind), KINDS[kind]),
+            *(heads * size, kv_heads * size, kv_heads * size),
             *(heads, kv_heads, size, sequences, *tables, width, layout.page_size, out.data_ptr(), _threads()),
         )
         return out
@@ -33,8 +36,9 @@ def images(lengths: list[int], device: torch.device) -> ImageAttention:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         _, heads, size = q.shape
         out = q.new_empty(q.shape)
-        library().attend(
-            *(_address(q[0]), _address(k[0]), _address(v[0]), q.stride(0), k.stride(0), v.stride(0)),
+        launch(
+            library().attend,
+            *(_address(q[0]), _address(k[0]), _address(v[0]), KINDS[k.dtype], q.stride(0), k.stride(0), v.stride(0)),
             *(heads, heads, size, len(lengths), starts.data_ptr(), None, None, 0, 0, out.data_ptr(), _threads()),
         )
         return out
@@ -44,13 +48,31 @@ def images(lengths: list[int], device: torch.device) -> ImageAttention:
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    library().add_rms_norm(_address(x), _address(residual), _address(weight), eps, *x.shape, out.data_ptr(), _threads())
+    launch(
+        library().add_rms_norm,
+        _address(x),
+        _address(residual),
+        _address(weight),
+        eps,
+        *x.shape,
+        out.data_ptr(),
+        _threads(),
+    )
     return out
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
-    library().rotate(_address(x[0]), x.stride(0), _address(cos), _address(sin), *x.shape, out.data_ptr(), _threads())
+    launch(
+        library().rotate,
+        _address(x[0]),
+        x.stride(0),
+        _address(cos),
+        _address(sin),
+        *x.shape,
+        out.data_ptr(),
+        _threads(),
+    )
     return out
 
 
@@ -60,7 +82,8 @@ def rope_and_cache(
     (tokens, all_heads, size), kv_heads = qkv.shape, key_pages.shape[2]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
-    library().rope_and_cache(
+    launch(
+        library().rope_and_cache,
         *(_address(qkv), _address(cos), _address(sin), _address(key_pages), _address(value_pages)),
         *(_address(slots, torch.int64), tokens, heads, kv_heads, size, out.data_ptr(), _threads()),
     )
@@ -70,12 +93,12 @@ def rope_and_cache(
 def silu_mul(gate_up: Tensor) -> Tensor:
     rows, both = gate_up.shape
     out = gate_up.new_empty(rows, both // 2)
-    library().silu_mul(_address(gate_up), rows, both // 2, out.data_ptr(), _threads())
+    launch(library().silu_mul, _address(gate_up), rows, both // 2, out.data_ptr(), _threads())
     return out
 
 
 def quick_gelu(x: Tensor) -> Tensor:
-    library().quick_gelu(_address(x), *x.shape, _threads())
+    launch(library().quick_gelu, _address(x), *x.shape, _threads())
     return x
 
 

@@ -63,6 +63,14 @@ INLINE void store_up_to(float* to, Vec value, Index count) {
     if (count > 0) std::memcpy(to, lanes, 4 * count);
 }
 
+// Or GCC would load it again for each use.
+INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__) && defined(__OPTIMIZE__)
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
@@ -148,27 +156,54 @@ INLINE Vec two_to_the(Vec x) {
     return x < -100.0f ? Vec{} : series * power;
 }
 
-INLINE Vec half_to_float(const uint16_t* from) {
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+
+INLINE Vec half_to_float(Halves halves) {
 #if defined(__AVX512BW__)
-    return (Vec)_mm512_cvtph_ps(load<__m256i>(from));
+    return (Vec)_mm512_cvtph_ps((__m256i)halves);
 #elif defined(__AVX2__) && defined(__F16C__)
-    return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
+    return (Vec)_mm256_cvtph_ps((__m128i)halves);
 #else
-    using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-    Words bits = __builtin_convertvector(load<Halves>(from), Words);
-    return (Vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;  // weights are finite
+    Words bits = __builtin_convertvector(halves, Words);
+    return (Vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;  // for finite values
 #endif
 }
 
-// The next LANES values, each widened to 32 bits.
-INLINE Ints widen(const int8_t* from) {
+// The next LANES bytes, each widened to 32 bits.
+template <class Byte>
+INLINE Ints widen(const char* from) {
 #if defined(__AVX512BW__)
-    return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+    const __m128i bytes = load<__m128i>(from);
+    return (Ints)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
 #elif defined(__AVX2__)
-    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+    const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+    return (Ints)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+    typedef Byte Bytes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+// The same to 16 bits, with their signs.
+INLINE Halves widen_to_halves(const char* from) {
+#if defined(__AVX512BW__)
+    return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__)
+    return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
     using Bytes = int8_t __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Bytes>(from), Ints);
+    return __builtin_convertvector(load<Bytes>(from), Halves);
+#endif
+}
+
+// In a table of 16.
+INLINE Vec look_up(const float* table, Ints index) {
+#if defined(__AVX512BW__)
+    return (Vec)_mm512_permutexvar_ps((__m512i)index, load<__m512>(table));
+#else
+    Vec values;
+    UNROLL for (int i = 0; i < LANES; i++) values[i] = table[index[i]];
+    return values;
 #endif
 }
 

@@ -179,7 +179,7 @@ def test_grammars(client, grammar, pattern):
     [
         ({"typical_p": 0.9}, "parameters.typical_p"),
         ({"watermark": True}, "parameters.watermark"),
-        ({"adapter_id": "mine"}, "parameters.adapter_id"),
+        ({"adapter_id": "mine"}, "no adapter"),
         ({"decoder_input_details": True, "details": True}, "parameters.decoder_input_details"),
         ({"temperature": 0}, "parameters.temperature"),
         ({"max_new_tokens": 0}, "parameters.max_new_tokens"),
@@ -281,7 +281,11 @@ def test_chat_tokenize_shows_tools_within_their_limit(api):
 )
 def test_invocations_answers_as_the_route_that_the_body_suits(api, route, body, stream):
     direct, invoked = (
-        re.sub(r'"(id": ?"[^"]*"|created": ?\d+)', "", http.post(api.url + path, json=body | {"stream": stream}).text)
+        re.sub(
+            r'"(id": ?"[^"]*"|(created|cached_tokens)": ?\d+)',
+            "",
+            http.post(api.url + path, json=body | {"stream": stream}).text,
+        )
         for path in (route, "/invocations")
     )
     assert "error" not in direct

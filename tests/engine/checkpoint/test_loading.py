@@ -7,21 +7,19 @@ from safetensors.torch import load_file, save_file
 
 from deployments.verify.reference import Reference
 from engine.checkpoint import files
-from engine.checkpoint.spec import GenerationDefaults, read_spec
+from engine.checkpoint.families import read_spec
+from engine.checkpoint.spec import GenerationDefaults
 from engine.checkpoint.weights import Weights
 from engine.errors import SetupError
-from engine.local import Engine, EngineConfig
+from engine.local import EngineConfig
 from tests.support.agreement import assert_batch_agrees
 from tests.support.chats import CHATS, png, user
+from tests.support.checkpoints import edit_json, load
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def as_single_file(folder, **changes):
@@ -31,10 +29,6 @@ def as_single_file(folder, **changes):
         tensors |= {k: v.clone() for k, v in load_file(path).items()} if path.suffix == ".safetensors" else {}
         path.unlink()
     save_file({k: v for k, v in (tensors | changes).items() if v is not None}, folder / "model.safetensors")
-
-
-def load(folder, **config):
-    return Engine(EngineConfig(str(folder), dtype="float32", **config))
 
 
 def test_a_single_file(folder, reference):
@@ -97,8 +91,11 @@ def test_a_missing_file_is_named(folder, name):
     ("changes", "message"),
     [
         ({"model_type": "llama"}, "llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "3-bit GPTQ"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "8-bit bitsandbytes"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4, "mrope_section": [2, 3, 3]}}, "dynamic"),
         ({"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 1]}}, "mrope_section"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
         ({"vocab_size": None}, "vocab_size"),
@@ -148,7 +145,9 @@ def test_a_hub_id_downloads_weights_only_when_they_are_needed(tiny, monkeypatch)
     config.read_spec()
     assert not any(pattern.endswith("safetensors") for pattern in asked[0][2])
     config.checkpoint.weight_files()
-    assert asked[1:] == [("someone/tiny", "v2", [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)])]
+    assert asked[1:] == [
+        ("someone/tiny", "v2", [*(f"model-0000{n}-of-00002.safetensors" for n in (1, 2)), "model.safetensors"])
+    ]
 
 
 def test_a_path_that_does_not_exist(tmp_path):

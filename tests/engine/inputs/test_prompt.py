@@ -89,7 +89,7 @@ def test_a_continued_message_may_end_in_an_image(engine, reference, builder, ima
 def test_truncation_drops_an_image_whole(engine, reference, builder, image, truncate, kept):
     draft = builder.draft([Message("user", ["12", image, "34"])], Options(), engine.limits, "raw", truncate)
     assert reference.tokenizer.decode(draft.token_ids) == kept
-    assert draft.media == ([(kept.index("<") + 1, image)] if IMAGE in kept else [])
+    assert draft.slots == ([(kept.index("<") + 1, (image, range(1)))] if IMAGE in kept else [])
 
 
 def test_an_empty_prompt_is_refused(engine, builder, image):
@@ -103,7 +103,7 @@ def test_megabytes_are_truncated_without_tokenizing_them(engine, reference, buil
     monkeypatch.setattr(engine.tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
     parts = [ImageFile(A, spec.vision, "first"), "1" * 4_000_000, image, "2"]
     draft = builder.draft([Message("user", parts)], Options(), engine.limits, "raw", truncate=9)
-    assert (reference.tokenizer.decode(draft.token_ids), draft.media) == (f"11{IMAGE}2", [(3, image)])
+    assert (reference.tokenizer.decode(draft.token_ids), draft.slots) == (f"11{IMAGE}2", [(3, (image, range(1)))])
     assert sum(seen) < 200_000
 
 

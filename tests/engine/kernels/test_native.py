@@ -1,6 +1,8 @@
 """The C++ kernels against torch, in each form that this processor can run or imitate."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -9,14 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deployments.verify.judge import ask_engine, judge
+from engine.checkpoint.codes import CodeKind
 from engine.errors import SetupError
 from engine.kernels import plain_attention, precision
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
 from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
-from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees
+from engine.model.text import TextDecoder
+from engine.runtime import runner as runner_module
+from engine.types import SPECULATIVE_ROWS
+from tests.support.agreement import assert_16_bit_error_is_small, assert_agrees, assert_batch_agrees, greedy
 from tests.support.chats import CHATS
+from tests.support.packed import GROUPS, assert_packed_product_is_right
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]
@@ -62,7 +69,10 @@ def rounded_to_8_bits(values):
     return (values / scale).round() * scale
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 9, 70), (8, 50, 1100), (64, 70, 128), (41, 20, 2300), (2100, 5, 30)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(1, 9, 70), (SPECULATIVE_ROWS, 50, 1100), (64, 70, 128), (SPECULATIVE_ROWS + 1, 20, 2300), (2100, 5, 30)],
+)
 def test_int8_rounds_each_row_of_weights_and_each_group_of_many_activations(target, m, n, k):
     make = seeded()
     weight, bias = make.values(n, k), make.values(n)
@@ -70,7 +80,11 @@ def test_int8_rounds_each_row_of_weights_and_each_group_of_many_activations(targ
     x[:, ::128] = 127
     x[:, 128:256] *= 1024  # an outlier coarsens only its own group
     has_integers = target == "AVX-512 VNNI" or (target == "native" and torch.cpu.get_capabilities().get("avx2"))
-    seen = torch.cat([rounded_to_8_bits(group) for group in x.split(128, dim=1)], 1) if m > 8 and has_integers else x
+    seen = (
+        torch.cat([rounded_to_8_bits(group) for group in x.split(128, dim=1)], 1)
+        if m > SPECULATIVE_ROWS and has_integers
+        else x
+    )
     require_close(NativeLinear(weight, bias, int8=True)(x), F.linear(seen, rounded_to_8_bits(weight), bias), 1e-5)
 
 
@@ -103,6 +117,21 @@ def test_attention_over_any_lengths(target, lengths, group, kv_heads):
     require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, plain_attention.paged)), 1e-5)
 
 
+@pytest.mark.parametrize("kind", get_args(CodeKind))
+@pytest.mark.parametrize("groups", GROUPS)
+def test_quantized_weights(target, kind, groups):
+    assert_packed_product_is_right(linear.packed_product, kind, groups, [1, 3, 8, 30])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("head_size", [32, 12])
+def test_a_narrow_cache(target, dtype, head_size):
+    for role in ("decode", "prefill"):
+        check_kernel(
+            role, ops.paged, plain_attention.paged, Shapes(0, 0, 4, 2, head_size, 0, 0, 16, dtype), CPU, torch.float32
+        )
+
+
 def test_extreme_values(target):
     x = torch.tensor([[-1e30, -1e4, -90, -20, -1e-30, 0, 20, 90, 1e4, 1e30]])
     expected = x * (1.702 * x).sigmoid()
@@ -130,7 +159,7 @@ def test_bfloat16_products_on_a_processor_that_has_them(make_engine, reference, 
 def test_int8_loses_no_more_than_transformers_would_with_the_same_rounding(make_engine, tiny, num_shard):
     engine = make_engine(quantize="int8", num_shard=num_shard)
     answers = {"images": ask_engine(engine, [CHATS["several images"]])}
-    [row] = judge(answers, tiny, engine.spec, torch.float32, "cpu", "int8")
+    [row] = judge(answers, tiny, engine.spec, torch.float32, "cpu")
     assert row.result == "pass"
     assert row.gap > row.allowed / 10  # it was rounded
 
@@ -178,3 +207,24 @@ def test_the_library_is_kept_and_a_damaged_one_or_an_unusable_folder_is_survived
     (tmp_path / "other/qwen2vl").mkdir(parents=True)
     (tmp_path / "other/qwen2vl" / kept.name).touch()
     assert [compilations_after(tmp_path / "other") for _ in range(2)] == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["tiny", "qwen3_vl"])
+def test_decode_steps_are_replayed_without_the_models_python(make_engine, references, monkeypatch, name):
+    engine, calls, call = make_engine(name), [], TextDecoder.__call__
+    assert engine.ranks.in_use.graph_sizes == [1, 2, 4]
+    monkeypatch.setattr(TextDecoder, "__call__", lambda *args: calls.append(1) or call(*args))
+    chats = list(CHATS.values())
+    answers = engine.generate([engine.request(chat, greedy(3 + 5 * i)) for i, chat in enumerate(chats)])
+    assert len(calls) == 1  # for the prompts
+    for answer, chat in zip(answers, chats, strict=True):
+        assert_agrees(answer, chat, references(name))
+
+
+def test_shards_that_chose_different_dtypes_do_not_start(make_engine, monkeypatch):
+    chosen, select = iter(["float32", "bfloat16"]), runner_module.select_precision
+    monkeypatch.setattr(
+        runner_module, "select_precision", lambda c, device: select(replace(c, dtype=next(chosen)), device)
+    )
+    with pytest.raises(SetupError, match="different dtypes"):
+        make_engine(num_shard=2, dtype="auto")

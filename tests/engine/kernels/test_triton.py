@@ -4,15 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import torch
 
-from engine.kernels import plain_attention, select
+from engine.checkpoint.codes import CodeKind
+from engine.kernels import plain_attention, precision, select
 from engine.kernels.select import CANDIDATES, PLAIN, find_problem
 from engine.kernels.self_check import Inputs, Shapes, attention_trial
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.chats import B, user
+from tests.support.packed import GROUPS, assert_packed_product_is_right
 
 pytest.importorskip("triton")
 from engine.kernels import triton_attention
@@ -54,6 +57,26 @@ def test_any_split_of_the_context_gives_the_same_result(monkeypatch, programs):
 
 
 @interpreted
+@pytest.mark.parametrize("kind", get_args(CodeKind))
+@pytest.mark.parametrize("groups", GROUPS)
+def test_the_product_with_quantized_weights(kind, groups):
+    assert_packed_product_is_right(precision._triton_product, kind, groups, [2])
+
+
+@interpreted
+@pytest.mark.parametrize("kind", get_args(CodeKind))
+def test_that_product_passes_its_check_in_float16(kind):
+    assert precision.triton_problem(kind, CPU, torch.float16) is None
+
+
+@interpreted
+@pytest.mark.parametrize("cache", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_attention_over_an_8_bit_cache(role, cache):
+    assert find_problem(role, "triton", Shapes(0, 0, 2, 1, 16, 0, 0, 256, cache), CPU, torch.float16) is None
+
+
+@interpreted
 def test_whole_requests_on_triton_alone(make_engine, reference, monkeypatch):
     monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"triton", PLAIN})
     monkeypatch.setattr("engine.config.EngineConfig.page_size", 256)
@@ -73,5 +96,6 @@ def test_each_kernel_compiles_within_the_cards_shared_memory(capability):
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stderr[-3000:]
     shared = json.loads(ended.stdout)
-    assert len(shared) == len(ROLES) + 1  # decoding has a second kernel, which merges the splits
+    # Decoding has a second kernel, which merges the splits.
+    assert len(shared) == len(ROLES) + 1 + (capability == 80)
     assert 0 < max(shared.values()) <= SHARED_KIB[capability] * 1024

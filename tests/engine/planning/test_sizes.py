@@ -7,9 +7,12 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.config import EngineConfig
+from engine.parallel.plan import plan_shards
 from engine.planning import sizes
 from engine.planning.sizes import LargestStep
+from engine.planning.weights import Storage, rank_bytes
 from engine.runtime.synthetic import blank_image, synthetic_plan
+from tests.support.families import FAMILIES
 from tests.support.published import SIZES, LiveBytes, weightless_rank, write_config
 
 pytest.importorskip("triton")
@@ -19,7 +22,18 @@ pytest.importorskip("triton")
 def test_the_whole_model_has_the_parameters_that_transformers_counts(tmp_path, name):
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(write_config(name, tmp_path)))
-    assert sizes.model_parameters(EngineConfig(str(tmp_path)).read_spec()) == model.num_parameters()
+    spec = EngineConfig(str(tmp_path)).read_spec()
+    assert rank_bytes(spec, plan_shards(spec, 1)[0], 0, Storage(1, 1)) == model.num_parameters()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_takes_what_was_planned(monkeypatch, standin, family):
+    config = EngineConfig(str(standin(family)), device="cuda", dtype="bfloat16", num_shard=3)
+    with LiveBytes() as live:
+        runner, *_ = weightless_rank(monkeypatch, config, 1)
+    gc.collect()
+    constants = 2 * 3 * 4 + (runner.spec.text.head_size + runner.spec.vision.head_size) // 2 * (4 + 8)
+    assert live.now - runner.cache.nbytes - constants == runner.budget.weights
 
 
 @pytest.mark.parametrize(

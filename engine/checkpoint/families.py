@@ -1,0 +1,206 @@
+"""From a checkpoint's config files to its `ModelSpec`. Where a key is absent, the default is that of transformers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from engine.checkpoint.files import read_json
+from engine.checkpoint.quantization import read_quantization
+from engine.checkpoint.spec import (
+    Experts,
+    GenerationDefaults,
+    ModelSpec,
+    RopeScaling,
+    TextSpec,
+    VisionNames,
+    VisionSpec,
+)
+from engine.errors import SetupError
+
+Config = dict[str, Any]
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    if not (folder / "config.json").exists() and (adapter := read_json(folder / "adapter_config.json", required=False)):
+        base = adapter.get("base_model_name_or_path") or "its base model"
+        raise SetupError(
+            f"{folder} is an adapter, not a model: give {base} as --model-id, and this in --lora-adapters."
+        )
+    config = _without_nulls(read_json(folder / "config.json"))
+    if (family := config.get("model_type")) not in (names := list(_FAMILIES)):
+        raise SetupError(f"The checkpoint's model_type is {family!r}; these are supported: {', '.join(names)}.")
+    text = config.get("text_config", config)  # beside a nested config, top-level sizes are stale
+    if _rope_scaling(_rope(config), 1) and not _rope_scaling(_rope(text), 1):
+        raise SetupError("The config's rope_scaling is beside its text_config, where it has no effect. Move it inside.")
+    generation = _without_nulls(read_json(folder / "generation_config.json", required=False))
+    eos = generation.get("eos_token_id", text.get("eos_token_id", config.get("eos_token_id", [])))
+    # transformers saves a mixture's text config as tied, whether it is or not.
+    tied = bool(config.get("tie_word_embeddings") or (text.get("tie_word_embeddings") and "moe" not in family))
+    quantization = config.get("quantization_config") or text.get("quantization_config")
+    read_text, read_vision = _FAMILIES[family]
+    try:
+        return ModelSpec(
+            text=read_text(text, tied),
+            vision=read_vision(config.get("vision_config", {}), _read_image_config(folder)),
+            generation=_generation_defaults(generation),
+            image_token_id=config.get("image_token_id", 151655),
+            video_token_id=config.get("video_token_id", 151656),
+            eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]),
+            stored_itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2,
+            quantization=read_quantization(quantization) if quantization else None,
+        )
+    except KeyError as key:
+        raise SetupError(f"{folder / 'config.json'} does not give {key}.") from None
+
+
+def _qwen2_text(config: Config, tied: bool) -> TextSpec:
+    if config.get("use_sliding_window") and config.get("max_window_layers", 80) < config["num_hidden_layers"]:
+        raise SetupError("The checkpoint turns on sliding-window attention, which is not supported.")
+    if config.get("hidden_act", "silu") != "silu":
+        raise SetupError(f"The text model's activation {config['hidden_act']!r} is not supported.")
+    rope, length = _rope(config), config.get("max_position_embeddings", 32768)
+    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    sections = rope.get("mrope_section", [16, 24, 24])
+    if len(sections) != 3 or 2 * sum(sections) != head_size:
+        raise SetupError(
+            f"mrope_section {sections} must be three numbers that add up to half the head size of {head_size}."
+        )
+    spec = TextSpec(
+        vocab_size=config["vocab_size"],
+        hidden_size=config["hidden_size"],
+        mlp_size=config["intermediate_size"],
+        num_layers=config["num_hidden_layers"],
+        num_heads=config["num_attention_heads"],
+        num_kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
+        head_size=head_size,
+        norm_eps=config.get("rms_norm_eps", 1e-5),
+        rope_theta=rope.get("rope_theta") or config.get("rope_theta", 1e6),
+        rope_axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)),
+        trained_length=length,
+        tied_embeddings=tied,
+    )
+    return stretched(spec, scaling) if (scaling := _rope_scaling(rope, length)) else spec
+
+
+def _qwen3_text(config: Config, tied: bool) -> TextSpec:
+    rope = {"mrope_section": [24, 20, 20]} | _rope(config)
+    defaults = {"rms_norm_eps": 1e-6, "rope_theta": 5e5, "max_position_embeddings": 128000}
+    spec, sections = _qwen2_text(defaults | config | {"rope_scaling": rope}, tied), rope["mrope_section"]
+    interleaved = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(spec.head_size // 2))
+    bias = config.get("attention_bias", False)
+    return replace(spec, rope_axes=interleaved, qkv_bias=bias, out_bias=bias, qk_norm=True)
+
+
+def _qwen3_dense_text(config: Config, tied: bool) -> TextSpec:
+    return _qwen3_text({"head_dim": 128} | config, tied)
+
+
+def _qwen3_moe_text(config: Config, tied: bool) -> TextSpec:
+    spec, step = _qwen3_text(config, tied), config.get("decoder_sparse_step", 1)
+    layers = frozenset(range(step - 1, spec.num_layers, step)).difference(config.get("mlp_only_layers", []))
+    count = config.get("num_local_experts") or config["num_experts"]
+    return replace(spec, experts=Experts(count, config["num_experts_per_tok"], config["moe_intermediate_size"], layers))
+
+
+def _rope(config: Config) -> Config:
+    return config.get("rope_parameters", {}) | config.get("rope_scaling", {})  # users add the second by hand
+
+
+def _rope_scaling(rope: Config, length: int) -> RopeScaling | None:
+    # The model cards say to set `type`, and saving a model leaves a `rope_type` of "default" beside it.
+    kinds = {rope[key] for key in ("rope_type", "type") if key in rope} - {"default", "mrope"}
+    if not kinds:
+        return None
+    if kinds not in ({"yarn"}, {"linear"}):
+        raise SetupError(
+            f"The checkpoint's rotary scaling is {' and '.join(sorted(kinds))}; yarn or linear would work."
+        )
+    original = rope.get("original_max_position_embeddings", length)
+    scaling = RopeScaling(kinds.pop(), rope.get("factor", length / original), original)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (1 + 0.1 * rope[key] * math.log(max(1, scaling.factor)) for key in ("mscale", "mscale_all_dim"))
+        scaling = replace(scaling, attention_factor=above / below)
+    given = ("attention_factor", "beta_fast", "beta_slow", "truncate")
+    return replace(scaling, **{key: rope[key] for key in given if key in rope})
+
+
+def stretched(text: TextSpec, scaling: RopeScaling) -> TextSpec:
+    length = max(text.trained_length, int(scaling.original_length * scaling.factor))
+    return replace(text, rope_scaling=scaling, trained_length=length)
+
+
+def _qwen2_vision(config: Config, images: Config) -> VisionSpec:
+    size = images.get("size", {})
+    hidden_size = config.get("embed_dim", 1280)
+    return VisionSpec(
+        hidden_size=hidden_size,
+        mlp_size=int(hidden_size * config.get("mlp_ratio", 4)),
+        num_layers=config.get("depth", 32),
+        num_heads=config.get("num_heads", 16),
+        activation=config.get("hidden_act", "quick_gelu"),
+        rope_theta=config.get("rope_parameters", {}).get("rope_theta", 1e4),
+        patch_size=config.get("patch_size", 14),
+        merge_size=config.get("spatial_merge_size", 2),
+        temporal_patch_size=config.get("temporal_patch_size", 2),
+        min_pixels=images.get("min_pixels", size.get("shortest_edge", size.get("min_pixels", 56 * 56))),
+        max_pixels=images.get("max_pixels", size.get("longest_edge", size.get("max_pixels", 28 * 28 * 1280))),
+        pixel_mean=tuple(images.get("image_mean", (0.48145466, 0.4578275, 0.40821073))),
+        pixel_std=tuple(images.get("image_std", (0.26862954, 0.26130258, 0.27577711))),
+    )
+
+
+def _qwen2_5_vision(config: Config, images: Config) -> VisionSpec:
+    spec = _qwen2_vision({"hidden_act": "silu"} | config, images)
+    return replace(
+        spec,
+        hidden_size=config["hidden_size"],
+        mlp_size=config.get("intermediate_size", 3420),
+        names=VisionNames(up=("gate_proj", "up_proj"), down="down_proj"),
+        rms_norm=True,
+        window_side=config.get("window_size", 112) // spec.token_side,
+        window_layers=frozenset(range(spec.num_layers)).difference(
+            config.get("fullatt_block_indexes", (7, 15, 23, 31))
+        ),
+        positions_per_second=config.get("tokens_per_second", 4),
+    )
+
+
+def _qwen3_vision(config: Config, images: Config) -> VisionSpec:
+    return replace(
+        _qwen2_vision({"hidden_act": "gelu_pytorch_tanh", "depth": 27, "patch_size": 16} | config, images),
+        hidden_size=config.get("hidden_size", 1152),
+        mlp_size=config.get("intermediate_size", 4304),
+        names=VisionNames(("linear_fc1",), "linear_fc2", "norm", "linear_fc1", "linear_fc2"),
+        patch_bias=True,
+        position_table_side=math.isqrt(config.get("num_position_embeddings", 2304)),
+        deepstack_layers=tuple(config.get("deepstack_visual_indexes", (8, 16, 24))),
+        timestamps=True,
+    )
+
+
+_FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config, Config], VisionSpec]]] = {
+    "qwen2_vl": (_qwen2_text, _qwen2_vision),
+    "qwen2_5_vl": (_qwen2_text, _qwen2_5_vision),
+    "qwen3_vl": (_qwen3_dense_text, _qwen3_vision),
+    "qwen3_vl_moe": (_qwen3_moe_text, _qwen3_vision),
+}
+
+
+def _read_image_config(folder: Path) -> Config:
+    nested = read_json(folder / "processor_config.json", required=False).get("image_processor")
+    return _without_nulls(nested or read_json(folder / "preprocessor_config.json"))
+
+
+def _generation_defaults(config: Config) -> GenerationDefaults:
+    return GenerationDefaults(
+        temperature=config.get("temperature", 1.0) if config.get("do_sample") else 0.0,
+        top_p=config.get("top_p", 1.0),
+        top_k=config.get("top_k", 50),
+        repetition_penalty=config.get("repetition_penalty", 1.0),
+    )
+
+
+def _without_nulls(config: Config) -> Config:
+    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in config.items() if v is not None}

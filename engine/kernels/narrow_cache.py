@@ -1,0 +1,28 @@
+"""Writing to a KV cache that has fewer bits than the activations."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+RopeAndCache = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def narrowing(rope_and_cache: RopeAndCache) -> RopeAndCache:
+    """Any back end's kernel writes a page of its own, which is then rounded into the cache."""
+
+    def run(qkv: Tensor, cos: Tensor, sin: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor) -> Tensor:
+        wide = qkv.new_empty(2, 1, len(qkv), *key_pages.shape[2:])
+        queries = rope_and_cache(qkv, cos, sin, wide[0], wide[1], torch.arange(len(qkv), device=qkv.device))
+        largest = torch.finfo(key_pages.dtype).max  # past it, e4m3 would be NaN
+        rounded = as_bytes(wide.clamp_(-largest, largest).to(key_pages.dtype))
+        for pages, new in zip((key_pages, value_pages), rounded, strict=True):
+            as_bytes(pages).flatten(0, 1).index_copy_(0, slots, new[0])
+        return queries
+
+    return run
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """torch's indexing kernels do not take 8-bit floats."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

@@ -1,0 +1,66 @@
+"""A rank's part of a linear layer: the product, what adapters add to it, and the sum over ranks."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from engine.checkpoint.adapters import Adapter
+from engine.kernels.precision import Precision
+from engine.parallel.group import Group
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+RowAdapters = torch.Tensor | None  # [rows, 1]: each row's adapter, from 1, or 0 for none. None if no row has one.
+
+
+class LowRankUpdates(NamedTuple):
+    """Every adapter's two factors, side by side. Each row keeps only its own adapter's channels between them.
+
+    So a batch of any mix is two products of fixed shapes, which a graph can hold.
+    """
+
+    down: Layer
+    up: Layer
+    owners: torch.Tensor  # the adapter of each channel
+
+
+class Projection:
+    def __init__(self, product: Layer, updates: LowRankUpdates | None = None, group: Group | None = None) -> None:
+        self._product, self._updates, self._group = product, updates, group
+
+    def __call__(self, x: torch.Tensor, adapters: RowAdapters = None) -> torch.Tensor:
+        y = self._product(x)
+        if adapters is not None and (updates := self._updates):
+            y += updates.up(updates.down(x).masked_fill_(adapters != updates.owners, 0))
+        return self._group.all_reduce(y) if self._group else y
+
+
+def low_rank_updates(
+    adapters: Sequence[Adapter],
+    parts: Sequence[tuple[str, range | None]],
+    heights: Sequence[int],
+    columns: range | None,
+    precision: Precision,
+) -> LowRankUpdates | None:
+    """For the product whose rows are those `parts` of layers, one below the other, and which reads `columns`."""
+    downs, ups, owners = [], [], []
+    tops = [0, *accumulate(heights)]
+    for number, adapter in enumerate(adapters, 1):
+        for name in dict.fromkeys(name for name, _ in parts if name in adapter):
+            update = adapter[name]
+            up = torch.zeros(tops[-1], update.rank)
+            for top, height, (part, rows) in zip(tops, heights, parts, strict=False):
+                if part == name:
+                    up[top : top + height] = _cut(update.b.open().flatten(1), rows, 0).float() * update.scale
+            downs.append(_cut(update.a.open().flatten(1), columns, 1).float())
+            ups.append(up)
+            owners += [number] * update.rank
+    if not owners:
+        return None
+    down, up_product = (precision.linear(matrix, exact=True) for matrix in (torch.cat(downs), torch.cat(ups, dim=1)))
+    return LowRankUpdates(down, up_product, torch.tensor(owners, dtype=torch.int32).to(precision.device))
+
+
+def _cut(matrix: torch.Tensor, part: range | None, dim: int) -> torch.Tensor:
+    return matrix if part is None else matrix.narrow(dim, part.start if part else 0, len(part))

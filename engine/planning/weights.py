@@ -1,0 +1,50 @@
+"""The bytes of a rank's weights, from the config alone."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, Layer, layers
+from engine.checkpoint.spec import ModelSpec, Quantization
+from engine.parallel.plan import Slice
+
+_FLOAT = 4
+_LEAST_GROUP = 32
+
+
+class Storage(NamedTuple):
+    itemsize: int  # of norms and biases
+    matrix_itemsize: int  # where they are not quantized
+    copies_tied_head: bool = False
+
+
+@lru_cache(maxsize=1024)  # advice tries many settings on the same slices
+def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage) -> int:
+    text, total = spec.text, 0.0
+    wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
+    for layer in layers(spec):
+        if layer.name == OUTPUT_HEAD and text.tied_embeddings and not storage.copies_tied_head:
+            continue
+        shape = [layer.shape[0], math.prod(layer.shape[1:])]
+        if layer.share:
+            shape[layer.cut] = (
+                shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(mine, layer.share))
+            )
+        rows, columns = shape
+        if layer.name.endswith((".q_norm", ".k_norm")):  # kept once for each head
+            rows *= len(mine.heads if layer.name.endswith("q_norm") else mine.kv_heads)
+        bias = rows * storage.itemsize if layer.bias and (rank == 0 or not layer.cut) else 0
+        total += layer.copies * (rows * _row_bytes(layer, columns, spec.quantization, storage) + bias)
+    return int(total)
+
+
+def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: Storage) -> float:
+    if layer.kind == "table":
+        return columns * storage.itemsize
+    rounded = layer.kind == "matrix" or (how and how.name == "int8" and layer.name == OUTPUT_HEAD)
+    if not (how and rounded and columns and layer.name != EMBEDDING) or how.skips(layer.name.format(0)):
+        return columns * storage.matrix_itemsize
+    group = how.group_size or columns
+    if how.name.startswith("bitsandbytes") and (group := math.gcd(group, layer.shape[1])) < _LEAST_GROUP // 2:
+        return columns * storage.itemsize  # see `engine.kernels.packed.pack`
+    return columns * how.bits / 8 + math.ceil(columns / group) * _FLOAT * (1 + how.affine)

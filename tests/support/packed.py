@@ -1,0 +1,22 @@
+"""Quantized matrices with every arrangement of groups."""
+
+import torch
+
+from engine.kernels.packed import PackedLinear, pack
+from engine.kernels.self_check import Inputs, random_codes, require_close
+
+GROUPS = {
+    "of 32, the last one short": torch.arange(172) // 32,
+    "of 128": torch.arange(640) // 128,
+    "a whole row": torch.zeros(200, dtype=torch.int64),
+    "cut inside a group": torch.arange(80, 480) // 64,
+    "scattered": torch.randperm(512, generator=torch.Generator().manual_seed(0))[:400] // 128,
+}
+
+
+def assert_packed_product_is_right(product, kind, groups, rows, dtype=torch.float32, tolerance=1e-4):
+    matrix, make = random_codes(kind, 37, GROUPS[groups]), Inputs(dtype, torch.device("cpu"), dtype)
+    packed = pack(matrix)
+    layer = PackedLinear(product(packed), packed.order, None)
+    for x in (make.values(count, matrix.shape[1]) for count in rows):
+        require_close(layer(x), x.float() @ matrix.dense().T, tolerance)
