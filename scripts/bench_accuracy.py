@@ -18,8 +18,12 @@ from scripts.demo_model.score import png_file
 
 PRECISIONS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
-    "bfloat16": {"dtype": "bfloat16"},
     "int8": {"quantize": "int8"},
+    "fp8": {"quantize": "fp8"},
+    "nf4": {"quantize": "bitsandbytes-nf4"},
+    "fp4": {"quantize": "bitsandbytes-fp4"},
+    "bfloat16-cache": {"kv_cache_dtype": "bfloat16"},
+    "fp8-cache": {"kv_cache_dtype": "fp8_e4m3fn"},
 }
 _TOPICS = "tides vaccines inflation recursion volcanoes chess bread telescopes".split()
 _ASKS = ("Explain {} to a child.", "List three common mistakes that people make about {}.")

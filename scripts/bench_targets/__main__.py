@@ -13,6 +13,7 @@ from scripts.bench_targets.arena import Arena, note
 from scripts.bench_targets.chat import chat_rows
 from scripts.bench_targets.growth import growth_rows
 from scripts.bench_targets.mixed import mixed_rows
+from scripts.bench_targets.plumbing import step_rows, streaming_rows
 from scripts.bench_targets.sides import Remote
 from scripts.bench_targets.speed import default_rows, int8_rows
 
@@ -22,6 +23,8 @@ STAGES = {  # those that share the default server come first
     ("chat",): chat_rows,
     ("int8",): int8_rows,
     ("growth",): growth_rows,
+    ("step",): step_rows,
+    ("streaming",): streaming_rows,
 }
 ROWS = [row for rows in STAGES for row in rows]
 
