@@ -8,8 +8,12 @@ spec:
     http_options: {host: 0.0.0.0, port: 8000}
     controller_options:
       runtime_env:
-        # Or a frozen replica would hold its pod and its streams for the whole graceful timeout.
-        env_vars: {RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"}
+        env_vars:
+          # Or a frozen replica would hold its pod and its streams for the whole graceful timeout.
+          RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+          # Less CPU for each request: see docs/transport.md.
+          RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+          RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
     applications:
       - name: qwen2vl
         import_path: deployments.app:build
