@@ -149,4 +149,5 @@ def free_server(**settings: Any) -> Iterator[FreeServer]:
 
     with tempfile.TemporaryDirectory() as folder, local_ray(echo_logs=False):
         write_standin("tiny", Path(folder))
+        settings["cuda_graphs"] = (0,)  # a recorded step would replay the real decoder
         yield FreeServer(Settings(model_id=folder, device="cpu", dtype="float32", port=free_port(), **settings))

@@ -29,15 +29,16 @@ DEFAULT_KERNELS = {"decode": "triton", "prefill": "torch-flash", "images": "torc
 DEFAULT_KERNELS |= dict.fromkeys(["rotate", "quick_gelu"], "torch")
 
 
-def write_config(name, folder):
-    """Only the two files that `plan` may read."""
+def write_config(name, folder, depth=None):
+    """Only the two files that `plan` may read. `depth` cuts both towers short."""
     sizes = dict(zip(FIELDS, SIZES[name], strict=True))
     config = sizes | {
+        "num_hidden_layers": depth or sizes["num_hidden_layers"],
         "model_type": "qwen2_vl",
         "tie_word_embeddings": name == "2B",
         "max_position_embeddings": 32768,
         "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "vision_config": {"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": sizes["hidden_size"]},
+        "vision_config": {"depth": depth or 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": sizes["hidden_size"]},
     }
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

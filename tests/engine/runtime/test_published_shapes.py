@@ -1,4 +1,4 @@
-"""The published models at full size, on tensors without memory."""
+"""The published models at full width, on tensors without memory."""
 
 from dataclasses import replace
 
@@ -19,7 +19,8 @@ pytest.importorskip("triton")
 
 
 def gpu_config(name, tmp_path, num_shard):
-    return EngineConfig(write_config(name, tmp_path), device="cuda", dtype="bfloat16", num_shard=num_shard)
+    """Layers are all alike, so three of them show what eighty would."""
+    return EngineConfig(write_config(name, tmp_path, depth=3), device="cuda", dtype="bfloat16", num_shard=num_shard)
 
 
 @pytest.mark.parametrize("num_shard", [1, 2, 3, 4, 8])
@@ -36,7 +37,7 @@ def test_every_rank_issues_the_same_collectives(monkeypatch, tmp_path, name, num
         issued.append(collectives)
     assert all(collectives == issued[0] for collectives in issued)
     # Two for each block and one for the merger; then twice the embedding, two for each layer, and the logits.
-    assert len(issued[0]) == (0 if num_shard == 1 else 2 * 32 + 1 + 2 * (1 + 2 * runner.spec.text.num_layers + 1))
+    assert len(issued[0]) == (0 if num_shard == 1 else 2 * 3 + 1 + 2 * (1 + 2 * runner.spec.text.num_layers + 1))
     assert all(dtype == torch.bfloat16 for _, _, dtype in issued[0])
 
 
