@@ -38,7 +38,12 @@ def write_config(name, folder, depth=None):
         "tie_word_embeddings": name == "2B",
         "max_position_embeddings": 32768,
         "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "vision_config": {"depth": depth or 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": sizes["hidden_size"]},
+        "vision_config": {
+            "depth": depth or 32,
+            "embed_dim": 1280,
+            "num_heads": 16,
+            "hidden_size": sizes["hidden_size"],
+        },
     }
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -35,6 +35,7 @@ constexpr Index PADDING = 64, CHUNK = 32;
 template <int BITS_, int PARTS_ = 1>
 struct InOrder {
     static constexpr int BITS = BITS_, PARTS = PARTS_;
+    static constexpr bool HAS_DOT = false;  // whether it has `round_x` and `add_dot`, for when no part is used twice
     static constexpr int place(int part, int lane) { return part * LANES + lane; }
     Index group_shift;
     InOrder(const Matrix& w) : group_shift(w.group_shift) {}
@@ -119,11 +120,41 @@ struct GroupedTable4 : InOrder<4, 4> {
         unit /= 65536;
     }
 
-    INLINE Vec part(Row row, Index column, int p) const {
+    // Half of a run's weights: 0 to 7 and 16 to 23, or the others.
+    INLINE __m256i integers(Row row, Index column, int half) const {
         const Words twice = (Words)_mm256_broadcastsi128_si256(load<__m128i>(row.data + (column >> 1)));
         const __m256i codes = (__m256i)(twice >> Words{0, 0, 0, 0, 4, 4, 4, 4} & 0x0f0f0f0f);
         const __m256i a = _mm256_shuffle_epi8(low, codes), b = _mm256_shuffle_epi8(high, codes);
-        const Words pairs = (Words)(p / 2 ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+        return half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b);
+    }
+
+    // Widening takes longer than reading, so for one or two rows x is rounded to 15 bits instead: as many as four
+    // products leave room for. A run becomes 32 integers in the order of `integers`, and a vector of their scale.
+    static constexpr bool HAS_DOT = true;
+
+    void round_x(const float* run, float* to) const {
+        Vec most = {}, poison = {};  // NaN if a value is not finite
+        for (int at = 0; at < CHUNK; at += LANES) {
+            most = larger(most, larger(load(run + at), -load(run + at)));
+            poison += load(run + at) * 0.0f;
+        }
+        const float scale = std::max(largest(most), 1e-20f) / 16383;
+        auto whole = [&](int at) { return _mm256_cvtps_epi32((__m256)(load(run + at) / scale)); };
+        for (int half = 0; half < 2; half++) {
+            const __m256i packed = _mm256_packs_epi32(whole(8 * half), whole(16 + 8 * half));
+            store(to + half * LANES, _mm256_permute4x64_epi64(packed, 0b11011000));
+        }
+        store(to + 2 * LANES, splat(scale * (unit * 65536) + sum(poison)));
+    }
+
+    INLINE Vec add_dot(Vec sums, Row row, Index column, const float* x) const {
+        const Ints products = (Ints)_mm256_madd_epi16(integers(row, column, 0), load<__m256i>(x)) +
+                              (Ints)_mm256_madd_epi16(integers(row, column, 1), load<__m256i>(x + LANES));
+        return sums + to_float(products) * (load(x + 2 * LANES) * row.scales[column >> group_shift]);
+    }
+
+    INLINE Vec part(Row row, Index column, int p) const {
+        const Words pairs = (Words)integers(row, column, p / 2);
         return to_float((Ints)(p % 2 ? pairs & 0xffff0000 : pairs << 16)) * (row.scales[column >> group_shift] * unit);
     }
 };

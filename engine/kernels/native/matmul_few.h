@@ -11,7 +11,7 @@ constexpr Index X_FLOATS = 4096;         // in a tile of x, so that it stays in 
 
 // Adds the products over `depth` columns to sums[x row * TILE_W + W row]. Meanwhile it fetches from `ahead`, and from
 // the same place in the other streams.
-template <int X, int TILE_W, class Format>
+template <int X, int TILE_W, bool DOT, class Format>
 INLINE void tile(
     const Format format, const Row (&w)[TILE_W], Index column, const float* x, Index depth, float* sums,
     const char*& ahead, Index ahead_step, Index stream_step
@@ -21,6 +21,16 @@ INLINE void tile(
     Vec acc[round_up(X * TILE_W, LANES)] = {};
     for (Index end = column + depth; column < end; column += STEP, ahead += ahead_step * STEP / PADDING) {
         UNROLL for (int r = 0; r < TILE_W; r++) __builtin_prefetch(ahead + r * stream_step, 0, TILE_W == 4 ? 3 : 2);
+        if constexpr (DOT) {
+            UNROLL for (int at = 0; at < STEP; at += RUN, x += X * RUN) {
+                UNROLL for (int r = 0; r < TILE_W; r++) {
+                    UNROLL for (int i = 0; i < X; i++) {
+                        acc[i * TILE_W + r] = format.add_dot(acc[i * TILE_W + r], w[r], column + at, x + i * RUN);
+                    }
+                }
+            }
+            continue;
+        }
         UNROLL for (int p = 0; p < STEP / LANES; p++, x += X * LANES) {
             Vec weights[TILE_W];
             UNROLL for (int r = 0; r < TILE_W; r++) {
@@ -36,14 +46,18 @@ INLINE void tile(
 }
 
 // Lays out `count` rows of x in the order in which `tile` reads them.
-template <class Format>
-void arrange(const float* x, Index x_step, Index count, Index columns, Index padded, float* to) {
+template <bool DOT, class Format>
+void arrange(const Format& format, const float* x, Index x_step, Index count, Index columns, Index padded, float* to) {
     constexpr int RUN = Format::PARTS * LANES;
     for (Index column = 0; column < padded; column += RUN, to += count * RUN) {
         for (Index i = 0; i < count; i++) {
             float run[RUN];
             UNROLL for (int at = 0; at < RUN; at += LANES) {
                 store(run + at, load_up_to(x + i * x_step + column + at, columns - column - at));
+            }
+            if constexpr (DOT) {
+                format.round_x(run, to + i * RUN);
+                continue;
             }
             UNROLL for (int p = 0; p < Format::PARTS; p++) {
                 Vec part;
@@ -57,17 +71,18 @@ void arrange(const float* x, Index x_step, Index count, Index columns, Index pad
 // A tile has up to MOST_X rows of x, and TILE_W of W.
 template <int MOST_X, int TILE_W, class Format>
 void matmul(const Format& format, const Matrix& w, const float* x, Index x_step, Index m, float* y, int threads) {
+    constexpr bool DOT = Format::HAS_DOT && MOST_X <= 2;
     const Index padded = round_up(w.columns, PADDING), x_tiles = ceil_div(m, MOST_X);
     auto first_of = [=](Index x_tile) { return m * x_tile / x_tiles; };
     thread_local Scratch shared;
     float* arranged = shared.floats(m * padded);
     parallel_for(x_tiles, threads, [&](Index t) {
         const Index first = first_of(t), count = first_of(t + 1) - first;
-        arrange<Format>(x + first * x_step, x_step, count, w.columns, padded, arranged + first * padded);
+        arrange<DOT>(format, x + first * x_step, x_step, count, w.columns, padded, arranged + first * padded);
     });
 
     // A core reads several distant streams faster than one, so a tile takes a row from each of TILE_W parts of W.
-    const Index stream = ceil_div(w.rows, TILE_W);
+    const Index stream = ceil_div(w.rows, TILE_W), stream_step = stream * w.row_bytes;
     const Index block = std::max<Index>(m > 1 ? 4 : 1, BLOCK_BYTES / (TILE_W * w.row_bytes));
     const Index pieces = MOST_X <= 2 ? 1 : ceil_div(padded * MOST_X, X_FLOATS);
     const Index depth = round_up(ceil_div(padded, pieces), PADDING);
@@ -91,7 +106,7 @@ void matmul(const Format& format, const Matrix& w, const float* x, Index x_step,
                         Row rows[TILE_W];
                         UNROLL for (int i = 0; i < TILE_W; i++) rows[i] = w.row(i * stream + top + r);
                         float* to = sums + (t * height + r) * SUMS;
-                        tile<count>(format, rows, column, from, length, to, next, ahead_step, stream * w.row_bytes);
+                        tile<count, TILE_W, DOT>(format, rows, column, from, length, to, next, ahead_step, stream_step);
                     }
                     ahead = next;
                 });
