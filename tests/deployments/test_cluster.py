@@ -2,8 +2,9 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from tests.k8s.render import DEMO_MODEL, node_resources, serve_config
@@ -33,18 +34,24 @@ def deployed():
 
 @contextmanager
 def load(server, clients):
-    """Each client streams one request after another. Every answer must equal the one that it got alone."""
+    """Each client streams one request after another. Every answer must equal the one that it got alone.
+
+    Yields a growing list: which client each answer went to.
+    """
     requests = [sampled(seed, max_tokens=60) for seed in range(3)]
     calm, stop = [streamed_text(server, request) for request in requests], threading.Event()
+    answered = []
 
-    def ask(n):
+    def ask(client):
+        n = client % len(requests)
         while not stop.is_set():
             assert streamed_text(server, requests[n]) == calm[n]
+            answered.append(client)
 
     with ThreadPoolExecutor(clients) as pool:
-        asking = [pool.submit(ask, n % len(requests)) for n in range(clients)]
+        asking = [pool.submit(ask, client) for client in range(clients)]
         try:
-            yield
+            yield answered
         finally:
             stop.set()
     for client in asking:
@@ -59,11 +66,19 @@ def test_each_part_lands_on_its_own_kind_of_node(deployed):
 
 def test_load_takes_the_model_to_three_replicas_and_back_and_a_lost_node_loses_no_stream(deployed):
     server, nodes, _ = deployed
-    with load(server, clients=9):
+    with load(server, clients=9) as answered:
         wait_for(lambda: len(nodes.replicas("Scheduler")) == 3, 240, every=1)
-        wait_for(lambda: server.metrics()["tgi_batch_current_size"] > 2 * 3)  # so each of them holds streams
-        nodes.remove(nodes.replicas("Scheduler")[0])
-        wait_for(lambda: server.metrics()["qwen2vl_resumes_total"] > 0, every=1)
+        shard = server.shards()[0]
+        [node] = [node for node in nodes.replicas("Scheduler") if node in " ".join(shard.parent().cmdline())]
+        shard.suspend()  # a stream is over sooner than a node is removed, unless it is held
+        try:
+            answered.clear()
+            wait_for(lambda: len(answered) >= 27 and len(set(answered[-27:])) < 9)  # one has missed three rounds
+            nodes.remove(node)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                shard.kill()
+    assert server.metrics()["qwen2vl_resumes_total"] > 0
     with load(server, clients=1):
         wait_for(lambda: len(nodes.replicas("Scheduler")) == len(server.shards()) == 1, 240, every=1)
     metrics = server.metrics()
