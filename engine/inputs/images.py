@@ -6,10 +6,11 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import PIL.Image
-import pillow_heif
 from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
 from PIL.Image import Transpose
@@ -19,10 +20,12 @@ from engine.errors import RequestError
 from engine.inputs.media import Grid, Media, MediaPolicy, Size, Sizing
 from engine.types import Image
 
-pillow_heif.register_heif_opener()
-
 # Pillow's other readers are rarely wanted, and one of them runs Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+if find_spec("pillow_heif"):  # installing the project brings it, but `scripts/gpu-check` runs without an install
+    import_module("pillow_heif").register_heif_opener()
+else:
+    FORMATS = FORMATS[:-1]
 _TURNS = {  # by EXIF orientation
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,

@@ -1,31 +1,36 @@
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 
-# None in sys.modules makes an import fail.
-BLOCK = """
-import sys
-sys.modules.update(dict.fromkeys(["ray", "pydantic", "fastapi", "psutil", "msgpack", "pytest", "openai"]))
-"""
+from tests.support.bare_python import write_bare_python
 
 
-def gpu_check(tmp_path, *flags):
-    (tmp_path / "sitecustomize.py").write_text(BLOCK)
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    return write_bare_python(tmp_path_factory.mktemp("bare"))
+
+
+def gpu_check(python, *flags):
+    environment = os.environ | {"PYTHON": str(python)}
     return subprocess.run(["scripts/gpu-check", *flags], env=environment, capture_output=True, text=True, timeout=900)
 
 
-def test_the_script_runs_without_ray_when_rehearsed_on_a_cpu(tmp_path):
-    ended = gpu_check(tmp_path, "--device", "cpu", "--only", "ranks", "--bench", "tiny")
+@pytest.mark.parametrize("package", ["ray", "pillow_heif", "llguidance", "av", "fastapi", "bitsandbytes", "peft"])
+def test_the_bare_python_lacks_the_projects_other_packages(python, package):
+    ended = subprocess.run([python, "-c", f"import {package}"], capture_output=True, text=True)
+    assert "ModuleNotFoundError" in ended.stderr
+
+
+def test_the_script_runs_on_a_cpu_with_only_torch_triton_and_transformers(python):
+    ended = gpu_check(python, "--device", "cpu", "--only", "ranks", "--bench", "tiny")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "Two ranks over gloo" in ended.stdout
     assert ended.stdout.count("times as fast") == 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(tmp_path):
-    ended = gpu_check(tmp_path, "--bench")
+def test_on_a_gpu(python):
+    ended = gpu_check(python, "--bench")
     assert ended.returncode == 0, ended.stdout + ended.stderr
