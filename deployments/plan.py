@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from typing import Any
 
 from deployments.settings import Settings, to_engine_config
@@ -35,12 +36,14 @@ CARDS_MIB = {
     "H100": 81559,
     "H200": 143771,
 }
+_V100_WARNING = "torch's default wheel does not support the V100. It needs a build of torch for sm_70."
 _UNITS = {"gib": GIB, "gi": GIB, "g": GIB, "": GIB, "gb": 10**9, "mib": MIB, "mi": MIB, "mb": 10**6}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    offered = [name for name in CARDS_MIB if not name.startswith("V100")]
     card = parser.add_mutually_exclusive_group(required=True)
-    card.add_argument("--gpu", type=card_bytes, metavar="CARD", dest="memory", help=f"One of {', '.join(CARDS_MIB)}.")
+    card.add_argument("--gpu", type=card_bytes, metavar="CARD", dest="memory", help=f"One of {', '.join(offered)}.")
     card.add_argument("--gpu-memory", type=size_bytes, metavar="SIZE", dest="memory", help="Per GPU, such as 24GiB.")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
 
@@ -51,6 +54,8 @@ def card_bytes(name: str) -> int:
 
     for card, mib in CARDS_MIB.items():
         if plain(card) == plain(name):
+            if card.startswith("V100"):
+                print(_V100_WARNING, file=sys.stderr)
             return mib * MIB
     choices = [card for card in CARDS_MIB if plain(card).startswith(plain(name))] or CARDS_MIB
     raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(choices)}; or give --gpu-memory")
@@ -84,7 +89,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         "gpu_memory_bytes": memory,
         "weight_bytes": rank_bytes(spec, plan_shards(spec, 1)[0], 0, storage(spec, hardware)),
         "kv_bytes_per_token": sizes.kv_bytes_per_token(
-            spec, spec.text.num_kv_heads, config.cache_itemsize(hardware.itemsize)
+            spec, plan_shards(spec, 1)[0], config.cache_itemsize(hardware.itemsize)
         ),
         "fullest_rank": {
             "rank": rank.rank,

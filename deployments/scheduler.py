@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray import serve
@@ -20,17 +19,13 @@ from deployments.shard_group import ShardGroup
 from deployments.telemetry.collector import Reporter
 from deployments.telemetry.replica import ReplicaObserver
 from engine.config import EngineConfig
+from engine.core import EngineCore
 from engine.inputs.text_stream import TextStream
 from engine.inputs.tokenizer import Tokenizer
 from engine.scheduling import scheduler
 from engine.types import Limits, Output, Request, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
-
-# A plan that is made ahead leaves this long before its step should begin, and no sooner: a request that arrives
-# after it has left must wait for that step too.
-_LEAD_SECONDS = 0.005
-_STEPS_TIMED = 4
 
 
 class OtherModel(Exception):
@@ -50,13 +45,6 @@ class _Call:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class _Step(NamedTuple):
-    """A plan that the shards have been sent."""
-
-    plan: StepPlan
-    result: asyncio.Future[tuple[StepResult, float]]
-
-
 class Scheduler:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, config: EngineConfig, metrics: DeploymentHandle
@@ -74,8 +62,7 @@ class Scheduler:
         self._reporter = Reporter(metrics, self._observer.tally, self._observer.gauges)
         self._calls: dict[str, _Call] = {}
         self._relay = relay.Sender(self._drop_calls_of)
-        self._wake = asyncio.Event()
-        self._decode_seconds: deque[float] = deque(maxlen=_STEPS_TIMED)
+        self._core = EngineCore(self._scheduler, self)
         watching = watchdog.watch(self._shards.ping, lambda: self._shards.running_step, settings.stuck_after(config))
         self._tasks = [asyncio.create_task(self._vital(work)) for work in (self._run(), watching)]
 
@@ -89,19 +76,18 @@ class Scheduler:
         self._require(model)
         await self._relay.connect(reply_to)
         rules = request.sampling
-        work = self._scheduler.add(request, TextStream(self._tokenizer, rules.stop, rules.skip_special_tokens))
+        work = self._core.add(request, TextStream(self._tokenizer, rules.stop, rules.skip_special_tokens))
         call = self._calls[request.id] = _Call(reply_to)
         try:
             self._observer.arrived(request, work, pieces)
             self._relay.send([(reply_to, request.id, relay.Notice(self._name, running=False))])
-            self._wake.set()
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
                 raise ConnectionError("The model replica's connection to the ingress closed.")
             return call.outputs
         finally:
             del self._calls[request.id]
-            self._scheduler.cancel(request.id)
+            self._core.cancel(request.id)
 
     async def limits(self, *, model: str, ping: bool) -> Limits:
         """With `ping`, this answers only if every shard does."""
@@ -125,43 +111,26 @@ class Scheduler:
             await self._reporter.close()
 
     async def _run(self) -> None:
-        while True:
-            await self._wake.wait()
-            while self._scheduler.has_work:
-                await self._steps()
-            self._wake.clear()
+        async for step in self._core.steps():
+            self._deliver(step.outputs)
+            if not step.skipped:
+                self._observer.stepped(step.plan, step.seconds, step.vision_seconds)
 
-    async def _steps(self) -> None:
-        """One step, and then as many as can each be planned while the one before it runs."""
-        started, plan = time.perf_counter(), self._scheduler.plan()
+    def submit(self, plan: StepPlan) -> asyncio.Future[StepResult]:
+        """This makes the replica its core's executor: it tells the ingresses what starts, and then the shards."""
         if any(self._scheduler.running[new.request_id].alone for new in plan.admitted):
-            await self._shards.ping()  # it will be blamed if this step fails, so the shards must be sound before it
-        admitted = [new.request_id for new in plan.admitted if new.request_id in self._calls]
-        self._relay.send(
-            (self._calls[name].reply_to, name, relay.Notice(self._name, running=True)) for name in admitted
-        )
-        step: _Step | None = self._send(plan)
-        while step:
-            decoding = self._scheduler.can_plan_ahead
-            following = await self._send_ahead(step, started) if decoding else None
-            result, vision_seconds = await step.result
-            ended = time.perf_counter()
-            self._deliver(self._scheduler.finish_step(result))
-            if result.token_ids or not step.plan.ahead:  # or else its sequences had all ended, and it was skipped
-                self._observer.stepped(step.plan, ended - started, vision_seconds)
-                if decoding:
-                    self._decode_seconds.append(ended - started)
-            step, started = following, ended
+            return asyncio.create_task(self._send_after_ping(plan))  # the core plans nothing behind such a step
+        return self._send(plan)
 
-    async def _send_ahead(self, step: _Step, started: float) -> _Step | None:
-        due = started + min(self._decode_seconds, default=0.0) - _LEAD_SECONDS
-        if (early := due - time.perf_counter()) > 0:
-            await asyncio.wait([step.result], timeout=early)
-        plan = self._scheduler.plan_ahead()
-        return self._send(plan) if plan else None
+    async def _send_after_ping(self, plan: StepPlan) -> StepResult:
+        await self._shards.ping()  # its request will be blamed if this step fails, so the shards must be sound first
+        return await self._send(plan)
 
-    def _send(self, plan: StepPlan) -> _Step:
-        return _Step(plan, asyncio.ensure_future(self._shards.step(plan)))
+    def _send(self, plan: StepPlan) -> asyncio.Future[StepResult]:
+        if admitted := [new.request_id for new in plan.admitted if new.request_id in self._calls]:
+            started = relay.Notice(self._name, running=True)
+            self._relay.send((self._calls[name].reply_to, name, started) for name in admitted)
+        return self._shards.step(plan)
 
     def _deliver(self, outputs: list[tuple[str, Output]]) -> None:
         early: list[tuple[relay.Address, str, relay.Event]] = []
@@ -192,7 +161,7 @@ class Scheduler:
     def _drop_calls_of(self, ingress: relay.Address) -> None:
         for request_id, call in self._calls.items():
             if call.reply_to == ingress:
-                self._scheduler.cancel(request_id)
+                self._core.cancel(request_id)
                 call.ended.set()
 
     def _require(self, model: str) -> None:

@@ -72,6 +72,8 @@ class Settings(BaseModel):
     """bitsandbytes-nf4, bitsandbytes-fp4, fp8 or int8 (on a CPU), to round the weights as they load."""
     kv_cache_dtype: CacheDType = "auto"
     """auto, fp8_e4m3fn (or fp8), fp8_e5m2, or bfloat16 where auto is float32."""
+    fp8_activations: bool = False
+    """Round activations to FP8 too in large steps, for FP8 tensor cores. It is less exact."""
     lora_adapters: Annotated[tuple[str, ...], BeforeValidator(_as_adapters)] = ()
     """Adapters that requests may name, as NAME=PATH,... A path is a folder, or a Hub id with an optional @REVISION."""
     rope_scaling: RopeKind | None = None

@@ -10,7 +10,7 @@ from deployments.logs import configure_logging
 from deployments.relay import Address
 from deployments.step_link import Listener
 from engine.config import EngineConfig
-from engine.types import Limits, StepPlan, StepResult
+from engine.types import Limits
 
 
 class Shard:
@@ -26,12 +26,17 @@ class Shard:
 
     @ray.method(concurrency_group="probe")
     def ping(self) -> int:
-        """How many blocks of the model this rank has computed. It answers during a step too."""
-        return self._runner.group.reductions
+        """How many blocks of the model this rank has finished. It answers during a step too."""
+        return self._runner.group.progress.finished()
 
-    def host(self) -> tuple[str, int]:
-        """This node's id, and its cores without hyperthreads, from which matrix products gain nothing."""
-        return ray.get_runtime_context().get_node_id(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    def host(self) -> tuple[str, int, str]:
+        """This node's id, its cores without hyperthreads, from which matrix products gain nothing, and this GPU."""
+        self._gpu = str(ray.get_gpu_ids()[0]) if self._config.device == "cuda" else ""
+        return (
+            ray.get_runtime_context().get_node_id(),
+            psutil.cpu_count(logical=False) or os.cpu_count() or 1,
+            self._gpu,
+        )
 
     def host_store(self) -> tuple[str, int]:
         """On rank 0: open the meeting point of the ranks, and say where it is."""
@@ -40,23 +45,28 @@ class Shard:
         self._store = host_store(self._host)
         return self._host, self._store.port
 
-    def load(self, store_address: tuple[str, int], threads: int, ranks_on_host: int) -> None:
+    def load(self, store_address: tuple[str, int], threads: int, ranks_on_host: int, gpus: list[str]) -> None:
+        """`gpus` are those of this replica's shards on this node."""
         import torch
 
         from engine.parallel.group import Group
+        from engine.runtime.device import use_gpu
         from engine.runtime.runner import Runner
 
         torch.set_num_threads(threads)
         device = torch.device("cpu")
         if self._config.device == "cuda":
-            device = torch.device("cuda", cuda_index(str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")))
-            torch.cuda.set_device(device)
+            # Ray shows an actor only its own GPU, and then the shards could not read each other's memory.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            device = use_gpu(gpus.index(self._gpu))
         store = torch.distributed.TCPStore(*store_address)
         group = Group.connect(store, self._rank, self._config.num_shard, device, self._host)
         self._runner = Runner(self._config, group, device, sharers=ranks_on_host if device.type == "cpu" else 1)
 
     def start(self) -> Limits:
-        return self._runner.start()
+        from engine.runtime.start import start
+
+        return start(self._runner)
 
     def listen(self) -> Address:
         self._listener = Listener(self._host)
@@ -65,12 +75,4 @@ class Shard:
     def run(self) -> None:
         """Carry out the scheduler's plans until it leaves."""
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
-        self._listener.serve(self._step, answers=self._rank == 0)
-
-    def _step(self, plan: StepPlan) -> tuple[StepResult, float]:
-        return self._runner.step(plan), self._runner.vision_seconds
-
-
-def cuda_index(gpu_id: str, visible_devices: str | None) -> int:
-    """torch's index for the GPU that Ray assigned. Ray may have narrowed the visible devices to it, or not."""
-    return visible_devices.split(",").index(gpu_id) if visible_devices else int(gpu_id)
+        self._listener.serve(self._runner.launch, answers=self._rank == 0, overlaps=not self._runner.synchronous)

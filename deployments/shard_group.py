@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -39,7 +39,7 @@ class ShardGroup:
 
     async def start(self, replicas: int, cpus_per_shard: float | None) -> Limits:
         """Load the model. Shards share their host's cores and memory with those of the other `replicas`."""
-        nodes, cores = zip(*await self._on_each(lambda shard, _: shard.host.remote()), strict=True)
+        nodes, cores, gpus = zip(*await self._on_each(lambda shard, _: shard.host.remote()), strict=True)
         hosts = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         # Serve spreads replicas evenly over the nodes.
         replicas_per_host = math.ceil(replicas / max(1, sum(cpus > 0 for cpus in hosts.values())))
@@ -51,9 +51,12 @@ class ShardGroup:
             max(1, int(cpus_per_shard or min(hosts[node], cores[rank]) / ranks[node]))
             for rank, node in enumerate(nodes)
         ]
+        visible = [[gpu for other, gpu in zip(nodes, gpus, strict=True) if other == node] for node in nodes]
         try:
             store = await self._shards[0].host_store.remote()
-            await self._on_each(lambda shard, rank: shard.load.remote(store, threads[rank], ranks[nodes[rank]]))
+            await self._on_each(
+                lambda shard, rank: shard.load.remote(store, threads[rank], ranks[nodes[rank]], visible[rank])
+            )
             limits = await self._on_each(lambda shard, _: shard.start.remote())
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, SetupError) else error) from None
@@ -62,8 +65,8 @@ class ShardGroup:
             shard.run.remote()
         return limits[0]
 
-    def step(self, plan: StepPlan) -> Awaitable[tuple[StepResult, float]]:
-        """Sends the plan at once, behind any that are still running. Gives the tokens and the encoder's seconds."""
+    def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:
+        """Sends the plan at once, behind any that are still running."""
         return self._links.send(plan)
 
     @property
@@ -72,7 +75,7 @@ class ShardGroup:
         return self._links.running
 
     async def ping(self) -> list[int]:
-        """How many blocks of the model each shard has computed."""
+        """How many blocks of the model each shard has finished."""
         if not self._ping or self._ping.done():
             # When a Serve call is cancelled, Ray cancels the actor calls made in its context, and a burst of that
             # stalls the shards' later calls. So a health probe that leaves must not be able to cancel a ping.

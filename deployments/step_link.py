@@ -13,6 +13,7 @@ import struct
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from io import BufferedIOBase
@@ -41,20 +42,27 @@ class Listener:
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
 
-    def serve(self, step: Callable[[Any], Any], answers: bool) -> None:
-        """Runs `step` on each plan until the scheduler leaves or a step raises. An error is always sent back."""
-        with self._accept() as connection, connection.makefile("rb") as stream, suppress(ConnectionError):
-            while True:
-                parts = _read_parts(stream)
-                try:
-                    result = step(pickle.loads(parts[0], buffers=parts[1:]))
-                except Exception:
-                    _reply(connection, _Failure(traceback.format_exc()))
-                    while stream.read(_SLICE_BYTES):  # closing with plans unread could lose the reply
-                        pass
-                    return
-                if answers:
-                    _reply(connection, result)
+    def serve(self, launch: Callable[[Any], Any], answers: bool, overlaps: bool = False) -> None:
+        """Launches each plan until the scheduler leaves or a step raises. An error is always sent back.
+
+        The answer is the `result()` of what `launch` returns. If steps `overlap`, another thread waits for that, while
+        this one launches the next.
+        """
+        with self._accept() as connection, connection.makefile("rb") as stream, ThreadPoolExecutor(1) as replies:
+            send = partial(_reply, connection)
+            reply: Callable[[Callable[[], object]], object] = partial(replies.submit, send) if overlaps else send
+            with suppress(ConnectionError):
+                while True:
+                    parts = _read_parts(stream)
+                    try:
+                        launched = launch(pickle.loads(parts[0], buffers=parts[1:]))
+                    except Exception:
+                        reply(partial(_Failure, traceback.format_exc()))
+                        while stream.read(_SLICE_BYTES):  # closing with plans unread could lose the reply
+                            pass
+                        return
+                    if answers:
+                        reply(launched.result)
 
     def _accept(self) -> socket.socket:
         secret = self.address.secret
@@ -192,6 +200,9 @@ def _read_parts(stream: BufferedIOBase) -> list[bytearray]:
     return [read(size) for [size] in _NUMBER.iter_unpack(read(count * _NUMBER.size))]
 
 
-def _reply(connection: socket.socket, message: object) -> None:
-    pickled = pickle.dumps(message, 5)
+def _reply(connection: socket.socket, result: Callable[[], object]) -> None:
+    try:
+        pickled = pickle.dumps(result(), 5)
+    except Exception:  # a GPU reports a kernel's failure only when the host waits for it
+        pickled = pickle.dumps(_Failure(traceback.format_exc()), 5)
     connection.sendall(_NUMBER.pack(len(pickled)) + pickled)

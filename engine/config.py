@@ -20,6 +20,8 @@ Quantize = Literal["int8", "fp8", "bitsandbytes-nf4", "bitsandbytes-fp4", "awq",
 CacheDType = Literal["auto", "bfloat16", "fp8", "fp8_e4m3fn", "fp8_e5m2"]
 RopeKind = Literal["yarn", "linear"]
 
+FLASH_PAGE_SIZE = 256  # FlashAttention takes only multiples of this
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -48,6 +50,7 @@ class EngineConfig:
     lora_adapters: tuple[str, ...] = ()
     rope_scaling: RopeKind | None = None
     rope_factor: float | None = None
+    fp8_activations: bool = False
 
     def __post_init__(self) -> None:
         required = self.required_length
@@ -73,8 +76,10 @@ class EngineConfig:
 
     @property
     def page_size(self) -> int:
-        """FlashAttention takes only multiples of 256. On a CPU, small pages waste less."""
-        return 16 if self.device == "cpu" and self.attention_backend in ("auto", "torch") else 256
+        """Small pages waste less, and let the prefix cache match more. A fallback to FlashAttention overrules this."""
+        if self.attention_backend in ("flash-attn", "torch-flash"):
+            return FLASH_PAGE_SIZE
+        return 16 if self.device == "cpu" else 64
 
     def least_length(self, spec: ModelSpec) -> int:
         """The shortest context worth starting with: the one asked for, or else a few pages of text and an image."""
@@ -94,11 +99,16 @@ class EngineConfig:
         min_pixels = self.min_pixels or min(spec.vision.min_pixels, max_pixels)
         if min_pixels > max_pixels:
             raise SetupError(f"--min-pixels ({min_pixels}) must not exceed --max-pixels ({max_pixels}).")
+        quantization = with_flag(spec.quantization, self.quantize)
+        if self.fp8_activations and not (quantization and quantization.name == "fp8" and not quantization.group_size):
+            raise SetupError(
+                "--fp8-activations needs FP8 weights with a scale for each row or tensor, such as --quantize fp8 makes."
+            )
         return replace(
             spec,
             text=self._stretched(spec.text),
             vision=replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels),
-            quantization=with_flag(spec.quantization, self.quantize),
+            quantization=quantization,
             adapters=tuple(parse_adapters(self.lora_adapters)),
         )
 
@@ -128,9 +138,14 @@ class EngineConfig:
             sizes = [1, 2, 4] if self.num_shard == 1 else []  # padding is free only while reading weights is the cost
         return sorted({min(size, most) for size in sizes})
 
-    def limits(self, spec: ModelSpec, cache_tokens: int) -> Limits:
+    def warm_up_limits(self, page_size: int) -> Limits:
+        """For dummy runs, which use only the scratch page."""
+        tokens = self.max_batch_prefill_tokens
+        return Limits(tokens, tokens, tokens, self.max_batch_size, num_pages=0, page_size=page_size)
+
+    def limits(self, spec: ModelSpec, cache_tokens: int, page_size: int | None = None) -> Limits:
         """The limits that hold when the KV cache has room for `cache_tokens`."""
-        page_size = self.page_size
+        page_size = page_size or self.page_size
         if cache_tokens < self.least_length(spec):
             raise DoesNotFit(
                 f"After the weights and the largest step, memory is left for {cache_tokens} tokens of KV cache, "

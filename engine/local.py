@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.config import EngineConfig
+from engine.core import EngineCore
 from engine.errors import RequestError
 from engine.inputs.images import ImageFile
 from engine.inputs.media import Media, MediaPolicy, Sizing
@@ -15,6 +16,7 @@ from engine.inputs.text_stream import TextStream
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.video import FrameList, Timing
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
+from engine.runtime.runner import OpenWeights, open_files
 from engine.scheduling.scheduler import Scheduler
 from engine.types import Limits, Output, Request
 
@@ -64,15 +66,17 @@ class _PacedScheduler(Scheduler):
 
 
 class Engine:
-    """The server's scheduler and runners, driven by the caller."""
+    """The server's step loop and runners, driven by the caller."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, weights: OpenWeights = open_files) -> None:
         self.spec = config.read_spec()
         self.tokenizer = Tokenizer(config.checkpoint.metadata_folder())
         self._builder = RequestBuilder(self.spec, self.tokenizer)
-        self.ranks = ProcessRanks(config) if config.device == "cuda" and config.num_shard > 1 else ThreadRanks(config)
+        several_gpus = config.device == "cuda" and config.num_shard > 1
+        self.ranks = ProcessRanks(config, weights) if several_gpus else ThreadRanks(config, weights)
         self.limits = self.ranks.limits
         self.scheduler = _PacedScheduler(self.limits)
+        self.core = EngineCore(self.scheduler, self.ranks)
 
     def chat(self, messages: Chat, options: Options | None = None) -> Completion:
         return self.generate([self.request(messages, options)])[0]
@@ -105,8 +109,8 @@ class Engine:
         try:
             for request in requests:
                 self.add(request)
-            while self.scheduler.has_work:
-                for request_id, output in self.step().items():
+            while self.core.has_work:
+                for request_id, output in self.step(plan_ahead=True).items():
                     completions[request_id].outputs.append(output)
         finally:
             for request in requests:
@@ -115,18 +119,16 @@ class Engine:
 
     def add(self, request: Request) -> None:
         rules = request.sampling
-        self.scheduler.add(request, TextStream(self.tokenizer, rules.stop, rules.skip_special_tokens))
+        self.core.add(request, TextStream(self.tokenizer, rules.stop, rules.skip_special_tokens))
 
-    def step(self) -> dict[str, Output]:
-        """Run one step, unless the last has tokens left over. Returns at most one new token for each request id."""
+    def step(self, plan_ahead: bool = False) -> dict[str, Output]:
+        """Run one step, unless the last has tokens left over. Returns at most one new token for each request id.
+
+        `plan_ahead` keeps a GPU busy between calls, and then an `add` or a `cancel` takes effect one step later.
+        """
         scheduler = self.scheduler
         if not scheduler.unread:
-            try:
-                result = self.ranks.step(scheduler.plan())
-            except BaseException:  # Ctrl-C, say. The caches would claim pages that were never written.
-                scheduler.abandon_steps()
-                raise
-            for request_id, output in scheduler.finish_step(result):
+            for request_id, output in self.core.step(plan_ahead).outputs:
                 scheduler.unread.setdefault(request_id, deque()).append(output)
         outputs = {request_id: unread.popleft() for request_id, unread in scheduler.unread.items()}
         scheduler.unread = {request_id: unread for request_id, unread in scheduler.unread.items() if unread}

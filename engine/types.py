@@ -120,7 +120,12 @@ class StepPlan:
     placements: list[Placement] = field(default_factory=list)
     # Guesses at what follows a sequence's newest token, by request id. Each is a chunk, right after that token's.
     drafts: dict[str, list[int]] = field(default_factory=dict)
-    ahead: bool = False  # whether each chunk is the token that the last step drew, which `token_ids` lacks
+    # So many chunks, at the start, are each the token that the last step samples. `token_ids` has zeros for those.
+    num_pending: int = 0
+
+    @property
+    def only_decodes(self) -> bool:
+        return len(self.token_ids) == len(self.chunks) > 0 and not self.encode_images
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling a small array takes many times as long as pickling its bytes."""
@@ -144,6 +149,7 @@ class StepResult(NamedTuple):
     token_ids: dict[str, list[int | None]]
     logprobs: dict[str, list[Logprobs]]  # for each of those, if the request wants them
     problems: dict[str, str]  # of the request's own making
+    vision_seconds: float = 0.0
 
 
 class Output(NamedTuple):
@@ -170,6 +176,11 @@ class Limits:
     prefix_caching: bool = False
     max_cached_image_tokens: int = 0
     speculate: int = 0
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that a seat ever has. A dummy run's may be more than a request's."""
+        return max(self.max_total_tokens, self.max_batch_prefill_tokens)
 
     def check(self, prompt_tokens: int, max_tokens: int) -> None:
         if prompt_tokens > self.max_input_tokens:

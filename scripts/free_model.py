@@ -40,7 +40,7 @@ class FreeDecoder:
         self._logits[:, Tokenizer(runner.config.checkpoint.metadata_folder()).encode(SIGN.decode())] = 1
 
     def __call__(self, batch: Any, *_: Any) -> Any:
-        return self._group.all_reduce(self._hidden[: len(batch.token_ids)])
+        return self._group.all_reduce(self._hidden[: len(batch.seats)])
 
     def logits(self, hidden: Any) -> Any:
         return None if self._group.rank else self._logits[: len(hidden)]

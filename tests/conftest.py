@@ -34,7 +34,7 @@ def standin(tmp_path_factory):
     def folder(name):
         out = tmp_path_factory.mktemp(name)
         if name.startswith("qwen"):
-            from tests.support.families import write_family
+            from scripts.standin_families import write_family
 
             write_family(name, out, folder("tiny"))
         else:

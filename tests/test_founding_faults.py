@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from deployments.server_process import qwen2vl_serve
 from deployments.verify.reference import Reference
@@ -19,8 +18,8 @@ def test_1_graph_warm_up_works_on_the_7b_layout_for_every_batch_size(make_engine
     assert (sizes[0], sizes[-1]) == (1, 20)
     engine = make_engine("tiny7", cuda_graphs=tuple(sizes), max_batch_size=20)
     graphs, replayed = engine.ranks.runners[0].graphs, []
-    run = graphs.run
-    monkeypatch.setattr(graphs, "run", lambda plan: replayed.append(len(plan.chunks)) or run(plan))
+    load = graphs.load
+    monkeypatch.setattr(graphs, "load", lambda padding, plan: replayed.append(len(plan.chunks)) or load(padding, plan))
 
     chats, eager = mixed_chats(20), make_engine("tiny7")
     static_answers, eager_answers = (
@@ -77,12 +76,12 @@ def test_5_exclamation_marks_beside_images(make_engine, references):
 
 
 def test_5_indices_are_checked_on_the_host(engine):
-    builder, cpu = engine.ranks.runners[0].builder, torch.device("cpu")
-    plan = synthetic_plan([3], engine.limits.page_size)
+    builder = engine.ranks.runners[0].builder
+    plan = synthetic_plan([3], engine.limits)
     plan.token_ids[1] = engine.spec.text.vocab_size
     with pytest.raises(IndexError, match="token id"):
-        builder.build(plan, {}, cpu)
-    plan = synthetic_plan([3], engine.limits.page_size)
+        builder.build(plan, {})
+    plan = synthetic_plan([3], engine.limits)
     plan.new_pages[0].pages[0] = engine.limits.num_pages + 1
     with pytest.raises(IndexError, match="page"):
-        builder.build(plan, {}, cpu)
+        builder.update([], plan.new_pages)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -14,7 +15,10 @@ from engine.errors import RequestError
 from engine.inputs.media import Media
 from engine.types import Image
 
-_THREADS = {"image": 4, "video": 2}  # apart, so that a picture does not wait for a thread behind long videos
+# A GPU can take more pictures a second than four cores decode, so the threads follow the cores. The two kinds are
+# apart, so that a picture does not wait for a thread behind long videos.
+_CORES = min(32, os.cpu_count() or 1)
+_THREADS = {"image": max(4, _CORES), "video": max(2, _CORES // 4)}
 
 
 class Decoded(NamedTuple):

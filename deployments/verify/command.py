@@ -138,7 +138,15 @@ class _Run:
         logger.info("Running transformers on the same tokens.")
         dtype = select_dtype(config.dtype, torch.device(config.device))
         with plain_checkpoint(config, dtype) as folder:
-            rows = judge(self.answers, folder, self.spec, dtype, config.device, CACHE_DTYPES.get(config.kv_cache_dtype))
+            rows = judge(
+                self.answers,
+                folder,
+                self.spec,
+                dtype,
+                config.device,
+                CACHE_DTYPES.get(config.kv_cache_dtype),
+                config.fp8_activations,
+            )
         for row in rows:
             if row.check not in self.rows or row.result == "FAIL":
                 self.rows[row.check] = replace(row, note=row.note or self.notes.get(row.check, ""))

@@ -1,7 +1,7 @@
 """Deciding whether answers agree with transformers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from deployments.verify.reference import Reference
-from deployments.verify.rounding import round_cache, round_products_to_int8
+from deployments.verify.rounding import round_cache, round_inputs_to_fp8, round_products_to_int8
 from engine.checkpoint.spec import ModelSpec
 from engine.local import Chat, Completion, Engine, Options
 
@@ -36,12 +36,10 @@ class Row:
     allowed: float | None = None
 
 
-def ask_engine(engine: Engine, chats: list[Chat]) -> list[Answer]:
+def ask_engine(engine: Engine, chats: list[Chat], adapter_id: str | None = None) -> list[Answer]:
     """In one batch, which shrinks by a sequence a step towards its end."""
-    options = [
-        Options(max_tokens=ANSWER_TOKENS + i, temperature=0, ignore_eos=True, logprobs=True, top_logprobs=TOP_LOGPROBS)
-        for i in range(len(chats))
-    ]
+    greedy = Options(temperature=0, ignore_eos=True, logprobs=True, top_logprobs=TOP_LOGPROBS, adapter_id=adapter_id)
+    options = [replace(greedy, max_tokens=ANSWER_TOKENS + i) for i in range(len(chats))]
     completions = engine.generate(list(map(engine.request, chats, options)))
     return list(map(_answer, chats, completions))
 
@@ -60,6 +58,7 @@ def judge(
     dtype: torch.dtype,
     device: str,
     cache_dtype: torch.dtype | None = None,
+    fp8_activations: bool = False,
 ) -> list[Row]:
     """A row for each group. transformers is made to give the same tokens, so that one near-tie spoils nothing.
 
@@ -73,6 +72,8 @@ def judge(
         reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **limits)
         if narrow and quantize:
             round_products_to_int8(reference.model)
+        if narrow and fp8_activations and spec.quantization:
+            round_inputs_to_fp8(reference.model, spec.quantization)
         if narrow and cache_dtype:
             round_cache(reference.model, cache_dtype)
         return {check: _expected(reference, check, answers) for check, answers in groups.items()}

@@ -1,10 +1,13 @@
-"""What int8 and a narrow KV cache do to a model's numbers, done to transformers' model: the loss to be expected."""
+"""The rounding of int8, FP8 activations and a narrow KV cache, done to transformers' model: the loss to expect."""
 
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from engine.checkpoint.layout import OUTPUT_HEAD, published_name
+from engine.checkpoint.spec import Quantization
 
 _INT8_GROUP = 128
 
@@ -20,6 +23,19 @@ def round_cache(model: Any, dtype: torch.dtype) -> None:
         cache.update = partial(rounded, partial(type(cache).update, cache))
 
     model.model.language_model.layers[0].register_forward_pre_hook(wrap, with_kwargs=True)
+
+
+def round_inputs_to_fp8(model: torch.nn.Module, quantization: Quantization) -> None:
+    """Of the quantized layers, with a scale for each token."""
+
+    def rounded(_: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
+        x = args[0].float()
+        scale = x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-20) / torch.finfo(torch.float8_e4m3fn).max
+        return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(args[0].dtype)
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name != OUTPUT_HEAD and not quantization.skips(published_name(name)):
+            layer.register_forward_pre_hook(rounded)
 
 
 def round_products_to_int8(model: torch.nn.Module) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 
 # int4 and int8: a code is its own value. table4: it is an index into 16 values. fp8: it is an e4m3 float.
 CodeKind = Literal["int4", "int8", "table4", "fp8"]
@@ -27,6 +28,11 @@ class Codes:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    def to(self, device: torch.device) -> Codes:
+        """`groups` stays on the host."""
+        zeros, table = (None if tensor is None else tensor.to(device) for tensor in (self.zeros, self.table))
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros, table=table)
+
     def narrowed(self, part: range | None, dim: int) -> Codes:
         if part is None:
             return self
@@ -35,6 +41,17 @@ class Codes:
             return replace(self, codes=self.codes[:, cut], groups=self.groups[cut])
         zeros = None if self.zeros is None else self.zeros[cut]
         return replace(self, codes=self.codes[cut], scales=self.scales[cut], zeros=zeros)
+
+    def padded(self, size: int, dim: int) -> Codes:
+        """New rows are zeros. New columns join the last one's group and are not, so their inputs must be."""
+        if not (missing := size - self.shape[dim]):
+            return self
+        if dim:
+            groups = torch.cat([self.groups, self.groups[-1:].expand(missing)])
+            return replace(self, codes=F.pad(self.codes, (0, missing)), groups=groups)
+        below = (0, 0, 0, missing)
+        zeros = None if self.zeros is None else F.pad(self.zeros, below)
+        return replace(self, codes=F.pad(self.codes, below), scales=F.pad(self.scales, below), zeros=zeros)
 
     def dense(self) -> torch.Tensor:
         """In float32."""

@@ -41,7 +41,7 @@ def read_spec(folder: Path) -> ModelSpec:
     quantization = config.get("quantization_config") or text.get("quantization_config")
     read_text, read_vision = _FAMILIES[family]
     try:
-        return ModelSpec(
+        spec = ModelSpec(
             text=read_text(text, tied),
             vision=read_vision(config.get("vision_config", {}), _read_image_config(folder)),
             generation=_generation_defaults(generation),
@@ -53,6 +53,9 @@ def read_spec(folder: Path) -> ModelSpec:
         )
     except KeyError as key:
         raise SetupError(f"{folder / 'config.json'} does not give {key}.") from None
+    if len(spec.vision.deepstack_layers) >= spec.text.num_layers:
+        raise SetupError("The config's deepstack_visual_indexes must be fewer than the text model's layers.")
+    return spec
 
 
 def _qwen2_text(config: Config, tied: bool) -> TextSpec:

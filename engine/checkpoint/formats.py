@@ -47,7 +47,7 @@ def _awq(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
 def _gptq(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
     codes, scales = _unpack(parts["qweight"].T, how.bits), parts["scales"].float().T
     zeros = _unpack(parts["qzeros"], how.bits).T.float() + how.zero_offset
-    groups = parts["g_idx"].long() if "g_idx" in parts else _in_order(columns, how.group_size)
+    groups = parts["g_idx"].long().cpu() if "g_idx" in parts else _in_order(columns, how.group_size)
     return Codes(_integers(how), codes, groups, scales, zeros)
 
 
@@ -56,7 +56,7 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
     scales = scales.repeat_interleave(rows if len(scales) == 1 else how.block_rows, dim=0)[:rows]
-    groups = parts["weight_g_idx"].long() if "weight_g_idx" in parts else _in_order(columns, how.group_size)
+    groups = parts["weight_g_idx"].long().cpu() if "weight_g_idx" in parts else _in_order(columns, how.group_size)
     if not how.affine:
         _require(parts["weight"].dtype == torch.float8_e4m3fn, f"its weight is {parts['weight'].dtype}")
         return Codes("fp8", parts["weight"].view(torch.uint8), groups, scales)
@@ -75,7 +75,7 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
 
 
 def _bitsandbytes(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
-    state = json.loads(parts[f"weight.quant_state.{how.name.replace('-', '__')}"].numpy().tobytes())
+    state = json.loads(parts[f"weight.quant_state.{how.name.replace('-', '__')}"].cpu().numpy().tobytes())
     _require(state["shape"] == [rows, columns], f"it is {state['shape']}, not {[rows, columns]}")
     scales = parts["weight.absmax"]
     if "weight.nested_absmax" in parts:  # the scales are quantized too
@@ -112,14 +112,14 @@ def _quantize_4_bits(kind: str, weight: Tensor, device: torch.device) -> Codes:
     except ImportError:
         raise SetupError(f"--quantize bitsandbytes-{kind} needs bitsandbytes: install qwen2vl-serve[bnb].") from None
     packed, state = quantize_4bit(weight.to(device).contiguous(), blocksize=64, quant_type=kind)
-    return _from_blocks(packed.cpu(), state.absmax.cpu(), state.code.cpu(), 64, *weight.shape)
+    return _from_blocks(packed, state.absmax, state.code, 64, *weight.shape)
 
 
 def _quantize_fp8(weight: Tensor, device: torch.device) -> Codes:
     wide = weight.to(device, torch.float32, copy=True)
     scales = wide.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / _FP8_LARGEST
     codes = wide.div_(scales).clamp_(-_FP8_LARGEST, _FP8_LARGEST).to(torch.float8_e4m3fn)
-    return Codes("fp8", codes.view(torch.uint8).cpu(), _in_order(weight.shape[1], None), scales.cpu())
+    return Codes("fp8", codes.view(torch.uint8), _in_order(weight.shape[1], None), scales)
 
 
 _READERS = {"awq": _awq, "gptq": _gptq}

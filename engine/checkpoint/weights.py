@@ -29,7 +29,7 @@ class Weights:
     """Opening them reads only the files' headers, and checks those against the spec."""
 
     def __init__(self, files: list[Path], spec: ModelSpec, device: torch.device | None = None) -> None:
-        """Quantizing at load is done on `device`, or else on the CPU."""
+        """Quantized matrices are made and unpacked on `device`, or else on the CPU."""
         self._device = device
         self._quantization, self._expected = spec.quantization, expected_shapes(spec)
         self._tensors = {
@@ -64,7 +64,7 @@ class Weights:
         name, how = f"{layer}.weight", self._quantization
         if how and layer in self._quantized:
             self._note(name)
-            parts = {suffix: stored.open() for suffix, stored in self._quantized[layer].items()}
+            parts = {suffix: stored.open().to(self._device) for suffix, stored in self._quantized[layer].items()}
             return formats.read(layer, parts, self._expected[name], how).narrowed(part, dim)
         if how and how.at_load and not exact and how.name in formats.QUANTIZERS:
             return formats.quantize(stored := self.read(name), how, part, dim, self._device or stored.device)

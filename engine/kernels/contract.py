@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Tensor = torch.Tensor
 # (queries [T, heads, size], key pages, value pages [pages, page_size, kv_heads, size]) -> [T, heads, size]
@@ -12,18 +14,25 @@ PagedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 # (queries, keys, values, all [P, heads, size]) -> [P, heads, size]
 ImageAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+NOT_FINITE = -1  # in place of the token of a row of logits that overflowed
+
 
 @dataclass(frozen=True)
 class PagedLayout:
-    """Where each of S sequences has its queries and its keys. A sequence's queries are its last keys."""
+    """Where each of S sequences has its queries and its keys. A sequence's queries are its last keys.
+
+    In a graph, the integers here are upper bounds, and a sequence may have no queries.
+    """
 
     query_starts: Tensor  # [S + 1] int32
     kv_starts: Tensor  # [S + 1] int32: the running sum of kv_lengths
     kv_lengths: Tensor  # [S] int32
     page_table: Tensor  # [S, pages] int32
     max_query_length: int
-    max_kv_length: int  # may be an upper bound
+    max_kv_length: int
     page_size: int
+    num_decodes: int  # sequences with one query
+    num_prefills: int  # and with several
 
 
 class Rotation(NamedTuple):
@@ -33,25 +42,45 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with its first half negated
 
 
+class HeadNorm(NamedTuple):
+    """An RMS norm of each query head and each key head."""
+
+    weight: Tensor  # [heads + kv_heads, head_size]
+    eps: float
+
+
+RopeAndCache = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
+
+
+# The rules for one row of logits. A temperature of 0 is greedy, and a top_k of 0 keeps every token. The position is
+# that of the token in its answer.
+SAMPLING_ROW = np.dtype([("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8"), ("seed", "i8"), ("position", "i8")])
+SamplingRows = NDArray[np.void]  # of those, on the host
+
+
 @dataclass(frozen=True)
 class Kernels:
     """One implementation for each role. Those for attention are set up once a step, and return what layers call."""
 
     # Causal, grouped-query attention over the cache, which already holds this step's keys.
     decode: Callable[[PagedLayout], PagedAttention]  # every sequence has one query
-    prefill: Callable[[PagedLayout], PagedAttention]
+    prefill: Callable[[PagedLayout], PagedAttention]  # any mix
     # Full attention within each of several images, given their lengths, laid end to end.
     images: Callable[[list[int], torch.device], ImageAttention]
     # (x, residual, weight, eps): adds x to the residual in place, and returns the norm of the sum.
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    # (qkv [T, heads + 2 * kv_heads, size], cos, sin, key pages, value pages, slots [T] int64): rotates queries and
-    # keys, writes keys and values to their slots, and returns the queries.
-    rope_and_cache: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    # (x, residual, weight, bias, eps): likewise.
+    add_layer_norm: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    # (qkv [T, heads + 2 * kv_heads, size], cos, sin, key pages, value pages, slots [T] int64, norm): normalizes and
+    # rotates queries and keys, writes keys and values to their slots, and returns the queries. It may overwrite qkv.
+    rope_and_cache: RopeAndCache
     # [T, 2 * width] -> [T, width]: SiLU of the first half, times the second.
     silu_mul: Callable[[Tensor], Tensor]
-    # (x [P, heads, size], cos, sin): the vision encoder's queries or keys, rotated.
+    # (x [P, heads, size], cos, sin): the vision encoder's queries and keys, rotated.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     # x * sigmoid(1.702 x). It may overwrite x.
     quick_gelu: Callable[[Tensor], Tensor]
+    # (logits [rows, vocab], rules) -> [rows] int64: a token for each row, or NOT_FINITE.
+    sample: Callable[[Tensor, SamplingRows], Tensor]
     back_ends: dict[str, str]  # by role
     fell_back: bool  # whether a better kernel failed its check

@@ -1,12 +1,13 @@
 """The kernels of the flash-attn package. Importing this module fails where that is not installed."""
 
 from functools import partial
-from itertools import accumulate
 
+import numpy as np
 import torch
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
 from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
+from engine.kernels.transfer import upload
 
 
 def decode(layout: PagedLayout) -> PagedAttention:
@@ -32,7 +33,7 @@ def prefill(layout: PagedLayout) -> PagedAttention:
 
 
 def images(lengths: list[int], device: torch.device) -> ImageAttention:
-    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
+    starts = upload(np.cumsum([0, *lengths], dtype=np.int32), device)
     longest = max(lengths)
     return partial(
         flash_attn_varlen_func, cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=longest, max_seqlen_k=longest

@@ -1,19 +1,25 @@
 """Writing to a KV cache that has fewer bits than the activations."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-RopeAndCache = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+from engine.kernels.contract import HeadNorm, RopeAndCache
 
 
 def narrowing(rope_and_cache: RopeAndCache) -> RopeAndCache:
     """Any back end's kernel writes a page of its own, which is then rounded into the cache."""
 
-    def run(qkv: Tensor, cos: Tensor, sin: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor) -> Tensor:
+    def run(
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        key_pages: Tensor,
+        value_pages: Tensor,
+        slots: Tensor,
+        norm: HeadNorm | None,
+    ) -> Tensor:
         wide = qkv.new_empty(2, 1, len(qkv), *key_pages.shape[2:])
-        queries = rope_and_cache(qkv, cos, sin, wide[0], wide[1], torch.arange(len(qkv), device=qkv.device))
+        queries = rope_and_cache(qkv, cos, sin, wide[0], wide[1], torch.arange(len(qkv), device=qkv.device), norm)
         largest = torch.finfo(key_pages.dtype).max  # past it, e4m3 would be NaN
         rounded = as_bytes(wide.clamp_(-largest, largest).to(key_pages.dtype))
         for pages, new in zip((key_pages, value_pages), rounded, strict=True):

@@ -1,9 +1,10 @@
-"""The one layout in which every kernel reads quantized weights, and their product in plain torch."""
+"""The layout in which the native and plain kernels read quantized weights, and their product in plain torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +36,20 @@ class Packed:
         return replace(self, data=self.data.to(device), scales=self.scales.to(device), table=table, order=order)
 
 
-def pack(matrix: Codes) -> Packed | None:
-    """None if that would save nothing over 16 bits, as with groups of a few weights."""
+class Grouped(NamedTuple):
+    """A matrix whose columns are arranged in groups of one size. The other fields are those of `Packed`."""
+
+    codes: Tensor  # [N, padded columns] uint8
+    scales: Tensor  # [N, G] float32
+    zeros: Tensor | None
+    group: int
+    columns: int
+    table: Tensor | None
+    order: Tensor | None
+
+
+def regroup(matrix: Codes, padding: int) -> Grouped | None:
+    """Rows are padded to a multiple of `padding`. None if that would save nothing over 16 bits, as with tiny groups."""
     rows, inputs = matrix.shape
     if not rows or not inputs:
         return None
@@ -54,23 +67,30 @@ def pack(matrix: Codes) -> Packed | None:
     if row_bits(group) >= 16 * inputs:
         return None
     runs, columns = -(-counts // group), width(group)
-    padded = -(-columns // PADDING) * PADDING
+    padded = -(-columns // padding) * padding
     shifts = (runs.cumsum(0) - runs) * group - (counts.cumsum(0) - counts)
-    order = torch.full((columns,), inputs).index_copy_(
-        0, torch.arange(inputs) + shifts.repeat_interleave(counts), by_group
-    )
-    in_place = torch.equal(order, torch.arange(inputs))
+    places = torch.arange(inputs) + shifts.repeat_interleave(counts)
+    sources = torch.full((columns,), inputs).index_copy_(0, places, by_group)
+    order = None if torch.equal(sources, torch.arange(inputs)) else sources.to(matrix.codes.device)
+    codes = F.pad(matrix.codes if order is None else F.pad(matrix.codes, (0, 1))[:, order], (0, padded - columns))
 
-    codes = F.pad(matrix.codes if in_place else F.pad(matrix.codes, (0, 1))[:, order], (0, padded - columns))
-    if bits == 4:
-        low, high = codes.reshape(rows, -1, 2, CHUNK // 2).unbind(2)
+    def of_each_group(values: Tensor) -> Tensor:
+        return F.pad(values[:, present.repeat_interleave(runs)], (0, -(-padded // group) - int(runs.sum())))
+
+    zeros = None if matrix.zeros is None else of_each_group(matrix.zeros)
+    return Grouped(codes, of_each_group(matrix.scales), zeros, group, columns, matrix.table, order)
+
+
+def pack(matrix: Codes) -> Packed | None:
+    if not (grouped := regroup(matrix, PADDING)):
+        return None
+    codes, scales = grouped.codes, grouped.scales[:, :, None]
+    if matrix.kind.endswith("4"):
+        low, high = codes.reshape(len(codes), -1, 2, CHUNK // 2).unbind(2)
         codes = (low | high << 4).flatten(1)
-    sources = present.repeat_interleave(runs)
-    scales = matrix.scales[:, sources, None]
-    if matrix.zeros is not None:
-        scales = torch.cat([scales, -matrix.zeros[:, sources, None] * scales], dim=2)
-    scales = F.pad(scales, (0, 0, 0, -(-padded // group) - len(sources))).contiguous()
-    return Packed(matrix.kind, codes.contiguous(), scales, group, columns, matrix.table, None if in_place else order)
+    if grouped.zeros is not None:
+        scales = torch.cat([scales, -grouped.zeros[:, :, None] * scales], dim=2)
+    return Packed(matrix.kind, codes.contiguous(), scales.contiguous(), *grouped[3:])
 
 
 class PackedLinear:

@@ -5,10 +5,12 @@ It reads the layout on the host, so it cannot be captured in a graph.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
 from engine.kernels.narrow_cache import as_bytes
@@ -42,7 +44,7 @@ def paged(layout: PagedLayout) -> PagedAttention:
 def images(lengths: list[int], device: torch.device) -> ImageAttention:
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         outs = [
-            F.scaled_dot_product_attention(_heads_first(qi), _heads_first(ki), _heads_first(vi))[0].transpose(0, 1)
+            _sdpa(_heads_first(qi), _heads_first(ki), _heads_first(vi))[0].transpose(0, 1)
             for qi, ki, vi in zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
         ]
         return outs[0] if len(outs) == 1 else torch.cat(outs)
@@ -60,7 +62,7 @@ class _Decode(NamedTuple):
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         # The heads that share a KV head act as that head's queries, so its keys are read once.
         grouped = q.unflatten(1, (k.shape[1], -1))  # [B, kv_heads, group, size]
-        return F.scaled_dot_product_attention(grouped, k, v, self.mask).flatten(1, 2)
+        return _sdpa(grouped, k, v, self.mask).flatten(1, 2)
 
 
 class _Prefill(NamedTuple):
@@ -90,7 +92,7 @@ def causal_by_bias(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.T
     from torch.nn.attention.bias import causal_lower_right  # slow to import
 
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], k.shape[2]))
+    return _sdpa(q, k, v, causal_lower_right(q.shape[2], k.shape[2]))
 
 
 def _decode(layout: PagedLayout, sequences: list[int]) -> _Decode:
@@ -120,6 +122,13 @@ def _group_by_length(sequences: list[int], lengths: list[int]) -> Iterator[list[
 def _gather(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     tokens = as_bytes(pages).flatten(0, 1).index_select(0, slots.view(-1)).view(pages.dtype)
     return tokens.unflatten(0, slots.shape).transpose(1, 2)  # [B, kv_heads, L, size]
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+    """Never by cuDNN, which makes a new plan for every length."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(kernels) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, mask)
 
 
 def _heads_first(x: torch.Tensor) -> torch.Tensor:

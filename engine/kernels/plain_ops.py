@@ -3,9 +3,23 @@
 import torch
 import torch.nn.functional as F
 
+from engine.kernels.contract import HeadNorm
+
 
 def add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return F.rms_norm(residual.add_(x), list(weight.shape), weight, eps)
+
+
+def add_layer_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
+) -> torch.Tensor:
+    return F.layer_norm(residual.add_(x), weight.shape, weight, bias, eps)
+
+
+def normalize_heads(qkv: torch.Tensor, norm: HeadNorm | None) -> None:
+    if norm:
+        qk = qkv[:, : len(norm.weight)]
+        torch.mul(F.rms_norm(qk, [qk.shape[2]], eps=norm.eps), norm.weight, out=qk)
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -21,7 +35,9 @@ def rope_and_cache(
     key_pages: torch.Tensor,
     value_pages: torch.Tensor,
     slots: torch.Tensor,
+    norm: HeadNorm | None,
 ) -> torch.Tensor:
+    normalize_heads(qkv, norm)
     kv_heads = key_pages.shape[2]
     rotated = rotate(qkv[:, :-kv_heads], cos, sin)
     key_pages.flatten(0, 1).index_copy_(0, slots, rotated[:, -kv_heads:])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import get_args
@@ -13,15 +13,19 @@ import torch.nn.functional as F
 from engine.checkpoint.codes import CodeKind, Codes
 from engine.config import EngineConfig
 from engine.errors import SetupError
+from engine.kernels import triton_layers
 from engine.kernels.dtypes import CACHE_DTYPES, cpu_has_bfloat16, select_dtype
 from engine.kernels.linear import Linear
 from engine.kernels.native.linear import NativeLinear, packed_product
-from engine.kernels.packed import Packed, PackedLinear, pack, plain_product
-from engine.kernels.self_check import Inputs, attempt, check_packed_product, require_close
+from engine.kernels.packed import PackedLinear, pack, plain_product
+from engine.kernels.self_check import Inputs, attempt, check_quantized_linear, require_close
 
 logger = logging.getLogger(__name__)
 
+_FP8_NEEDS = "It needs bfloat16, Triton, and a card with FP8 tensor cores, such as an L4, an L40S or an H100."
+
 AnyLinear = Linear | NativeLinear | PackedLinear
+GroupedExperts = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (x, the router's logits) -> [T, hidden]
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,16 @@ class Precision:
     device: torch.device
     dtype: torch.dtype  # of activations
     cache_dtype: torch.dtype
-    native: bool = (
-        False  # whether matrices stay as they were stored, for the native kernels. If not, they take `dtype`.
-    )
+    native: bool = False  # whether matrices stay as they were stored, for the native kernels, and do not take `dtype`
     int8: bool = False
     bfloat16_products: bool = False  # whether the large ones are rounded, on a processor that is faster for it
-    triton: bool = False  # whether it may multiply quantized weights
+    triton: bool = False  # whether it may multiply quantized weights and experts
+    fp8_activations: bool = False
+    _failed: set[str] = field(default_factory=set, compare=False)
+
+    @property
+    def fell_back(self) -> bool:
+        return bool(self._failed)
 
     def linear(
         self,
@@ -46,13 +54,21 @@ class Precision:
     ) -> AnyLinear:
         """`weight` is as it was read, and is copied. An `exact` one is not rounded to int8."""
         if isinstance(weight, Codes):
-            if packed := pack(weight):
-                packed = packed.to(self.device)
-                return PackedLinear(self._product(packed), packed.order, bias)
+            if layer := self._quantized_linear(weight, bias):
+                return layer
             weight = weight.dense()
         if self.native:
             return NativeLinear(weight, bias, int8=self.int8 and not exact, bfloat16=self.bfloat16_products)
         return Linear(self.placed(weight), bias, decode=decode)
+
+    def experts(
+        self, gate_up: torch.Tensor | Codes, down: torch.Tensor | Codes, per_token: int
+    ) -> GroupedExperts | None:
+        """Each matrix holds all the experts', one below the other. None if the kernel fails its check."""
+        kinds = {matrix.kind if isinstance(matrix, Codes) else None for matrix in (gate_up, down)}
+        if not all(self._passes(triton_layers.experts_problem(kind, self.device, self.dtype)) for kind in kinds):
+            return None
+        return triton_layers.experts(self.device, self.dtype, gate_up, down, per_token)
 
     def placed(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -61,16 +77,28 @@ class Precision:
         name = str(self.dtype).removeprefix("torch.")
         return f"{name} with int8 products" if self.int8 else name + " with bfloat16 products" * self.bfloat16_products
 
-    def _product(self, weight: Packed) -> Callable[[torch.Tensor], torch.Tensor]:
-        if self.native:
-            return packed_product(weight)
-        if self.triton and not triton_problem(weight.kind, self.device, self.dtype):
-            return _triton_product(weight)
-        return partial(plain_product, weight)
+    def _quantized_linear(self, weight: Codes, bias: torch.Tensor | None) -> PackedLinear | None:
+        device, dtype = self.device, self.dtype
+        if self.triton and self._passes(triton_layers.linear_problem(weight.kind, device, dtype)):
+            fp8 = self.fp8_activations and self._passes(triton_layers.fp8_activations_problem(device, dtype))
+            return triton_layers.linear(device, dtype, weight, bias, fp8)
+        if not (packed := pack(weight)):
+            return None
+        packed = packed.to(device)
+        return PackedLinear(
+            packed_product(packed) if self.native else partial(plain_product, packed), packed.order, bias
+        )
+
+    def _passes(self, problem: str | None) -> bool:
+        if problem:
+            self._failed.add(problem)
+        return not problem
 
 
 def select_precision(config: EngineConfig, device: torch.device) -> Precision:
     int8, plain = config.quantize == "int8", config.attention_backend == "torch"
+    if config.fp8_activations and device.type == "cpu":
+        raise SetupError(f"--fp8-activations cannot be used. {_FP8_NEEDS}")
     if device.type != "cpu":
         obstacle = "It is for CPUs."
     elif config.dtype not in ("auto", "float32"):
@@ -84,8 +112,12 @@ def select_precision(config: EngineConfig, device: torch.device) -> Precision:
         return Precision(device, torch.float32, _cache_dtype(config, torch.float32), True, int8, rounded)
     if int8:
         raise SetupError(f"--quantize int8 cannot be used. {obstacle}")
-    dtype, triton = select_dtype(config.dtype, device), device.type == "cuda" and not plain and find_spec("triton")
-    return Precision(device, dtype, _cache_dtype(config, dtype), triton=bool(triton))
+    dtype = select_dtype(config.dtype, device)
+    triton = device.type != "cpu" and not plain and bool(find_spec("triton"))
+    fp8 = config.fp8_activations
+    if fp8 and not (triton and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)):
+        raise SetupError(f"--fp8-activations cannot be used. {_FP8_NEEDS}")
+    return Precision(device, dtype, _cache_dtype(config, dtype), triton=triton, fp8_activations=fp8)
 
 
 def _cache_dtype(config: EngineConfig, activations: torch.dtype) -> torch.dtype:
@@ -101,20 +133,6 @@ def native_problem() -> str | None:
     return problem
 
 
-@cache
-def triton_problem(kind: CodeKind, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Ranks need not agree on this, since a product makes no collective call."""
-    if problem := attempt(partial(check_packed_product, _triton_product, kind, device, dtype)):
-        logger.warning("FALLBACK: The triton kernel for %s weights failed: %s. torch's is far slower.", kind, problem)
-    return problem
-
-
-def _triton_product(weight: Packed) -> Callable[[torch.Tensor], torch.Tensor]:
-    from engine.kernels import triton_packed
-
-    return partial(triton_packed.product, weight)
-
-
 def _check_native_products() -> None:
     cpu = torch.device("cpu")
     make = Inputs(torch.bfloat16, cpu, torch.float32)
@@ -125,4 +143,8 @@ def _check_native_products() -> None:
             require_close(NativeLinear(weight.to(dtype), bias)(x), expected, 1e-4)
         require_close(NativeLinear(weight, bias, int8=True)(x), expected, 3e-2)
     for kind in get_args(CodeKind):
-        check_packed_product(packed_product, kind, cpu, torch.float32)
+        check_quantized_linear(_native_packed, kind, cpu, torch.float32)
+
+
+def _native_packed(matrix: Codes) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    return packed_product(packed) if (packed := pack(matrix)) else None

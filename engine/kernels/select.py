@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from engine.config import AttentionBackend
+from engine.config import FLASH_PAGE_SIZE, AttentionBackend
 from engine.errors import SetupError
 from engine.kernels.contract import Kernels
 from engine.kernels.narrow_cache import narrowing
@@ -18,50 +19,62 @@ from engine.kernels.self_check import Shapes, attempt, check_kernel
 
 logger = logging.getLogger(__name__)
 
-PLAIN, NATIVE = "torch", "native"
+PLAIN, NATIVE, TRITON = "torch", "native", "triton"
 _FLASH, _READ_THE_CACHE = ("flash-attn", "torch-flash"), ("decode", "prefill")
 
-# Best first. For decoding, torch's FlashAttention comes after Triton because it may not split a context.
+# Best first. Triton's attention takes small pages, finds its work on the device, and uses Hopper's own instructions.
 CANDIDATES = {
     "decode": {
+        TRITON: "triton.paged_attention:paged",
         "flash-attn": "flash_package:decode",
-        "triton": "triton_attention:decode",
         "torch-flash": "torch_flash:paged",
         NATIVE: "native.ops:paged",
         PLAIN: "plain_attention:paged",
     },
     "prefill": {
+        TRITON: "triton.paged_attention:paged",
         "flash-attn": "flash_package:prefill",
         "torch-flash": "torch_flash:paged",
-        "triton": "triton_attention:prefill",
         NATIVE: "native.ops:paged",
         PLAIN: "plain_attention:paged",
     },
     "images": {
+        TRITON: "triton.image_attention:images",
         "flash-attn": "flash_package:images",
         "torch-flash": "torch_flash:images",
         NATIVE: "native.ops:images",
         PLAIN: "plain_attention:images",
     },
     **{
-        role: {"triton": f"triton_ops:{role}", NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"}
-        for role in ("add_rms_norm", "rope_and_cache", "silu_mul")
+        role: {TRITON: f"triton.elementwise:{role}", NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"}
+        for role in ("add_rms_norm", "add_layer_norm", "rope_and_cache", "silu_mul", "rotate", "quick_gelu")
     },
-    **{role: {NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"} for role in ("rotate", "quick_gelu")},
+    "sample": {TRITON: "triton.sampling:sample", PLAIN: "plain_sampling:sample"},
 }
 
 
-def usable_back_ends(device: torch.device, dtype: torch.dtype) -> set[str]:
+def usable_back_ends(device: torch.device, dtype: torch.dtype, role: str = "decode") -> set[str]:
     """Those that ought to work here, so that one which then fails is worth a warning."""
     if device.type == "cpu":
         return {PLAIN, NATIVE} if dtype == torch.float32 and not native_problem() else {PLAIN}
-    flash = torch.cuda.get_device_capability(device) >= (8, 0) and dtype != torch.float32
+    ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+    flash = ampere and dtype != torch.float32
     usable = {
-        "flash-attn": flash and find_spec("flash_attn"),
+        "flash-attn": flash and _has_flash_attn_2(),
         "torch-flash": flash and torch.__version__ >= "2.13",  # older ones may lack its paged arguments
-        "triton": find_spec("triton"),
+        # Before Ampere, Triton uses no tensor cores, without which large tiles spill.
+        TRITON: find_spec("triton") and (ampere or role not in ("prefill", "images")),
     }
     return {PLAIN, *(name for name, yes in usable.items() if yes)}
+
+
+def _has_flash_attn_2() -> bool:
+    """By the distribution's name, since flash-attn-4 installs another interface under the same module name."""
+    return any(found.version.startswith("2.") for found in distributions(name="flash-attn"))
+
+
+def page_size_for(kernels: Kernels, preferred: int) -> int:
+    return FLASH_PAGE_SIZE if any(kernels.back_ends[role] in _FLASH for role in _READ_THE_CACHE) else preferred
 
 
 def select_kernels(
@@ -72,9 +85,9 @@ def select_kernels(
     everyone: Callable[[bool], bool],
 ) -> Kernels:
     """`everyone` is a collective: whether all ranks passed True. Every rank returns the same choice."""
-    usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype)
     chosen, fell_back = {}, False
     for role, candidates in CANDIDATES.items():
+        usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype, role)
         for name in [forced] if forced in candidates else candidates:
             if shapes.narrow_cache and role in _READ_THE_CACHE and name in _FLASH:
                 if name == forced:
@@ -109,6 +122,7 @@ def describe(kernels: Kernels) -> str:
 
 
 def find_problem(role: str, name: str, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> str | None:
+    shapes = shapes._replace(page_size=FLASH_PAGE_SIZE) if name in _FLASH else shapes
     return attempt(lambda: check_kernel(role, load_kernel(role, name), load_kernel(role, PLAIN), shapes, device, dtype))
 
 

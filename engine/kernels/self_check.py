@@ -4,11 +4,12 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from engine.checkpoint.codes import CodeKind, Codes
-from engine.kernels.contract import PagedLayout
-from engine.kernels.packed import Packed, pack
+from engine.kernels.contract import SAMPLING_ROW, HeadNorm, Kernels, PagedLayout
 from engine.types import pages_for
 
 # Several times the rounding of each dtype. A misplaced key or position is off by far more.
@@ -39,18 +40,53 @@ def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: tor
         require_close(got, wanted, _TOLERANCE[dtype])
 
 
-def check_packed_product(
-    product: Callable[[Packed], Callable[[torch.Tensor], torch.Tensor]],
+def run_tuning_trials(kernels: Kernels, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
+    """Attention on inputs of a typical size. A dummy run would not do, since all its keys are on one page."""
+    make = Inputs(dtype, device, dtype, made_on=device)
+    attention_trial([1] * 32, [2048] * 32)(kernels.decode, shapes, make)
+    attention_trial([4096], [4096])(kernels.prefill, shapes, make)
+    for lengths in ([4096], [64] * 64):
+        images_trial(lengths)(kernels.images, shapes, make)
+
+
+def check_quantized_linear(
+    linear: Callable[[Codes], Callable[[torch.Tensor], torch.Tensor] | None],
     kind: CodeKind,
     device: torch.device,
     dtype: torch.dtype,
+    rows: tuple[int, ...] = (2, 40),
 ) -> None:
-    matrix, make = random_codes(kind, 70, torch.arange(600) // 64), Inputs(dtype, device, dtype)
-    packed = pack(matrix)
-    assert packed
-    multiply = product(packed.to(device))
-    for x in (make.values(2, 600), make.values(40, 600)):
+    matrix, make = random_codes(kind, 80, torch.arange(608) // 64), Inputs(dtype, device, dtype)
+    multiply = linear(matrix)
+    assert multiply
+    for x in (make.values(count, 608) for count in rows):
         require_close(multiply(x), x.cpu().float() @ matrix.dense().T, _TOLERANCE[dtype])
+
+
+def check_experts(
+    experts: Callable[[Any, Any, int], Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None],
+    kind: CodeKind | None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """Against every expert computed for every token. Without a `kind`, they are not quantized."""
+    count, chosen, width, make = 12, 3, 128, Inputs(dtype, device, dtype)
+    if kind:
+        given: list[Any] = [random_codes(kind, count * rows, torch.arange(width) // 128) for rows in (2 * width, width)]
+        gate_up, down = (codes.dense().view(count, -1, width) for codes in given)
+    else:
+        given = [make.values(count * rows, width) for rows in (2 * width, width)]
+        gate_up, down = (matrix.cpu().float().view(count, -1, width) for matrix in given)
+    layer = experts(given[0], given[1], chosen)
+    assert layer
+    for tokens in (1, 37):
+        x = make.values(tokens, width) / 64
+        logits = torch.stack([make.shuffled(count) for _ in range(tokens)]).to(dtype) / 4 - 2  # with no ties
+        top, indices = logits.cpu().float().topk(chosen)
+        shares = torch.zeros(tokens, count).scatter_(1, indices, top.softmax(dim=1))
+        gate, up = torch.einsum("eoi,ti->teo", gate_up, x.cpu().float()).chunk(2, dim=2)
+        expected = torch.einsum("eoi,tei,te->to", down, F.silu(gate) * up, shares)
+        require_close(layer(x, logits), expected, _TOLERANCE[dtype])
 
 
 def random_codes(kind: CodeKind, rows: int, groups: torch.Tensor) -> Codes:
@@ -86,11 +122,16 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float
 class Inputs:
     """The same seeded values for both sides: rounded to `rounding`, then given in `dtype` on `device`."""
 
-    def __init__(self, rounding: torch.dtype, device: torch.device, dtype: torch.dtype) -> None:
-        self._rounding, self.device, self._dtype = rounding, device, dtype
+    def __init__(
+        self, rounding: torch.dtype, device: torch.device, dtype: torch.dtype, made_on: torch.device | None = None
+    ) -> None:
+        """Values that are `made_on` a GPU come sooner, but no CPU can repeat them."""
+        self._rounding, self.device, self._dtype, self._made_on = rounding, device, dtype, made_on
         self._random = torch.Generator().manual_seed(0)
 
     def values(self, *shape: int) -> torch.Tensor:
+        if self._made_on:
+            return torch.randn(shape, dtype=self._dtype, device=self._made_on)
         return torch.randn(shape, generator=self._random).to(self._rounding).to(self.device, self._dtype)
 
     def shuffled(self, count: int) -> torch.Tensor:
@@ -109,7 +150,10 @@ def attention_trial(query_lengths: list[int], kv_lengths: list[int]) -> Trial:
         table = make.shuffled(len(kv_lengths) * width).int().view(-1, width)
         query_starts, kv_starts = (make.integers([0, *accumulate(n)]) for n in (query_lengths, kv_lengths))
         bounds = (max(query_lengths), max(kv_lengths), s.page_size)
-        layout = PagedLayout(query_starts, kv_starts, make.integers(kv_lengths), table, *bounds)
+        decodes = query_lengths.count(1)
+        layout = PagedLayout(
+            query_starts, kv_starts, make.integers(kv_lengths), table, *bounds, decodes, len(kv_lengths) - decodes
+        )
         cache = make.values(2, table.numel(), s.page_size, s.kv_heads, s.head_size)
         key_pages, value_pages = cache.to(s.narrow_cache or cache.dtype)
         return [kernel(layout)(make.values(sum(query_lengths), s.heads, s.head_size), key_pages, value_pages)]
@@ -117,10 +161,19 @@ def attention_trial(query_lengths: list[int], kv_lengths: list[int]) -> Trial:
     return trial
 
 
-def _images(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
-    lengths = [16, 140, 4]
-    qkv = make.values(sum(lengths), 3, max(1, s.vision_heads), s.vision_head_size)
-    return [kernel(lengths, make.device)(*qkv.unbind(1))]
+def images_trial(lengths: list[int]) -> Trial:
+    def trial(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+        heads, size = max(1, s.vision_heads), s.vision_head_size
+        qk, qkv = make.values(sum(lengths), 2, heads, size), make.values(sum(lengths), 3, heads, size)
+        return [kernel(lengths, make.device)(qk[:, 0], qk[:, 1], qkv[:, 2])]  # with the model's strides
+
+    return trial
+
+
+def _add_layer_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    width = max(1, s.vision_heads) * s.vision_head_size
+    residual = make.values(3, width) + 1
+    return [kernel(make.values(3, width), residual, make.values(width), make.values(width), 1e-2), residual]
 
 
 def _add_rms_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
@@ -131,7 +184,9 @@ def _add_rms_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
 def _rope_and_cache(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     qkv, (cos, sin) = make.values(5, s.heads + 2 * s.kv_heads, s.head_size), make.values(2, 5, 1, s.head_size).float()
     cache = make.values(2, 2, s.page_size, s.kv_heads, s.head_size)
-    return [kernel(qkv, cos, sin, cache[0], cache[1], make.shuffled(2 * s.page_size)[:5]), cache]
+    norm, slots = HeadNorm(make.values(s.heads + s.kv_heads, s.head_size), 1e-2), make.shuffled(2 * s.page_size)
+    plain = kernel(qkv.clone(), cos, sin, cache[0], cache[1], slots[:5].clone(), None)
+    return [plain, kernel(qkv, cos, sin, cache[0], cache[1], slots[5:10].clone(), norm), cache]
 
 
 def _silu_mul(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
@@ -140,20 +195,30 @@ def _silu_mul(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
 
 def _rotate(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     qkv = make.values(5, 3, max(1, s.vision_heads), s.vision_head_size)
-    return [kernel(qkv[:, 1], *make.values(2, 5, 1, s.vision_head_size).float())]
+    return [kernel(qkv[:, :2].flatten(1, 2), *make.values(2, 5, 1, s.vision_head_size).float())]
 
 
 def _quick_gelu(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     return [kernel(make.values(3, s.hidden_size))]
 
 
+def _sample(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+    rules = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (1.5, 0.8, 20), (2, 1, 5), (1, 1, 0)]
+    logits = make.values(len(rules), 1300)
+    logits[-1, 7:8] = torch.nan
+    tokens = kernel(logits, np.array([(*rule, i - 2, 3 * i) for i, rule in enumerate(rules)], SAMPLING_ROW))
+    return [F.one_hot(tokens.cpu() + 1, 1301)]  # so that a neighbouring token is not taken for rounding
+
+
 TRIALS: dict[str, Trial] = {
     "decode": attention_trial([1, 1, 1], [1, 256, 700]),
     "prefill": attention_trial([70, 1, 5], [70, 30, 259]),  # a first chunk, a decode, and a chunk across two pages
-    "images": _images,
+    "images": images_trial([16, 140, 4]),
     "add_rms_norm": _add_rms_norm,
+    "add_layer_norm": _add_layer_norm,
     "rope_and_cache": _rope_and_cache,
     "silu_mul": _silu_mul,
     "rotate": _rotate,
     "quick_gelu": _quick_gelu,
+    "sample": _sample,
 }

@@ -1,12 +1,13 @@
 """The FlashAttention kernels that ship inside torch. They need no compiler."""
 
 from functools import partial
-from itertools import accumulate
 
+import numpy as np
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
+from engine.kernels.transfer import upload
 
 
 def paged(layout: PagedLayout) -> PagedAttention:
@@ -25,7 +26,7 @@ def paged(layout: PagedLayout) -> PagedAttention:
 
 
 def images(lengths: list[int], device: torch.device) -> ImageAttention:
-    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
+    starts = upload(np.cumsum([0, *lengths], dtype=np.int32), device)
     longest = max(lengths)
     return partial(  # type: ignore[return-value]
         varlen_attn, cu_seq_q=starts, cu_seq_k=starts, max_q=longest, max_k=longest, num_splits=1

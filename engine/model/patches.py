@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.checkpoint.spec import VisionSpec
+from engine.kernels.transfer import upload
 from engine.types import Image
 
 
@@ -16,25 +17,21 @@ class Windows(NamedTuple):
     lengths: list[int]  # in patches
 
 
-def cut(image: Image, spec: VisionSpec, mean: torch.Tensor, std: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """[P, 3 * frames * patch * patch]. A picture is a still clip."""
-    (rows, columns), merge, patch = image.grid, spec.merge_size, spec.patch_size
-    shape = (rows, columns, merge, merge, 3, spec.temporal_patch_size, patch, patch)
-    patches = torch.empty(shape, dtype=dtype, device=mean.device)
-    frames = image.pixels.reshape(-1, rows, merge, patch, columns, merge, patch, 3)
-    for frame, times in zip(frames, patches.chunk(len(frames), dim=5), strict=True):
-        pixels = torch.tensor(frame).to(mean.device).float().div_(255).sub_(mean).div_(std)
-        times.copy_(pixels.permute(0, 3, 1, 4, 6, 2, 5).unsqueeze(5))
-        del pixels  # before the next frame's, so that a video needs no more memory than a picture
-    return patches.flatten(4).flatten(0, 3)
+def cut(images: list[Image], spec: VisionSpec, frames: int, device: torch.device) -> torch.Tensor:
+    """[P, 3, frames * patch * patch] bytes. A picture is repeated to make up the frames."""
+    merge, patch, tokens = spec.merge_size, spec.patch_size, [image.num_tokens for image in images]
+    patches = torch.empty((sum(tokens), merge, merge, 3, frames, patch, patch), dtype=torch.uint8, device=device)
+    for image, own in zip(images, patches.split(tokens), strict=True):
+        rows, columns = image.grid
+        pixels = upload(image.pixels, device).view(-1, rows, merge, patch, columns, merge, patch, 3)
+        own.unflatten(0, image.grid).copy_(pixels.permute(1, 4, 2, 5, 7, 0, 3, 6))
+    return patches.flatten(4).flatten(0, 2)
 
 
-def positions(image: Image, merge: int, device: torch.device) -> torch.Tensor:
+def positions(image: Image, merge: int) -> np.ndarray:
     """[P, 2]: each patch's row and column."""
-    rows, columns = image.grid
-    row = torch.arange(rows * merge, device=device).view(rows, 1, merge, 1)
-    column = torch.arange(columns * merge, device=device).view(1, columns, 1, merge)
-    return torch.stack(torch.broadcast_tensors(row, column), dim=-1).view(-1, 2)
+    row, column, row_in_token, column_in_token = np.indices((*image.grid, merge, merge), np.int32).reshape(4, -1)
+    return np.stack([row * merge + row_in_token, column * merge + column_in_token], axis=1)
 
 
 def learned_positions(table: torch.Tensor, image: Image, spec: VisionSpec) -> torch.Tensor:

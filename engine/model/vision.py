@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -11,10 +13,11 @@ from engine.checkpoint.layout import PATCHES
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import SetupError
 from engine.kernels.contract import ImageAttention, Kernels, Rotation
+from engine.kernels.transfer import upload
+from engine.layers.linear import RowAdapters
+from engine.layers.loader import Loader
+from engine.layers.rope import Rope, frequencies
 from engine.model import patches
-from engine.model.loader import Loader
-from engine.model.projection import RowAdapters
-from engine.model.rope import Rope, frequencies
 from engine.parallel.plan import Slice, scaled
 from engine.types import Image
 
@@ -38,37 +41,44 @@ class _Pass(NamedTuple):
 
 
 class VisionBlock:
-    def __init__(self, load: Loader, name: str, spec: VisionSpec, mine: Slice) -> None:
+    def __init__(self, load: Loader, name: str, spec: VisionSpec, shard: Slice) -> None:
         if not (activation := _ACTIVATIONS.get((spec.activation, len(spec.names.up) > 1))):
             raise SetupError(f"The vision encoder's activation {spec.activation!r} is not supported.")
-        self.heads, self.head_size, self.activation = len(mine.vision_heads), spec.head_size, activation
-        q, k, v = (scaled(mine.vision_heads, spec.head_size, offset=i * spec.hidden_size) for i in range(3))
-        self.attention_norm = load.norm(f"{name}.norm1", _NORM_EPS, spec.rms_norm)
+        self.heads, self.head_size, self.activation = len(shard.vision_heads), spec.head_size, activation
+        q, k, v = (scaled(shard.vision_heads, spec.head_size, offset=i * spec.hidden_size) for i in range(3))
+        self.attention_norm = load.norm(f"{name}.norm1", _NORM_EPS)
         self.qkv = load.column_parallel(*((f"{name}.attn.qkv", channels) for channels in (q, k, v)))
         self.out = load.row_parallel(f"{name}.attn.proj", q)
-        self.mlp_norm = load.norm(f"{name}.norm2", _NORM_EPS, spec.rms_norm)
-        self.up = load.column_parallel(*((f"{name}.mlp.{up}", mine.vision_mlp) for up in spec.names.up))
-        self.down = load.row_parallel(f"{name}.mlp.{spec.names.down}", mine.vision_mlp)
+        self.mlp_norm = load.norm(f"{name}.norm2", _NORM_EPS)
+        self.up = load.column_parallel(*((f"{name}.mlp.{up}", shard.vision_mlp) for up in spec.names.up), align=True)
+        self.down = load.row_parallel(f"{name}.mlp.{spec.names.down}", shard.vision_mlp, align=True)
 
-    def __call__(self, x: torch.Tensor, attend: ImageAttention, shared: _Pass) -> torch.Tensor:
-        x += self.out(self._attention(self.attention_norm(x), attend, shared), shared.adapters)
-        x += self.down(self.activation(self.up(self.mlp_norm(x), shared.adapters), shared.kernels), shared.adapters)
-        return x
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor, attend: ImageAttention, shared: _Pass) -> torch.Tensor:
+        """`x` is the last branch's output, which the next norm adds to `residual`. Returns this block's."""
+        kernels, adapters = shared.kernels, shared.adapters
+        x = self.out(self._attention(self.attention_norm.add(x, residual, kernels), attend, shared), adapters)
+        x = self.up(self.mlp_norm.add(x, residual, kernels), adapters)
+        x = self.activation(x, kernels)
+        return self.down(x, adapters)
 
     def _attention(self, x: torch.Tensor, attend: ImageAttention, shared: _Pass) -> torch.Tensor:
         if not self.heads:
             return x[:, :0]
-        rotate, rotation = shared.kernels.rotate, shared.rotation
-        q, k, v = self.qkv(x, shared.adapters).view(len(x), 3, self.heads, self.head_size).unbind(1)
-        return attend(rotate(q, *rotation), rotate(k, *rotation), v).flatten(1)
+        qk, v = (
+            self.qkv(x, shared.adapters)
+            .view(len(x), -1, self.head_size)
+            .split_with_sizes([2 * self.heads, self.heads], 1)
+        )
+        q, k = shared.kernels.rotate(qk, *shared.rotation).chunk(2, dim=1)
+        return attend(q, k, v).flatten(1)
 
 
 class Merger:
-    def __init__(self, load: Loader, name: str, spec: VisionSpec, mine: Slice, normed_size: int) -> None:
+    def __init__(self, load: Loader, name: str, spec: VisionSpec, shard: Slice, normed_size: int) -> None:
         self.normed_size, self.merged_size = normed_size, spec.merged_size
-        self.norm = load.norm(f"{name}.{spec.names.merger_norm}", _NORM_EPS, spec.rms_norm)
-        self.up = load.column_parallel((f"{name}.{spec.names.merger_up}", mine.merger))
-        self.down = load.row_parallel(f"{name}.{spec.names.merger_down}", mine.merger)
+        self.norm = load.norm(f"{name}.{spec.names.merger_norm}", _NORM_EPS)
+        self.up = load.column_parallel((f"{name}.{spec.names.merger_up}", shard.merger))
+        self.down = load.row_parallel(f"{name}.{spec.names.merger_down}", shard.merger)
 
     def __call__(self, x: torch.Tensor, adapters: RowAdapters) -> torch.Tensor:
         """From a row for each patch to one for each token."""
@@ -76,19 +86,46 @@ class Merger:
         return self.down(F.gelu(self.up(merged, adapters)), adapters)
 
 
+class PatchEmbedding:
+    """A convolution whose stride is its kernel, and so a matrix product."""
+
+    def __init__(self, load: Loader, spec: VisionSpec) -> None:
+        self.spec, self.device, self.dtype = spec, load.precision.device, load.precision.dtype
+        self.mean, self.std = (torch.tensor(rgb).to(self.device)[:, None] for rgb in (spec.pixel_mean, spec.pixel_std))
+        self.of_clips = load.column_parallel((PATCHES, None), exact=True)
+        # A picture is a clip of equal frames, so it meets the sum of the frames' weights, once.
+        summed = load.weights.read(f"{PATCHES}.weight").float().sum(dim=2).flatten(1)
+        bias = load.tensor(f"{PATCHES}.bias") if spec.patch_bias else None
+        self.of_pictures = load.precision.linear(summed, bias, decode=False, exact=True)
+
+    def __call__(self, images: list[Image], adapters: RowAdapters) -> torch.Tensor:
+        if adapters is not None:
+            return self.of_clips(self._pixels(images, self.spec.temporal_patch_size), adapters)
+        runs = [
+            self.of_pictures(self._pixels(list(run), 1))
+            if still
+            else self.of_clips(self._pixels(list(run), self.spec.temporal_patch_size))
+            for still, run in groupby(images, lambda image: image.pixels.ndim == 3)
+        ]
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+    def _pixels(self, images: list[Image], frames: int) -> torch.Tensor:
+        values = patches.cut(images, self.spec, frames, self.device).float().div_(255).sub_(self.mean).div_(self.std)
+        return values.to(self.dtype).flatten(1)
+
+
 class VisionEncoder:
-    def __init__(self, load: Loader, spec: VisionSpec, mine: Slice) -> None:
+    def __init__(self, load: Loader, spec: VisionSpec, shard: Slice) -> None:
         load = replace(load, decode=False)
         self.spec, self.device, self.dtype = spec, load.precision.device, load.precision.dtype
-        self.mean, self.std = (torch.tensor(values).to(self.device) for values in (spec.pixel_mean, spec.pixel_std))
         pairs = spec.head_size // 4  # for each of row and column
         self.rope = Rope(frequencies(pairs, spec.rope_theta).repeat(2), [0] * pairs + [1] * pairs, self.device)
-        self.embed = load.column_parallel((PATCHES, None), exact=True)  # a convolution whose stride is its kernel
+        self.embed = PatchEmbedding(load, spec)
         self.position_table = load.tensor("visual.pos_embed.weight") if spec.position_table_side else None
-        self.blocks = [VisionBlock(load, f"visual.blocks.{i}", spec, mine) for i in range(spec.num_layers)]
-        self.merger = Merger(load, "visual.merger", spec, mine, spec.hidden_size)
+        self.blocks = [VisionBlock(load, f"visual.blocks.{i}", spec, shard) for i in range(spec.num_layers)]
+        self.merger = Merger(load, "visual.merger", spec, shard, spec.hidden_size)
         self.deepstack = {
-            layer: Merger(load, f"visual.deepstack_merger_list.{i}", spec, mine, spec.merged_size)
+            layer: Merger(load, f"visual.deepstack_merger_list.{i}", spec, shard, spec.merged_size)
             for i, layer in enumerate(spec.deepstack_layers)
         }
 
@@ -97,26 +134,29 @@ class VisionEncoder:
         spec, device, tokens = self.spec, self.device, [image.num_tokens for image in images]
         by_token = by_patch = None
         if any(adapters):
-            by_token = (
-                torch.tensor(adapters, dtype=torch.int32).repeat_interleave(torch.tensor(tokens)).to(device)[:, None]
-            )
-            by_patch = by_token.repeat_interleave(spec.patches_per_token, dim=0)
+            numbers = np.array(adapters, np.int32).repeat(tokens)[:, None]
+            by_token, by_patch = upload(numbers, device), upload(numbers.repeat(spec.patches_per_token, 0), device)
 
-        x = self.embed(torch.cat([patches.cut(i, spec, self.mean, self.std, self.dtype) for i in images]), by_patch)
+        x = self.embed(images, by_patch)
         if self.position_table is not None:
             x += torch.cat([patches.learned_positions(self.position_table, image, spec) for image in images])
-        positions = torch.cat([patches.positions(image, spec.merge_size, device) for image in images])
+        positions = upload(np.concatenate([patches.positions(image, spec.merge_size) for image in images]), device)
         whole = in_windows = kernels.images([count * spec.patches_per_token for count in tokens], device)
         if spec.window_layers:  # each image keeps its own run of rows, in which attention does not mind the order
             windows = patches.windows(images, spec)
-            order, in_windows = torch.from_numpy(windows.order).to(device), kernels.images(windows.lengths, device)
+            order, in_windows = upload(windows.order, device), kernels.images(windows.lengths, device)
             x, positions = (rows.unflatten(0, (len(order), -1))[order].flatten(0, 1) for rows in (x, positions))
 
-        shared, levels = _Pass(kernels, self.rope(positions), by_patch), []
+        shared, residual, levels = _Pass(kernels, self.rope(positions), by_patch), torch.zeros_like(x), []
         for index, block in enumerate(self.blocks):
-            x = block(x, in_windows if index in spec.window_layers else whole, shared)
+            x = block(x, residual, in_windows if index in spec.window_layers else whole, shared)
             if index in self.deepstack:
-                levels.append(self.deepstack[index](x, by_token))
+                levels.append(self.deepstack[index](x + residual, by_token))
+        x = residual.add_(x)
+        if x.dtype == torch.float16:  # Qwen2.5-VL's last block can overflow, and infinity would make the norm NaN
+            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         features = self.merger(x, by_token)
         features = torch.cat([features, *levels], dim=1) if levels else features
-        return list((features[order.argsort()] if spec.window_layers else features).split(tokens))
+        if spec.window_layers:
+            features = features[upload(windows.order.argsort(), device)]
+        return list(features.split(tokens))

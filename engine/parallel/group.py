@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from engine.parallel.progress import Progress
 from engine.parallel.shared_memory import SharedMemory
+from engine.parallel.symmetric import OneShotAllReduce, are_peers, checked_all_reduce
 
 
 class Collectives(Protocol):
@@ -26,8 +28,8 @@ class Collectives(Protocol):
 class Distributed:
     """`Collectives` over one of torch's process groups: NCCL or gloo."""
 
-    def __init__(self, process_group: Any, rank: int, size: int) -> None:
-        self._group, self._gathered = process_group, size if rank == 0 else 0
+    def __init__(self, process_group: Any, rank: int, size: int, small_sums: OneShotAllReduce | None = None) -> None:
+        self._group, self._gathered, self._small_sums = process_group, size if rank == 0 else 0, small_sums
 
     @classmethod
     def gloo(cls, store: dist.Store, rank: int, size: int, host: str) -> Distributed:
@@ -38,7 +40,10 @@ class Distributed:
         return cls(dist.ProcessGroupGloo(store, rank, size, options), rank, size)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        self._group.allreduce([tensor]).wait()
+        if self._small_sums and self._small_sums.takes(tensor):
+            self._small_sums(tensor)
+        else:
+            self._group.allreduce([tensor]).wait()
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
@@ -57,7 +62,7 @@ class Group:
     ) -> None:
         self.rank, self.size, self.collectives = rank, size, collectives if size > 1 else None
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
-        self.reductions = 0  # each block of the model makes one, so this shows that a long step is moving
+        self.progress = Progress()  # each block of the model ends in a sum over ranks
 
     @classmethod
     def connect(
@@ -72,15 +77,23 @@ class Group:
             return cls()
         if device.type == "cuda" and own_gpu:
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
-            return cls(rank, size, Distributed(dist.group.WORLD, rank, size))
+            world = dist.group.WORLD
+            small_sums = checked_all_reduce(world, device) if are_peers(world, device) else None
+            return cls(rank, size, Distributed(world, rank, size, small_sums))
         shared = SharedMemory.connect(store, rank, size) if device.type == "cpu" else None
         return cls(rank, size, shared or Distributed.gloo(store, rank, size, host), capturable=False)
 
+    def alone(self) -> Group:
+        """A group of just this rank, whose work counts towards this one's progress."""
+        group = Group()
+        group.progress = self.progress
+        return group
+
     def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
         """Sum over ranks, in place. The tensor must be contiguous."""
-        self.reductions += 1
         if self.collectives:
             self.collectives.all_reduce(partial)
+        self.progress.mark(partial)
         return partial
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:

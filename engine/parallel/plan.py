@@ -49,6 +49,11 @@ def scaled(part: range, factor: int, offset: int = 0) -> range:
     return range(offset + part.start * factor, offset + part.stop * factor)
 
 
+def aligned(channels: int) -> int:
+    """With the zeros that a GPU adds. Without a multiple of 16, as with Qwen2.5-VL's 3,420, loads are narrow."""
+    return -(-channels // 64) * 64 if channels % 16 else channels
+
+
 def _split_heads(text: TextSpec, num_shard: int) -> list[tuple[range, range]]:
     """Query and KV heads by rank. A rank has whole KV groups, or part of one group and a copy of its KV head."""
     group_size = text.num_heads // text.num_kv_heads

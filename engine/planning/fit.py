@@ -6,7 +6,7 @@ from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice, plan_shards
 from engine.planning import sizes
-from engine.planning.weights import Storage, rank_bytes
+from engine.planning.weights import Storage, picture_embedding_bytes, rank_bytes
 
 GIB = 2**30
 
@@ -15,6 +15,7 @@ CUDA_CONTEXT_BYTES = GIB // 2
 NCCL_BYTES = GIB // 2
 _GRAPH_BYTES = GIB // 2
 _CUDA_MARGIN = 0.05  # of the card: fragmentation, and libraries' workspaces
+_VISION_COPY_SHARE = 0.1  # the most of the KV cache's room that a copy of the vision encoder may take
 _CPU_PROCESS_BYTES = GIB // 2  # Python, torch and Ray
 
 
@@ -39,33 +40,40 @@ class RankPlan:
     image_cache: int
     overhead: int
     kv_bytes_per_token: int
-    room: int  # what is left for the cache; negative if even the rest does not fit
+    states: int  # what the layers keep for each sequence, for a full batch
+    room: int  # what is left for the cache's pages; negative if even the rest does not fit
+    vision_copy: int = 0  # the part of the weights that is a whole copy of the vision encoder
 
     @property
     def cache_tokens(self) -> int:
         return max(0, self.room // self.kv_bytes_per_token)
 
 
-def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, mine: Slice, rank: int) -> RankPlan:
-    size, largest = hardware.itemsize, sizes.largest_step(config, spec)
-    weights = rank_bytes(spec, mine, rank, storage(spec, hardware))
-    peaks = sizes.step_peaks(spec, mine, rank, largest, size)
+def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: Slice, rank: int) -> RankPlan:
+    size, largest, stored = hardware.itemsize, sizes.largest_step(config, spec), storage(spec, hardware)
+    summed = picture_embedding_bytes(spec.vision, size)
+    weights = rank_bytes(spec, shard, rank, stored) + summed
+    peaks = sizes.step_peaks(spec, shard, rank, largest, size, hardware.gpu)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
-    token_bytes = sizes.kv_bytes_per_token(spec, len(mine.kv_heads), config.cache_itemsize(size))
-    image_cache = sizes.image_cache_bytes(config, spec, size)
-    if hardware.gpu:
-        overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
-        room = hardware.memory - weights - overhead - step - config.page_size * token_bytes  # the scratch page
-    else:
+    token_bytes = sizes.kv_bytes_per_token(spec, shard, config.cache_itemsize(size))
+    image_cache, states = sizes.image_cache_bytes(config, spec, size), sizes.state_bytes(config, spec, shard)
+    if not hardware.gpu:
         # A host hands out memory as it is used, so the largest step, which may never come, does not stop a start.
-        overhead = _CPU_PROCESS_BYTES
-        room = hardware.memory - weights - overhead
-    return RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, room - image_cache)
+        room = hardware.memory - weights - _CPU_PROCESS_BYTES - image_cache - states
+        return RankPlan(rank, weights, peaks, step, image_cache, _CPU_PROCESS_BYTES, token_bytes, states, room)
+
+    overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
+    overhead += sizes.table_bytes(config, spec)
+    room = hardware.memory - weights - overhead - step - image_cache - states - config.page_size * token_bytes
+    copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, "visual.") + summed if config.num_shard > 1 else 0
+    if copy > _VISION_COPY_SHARE * room or room - copy < config.wanted_length(spec) * token_bytes:
+        copy = 0
+    return RankPlan(rank, weights + copy, peaks, step, image_cache, overhead, token_bytes, states, room - copy, copy)
 
 
 def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
     matrix_itemsize = spec.stored_itemsize if hardware.native else hardware.itemsize
-    return Storage(hardware.itemsize, matrix_itemsize, hardware.copies_tied_head)
+    return Storage(hardware.itemsize, matrix_itemsize, hardware.copies_tied_head, hardware.gpu)
 
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:

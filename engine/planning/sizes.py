@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
+from engine.layers.cache import bytes_per_sequence, bytes_per_token, cache_specs
 from engine.parallel.plan import Slice
-from engine.types import SPECULATIVE_ROWS
+from engine.types import SPECULATIVE_ROWS, pages_for
 
-_FLOAT = 4
+_FLOAT = _INTEGER = 4
 
 
 class LargestStep(NamedTuple):
@@ -34,8 +35,19 @@ def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
     return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size + drafts)
 
 
-def kv_bytes_per_token(spec: ModelSpec, kv_heads: int, itemsize: int) -> int:
-    return 2 * spec.text.num_layers * kv_heads * spec.text.head_size * itemsize
+def kv_bytes_per_token(spec: ModelSpec, shard: Slice, itemsize: int) -> int:
+    return bytes_per_token(cache_specs(spec.text, shard), itemsize)
+
+
+def state_bytes(config: EngineConfig, spec: ModelSpec, shard: Slice) -> int:
+    """What the layers keep for each seat, and for the one of padding."""
+    return (config.max_batch_size + 1) * bytes_per_sequence(cache_specs(spec.text, shard))
+
+
+def table_bytes(config: EngineConfig, spec: ModelSpec) -> int:
+    """Each seat's tokens, for the penalties, and its pages."""
+    length = max(config.wanted_length(spec), config.max_batch_prefill_tokens)
+    return (config.max_batch_size + 1) * (length + pages_for(length, config.page_size)) * _INTEGER
 
 
 def feature_bytes(spec: ModelSpec, step: LargestStep, itemsize: int) -> int:
@@ -46,29 +58,39 @@ def image_cache_bytes(config: EngineConfig, spec: ModelSpec, itemsize: int) -> i
     return config.max_cached_image_tokens * spec.feature_size * itemsize
 
 
-def step_peaks(spec: ModelSpec, mine: Slice, rank: int, step: LargestStep, itemsize: int) -> Peaks:
-    text, vision, size = spec.text, spec.vision, itemsize
-    features = feature_bytes(spec, step, size)
+def step_peaks(spec: ModelSpec, shard: Slice, rank: int, step: LargestStep, itemsize: int, gpu: bool = True) -> Peaks:
+    """Those of a `gpu` are with its fused kernels, and the others with plain torch, which needs more."""
+    features = feature_bytes(spec, step, itemsize)
+    # Rank 0 holds whole rows of logits, and float32 copies of them for log-probabilities, or to sort them for top-p.
+    copies = 2 * _FLOAT if gpu else 5 * _FLOAT + 1
+    per_sequence = spec.text.vocab_size * (itemsize + copies) if rank == 0 else 2 * len(shard.vocab) * itemsize
+    prefill = _prefill_peak(spec, shard, step.prefill_tokens + step.sequences - 1, itemsize, gpu)
+    encode = _vision_peak(spec, shard, step.image_tokens, itemsize, gpu)
+    return Peaks(encode, features + prefill, features + step.sequences * per_sequence)
 
-    # Bytes for each patch. The pixels pass through float32, and so does the rotation of queries and keys.
-    width, attention = vision.hidden_size, len(mine.vision_heads) * vision.head_size
-    frames = vision.temporal_patch_size
-    pixels = 3 * vision.patch_size**2 * max(1 + _FLOAT + frames * size, 2 * frames * size)
-    channels = (len(vision.names.up) + 1) * len(mine.vision_mlp)
-    branch = max(width * size + attention * (5 * size + 2 * _FLOAT), channels * size, 2 * width * size)
-    merger = (vision.merged_size + len(mine.merger) + max(len(mine.merger), text.hidden_size)) * size
-    per_patch = max(
-        pixels, width * size + 2 * vision.head_size * _FLOAT + max(branch, merger // vision.patches_per_token)
-    )
-    deep = step.image_tokens * (spec.feature_size - text.hidden_size) * size  # kept until the pass ends
-    encode = step.image_tokens * vision.patches_per_token * per_patch + deep
 
-    # Bytes for each token: the residual, the layer's input and a norm, beside the MLP's channels.
-    tokens = step.prefill_tokens + step.sequences - 1
-    branch = max(3 * len(mine.mlp), (len(mine.heads) + 2 * len(mine.kv_heads)) * text.head_size * 2)
-    prefill = tokens * ((3 * text.hidden_size + branch) * size + 2 * text.head_size * _FLOAT)
+def _vision_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: bool) -> int:
+    text, vision = spec.text, spec.vision
+    # The rest are for each patch. Beside any branch are the residual, the block's input and the rotation.
+    width, heads, channels = vision.hidden_size, len(shard.vision_heads) * vision.head_size, len(shard.vision_mlp)
+    attention = (width + 6 * heads) * size if gpu else width * size + heads * (5 * size + 4 * _FLOAT)
+    up, in_place = len(vision.names.up) * channels, gpu and vision.activation == "quick_gelu"
+    mlp = max(2 * width + up, up + (0 if in_place else channels)) * size
+    merger = (vision.merged_size + len(shard.merger) + max(len(shard.merger), text.hidden_size)) * size
+    block = 2 * width * size + 2 * vision.head_size * _FLOAT + max(attention, mlp, merger // vision.patches_per_token)
+    pixels = 3 * vision.temporal_patch_size * vision.patch_size**2 * (_FLOAT + size)
+    deep = tokens * (spec.feature_size - text.hidden_size) * size  # kept until the pass ends
+    return tokens * vision.patches_per_token * max(pixels, block) + deep
 
-    # Rank 0 holds whole rows of logits, and several float32 copies of them if every request uses top-p.
-    per_sequence = text.vocab_size * (size + 5 * _FLOAT + 1) if rank == 0 else 2 * len(mine.vocab) * size
-    sampling = step.sequences * per_sequence + tokens * text.hidden_size * size
-    return Peaks(encode, features + prefill, features + sampling)
+
+def _prefill_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: bool) -> int:
+    text, experts = spec.text, spec.text.experts
+    # For each token: the residual, the layer's input and a norm, beside a branch's channels.
+    qkv = (len(shard.heads) + 2 * len(shard.kv_heads)) * text.head_size
+    channels = len(shard.mlp) if not experts or len(experts.layers) < text.num_layers else 0
+    branch = max(3 * channels, 2 * qkv)
+    if experts and gpu:  # which computes all of a token's experts at once
+        width = len(shard.expert_mlp)
+        branch = max(branch, experts.per_token * max(3 * width, width + text.hidden_size) + text.hidden_size)
+    dequantized = max(2 * channels, qkv) * text.hidden_size * size if gpu and spec.quantization else 0  # for cuBLAS
+    return tokens * ((3 * text.hidden_size + branch) * size + 2 * text.head_size * _FLOAT) + dequantized

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, Layer, layers
-from engine.checkpoint.spec import ModelSpec, Quantization
-from engine.parallel.plan import Slice
+from engine.checkpoint.spec import ModelSpec, Quantization, VisionSpec
+from engine.parallel.plan import Slice, aligned
 
 _FLOAT = 4
 _LEAST_GROUP = 32
@@ -16,13 +16,15 @@ class Storage(NamedTuple):
     itemsize: int  # of norms and biases
     matrix_itemsize: int  # where they are not quantized
     copies_tied_head: bool = False
+    gpu: bool = False
 
 
 @lru_cache(maxsize=1024)  # advice tries many settings on the same slices
-def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage) -> int:
+def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage, prefix: str = "") -> int:
+    """Of the layers whose names begin with `prefix`."""
     text, total = spec.text, 0.0
     wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
-    for layer in layers(spec):
+    for layer in (layer for layer in layers(spec) if layer.name.startswith(prefix)):
         if layer.name == OUTPUT_HEAD and text.tied_embeddings and not storage.copies_tied_head:
             continue
         shape = [layer.shape[0], math.prod(layer.shape[1:])]
@@ -30,12 +32,19 @@ def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage) -> int
             shape[layer.cut] = (
                 shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(mine, layer.share))
             )
+        if layer.share == "vision_mlp" and storage.gpu:
+            shape[layer.cut] = aligned(shape[layer.cut])
         rows, columns = shape
         if layer.name.endswith((".q_norm", ".k_norm")):  # kept once for each head
             rows *= len(mine.heads if layer.name.endswith("q_norm") else mine.kv_heads)
         bias = rows * storage.itemsize if layer.bias and (rank == 0 or not layer.cut) else 0
         total += layer.copies * (rows * _row_bytes(layer, columns, spec.quantization, storage) + bias)
     return int(total)
+
+
+def picture_embedding_bytes(vision: VisionSpec, itemsize: int) -> int:
+    """The patch embedding summed over frames, which each encoder keeps beside the checkpoint's own."""
+    return vision.hidden_size * (3 * vision.patch_size**2 + vision.patch_bias) * itemsize
 
 
 def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: Storage) -> float:
@@ -47,4 +56,4 @@ def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: St
     group = how.group_size or columns
     if how.name.startswith("bitsandbytes") and (group := math.gcd(group, layer.shape[1])) < _LEAST_GROUP // 2:
         return columns * storage.itemsize  # see `engine.kernels.packed.pack`
-    return columns * how.bits / 8 + math.ceil(columns / group) * _FLOAT * (1 + how.affine)
+    return columns * how.bits / 8 + math.ceil(columns / group) * _FLOAT * (1 if storage.gpu else 1 + how.affine)

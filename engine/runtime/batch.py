@@ -7,105 +7,134 @@ import numpy as np
 import torch
 
 from engine.kernels.contract import PagedLayout
+from engine.kernels.transfer import upload
 from engine.model.text import Batch
-from engine.runtime.transfer import upload
-from engine.types import SCRATCH_PAGE, Admission, IntArray, NewPages, StepPlan, pages_for
+from engine.types import SCRATCH_PAGE, Admission, IntArray, Limits, NewPages, StepPlan, pages_for
+
+_NOTHING = np.empty(0, np.int32)
+
+
+class Padding(NamedTuple):
+    """The fixed sizes of a graph's inputs."""
+
+    tokens: int
+    sequences: int
+    prefills: int = 0  # the most sequences with several tokens
+    adapters: bool = False
 
 
 class PackedBatch(NamedTuple):
-    """A step's integers in one array, so that they reach the device in one copy."""
+    """A step's integers in one array, so that they reach the device in one copy. The token ids come first."""
 
     values: IntArray
     sizes: list[int]  # of the fields in `values`
     max_query_length: int
     max_kv_length: int
-    page_size: int
-
-    def view(self, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
-        """The batch whose tensors are views of `buffer`, a copy of `values` on the device."""
-        token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table, adapters = buffer.split_with_sizes(
-            self.sizes
-        )
-        bounds = (self.max_query_length, self.max_kv_length, self.page_size)
-        layout = PagedLayout(query_starts, kv_starts, kv_lengths, table.view(len(kv_lengths), -1), *bounds)
-        return Batch(
-            token_ids, positions.view(-1, 3), slots, layout, images, adapters[:, None] if self.sizes[-1] else None
-        )
+    num_decodes: int
+    num_prefills: int
 
 
 class BatchBuilder:
-    """It keeps each seat's adapter and pages, so that plans need carry only the new ones."""
+    """It keeps each seat's adapter, and its pages on the device, so that plans need carry only what is new."""
 
-    def __init__(self, vocab_size: int, num_pages: int, page_size: int, adapters: Sequence[str] = ()) -> None:
+    def __init__(self, vocab_size: int, limits: Limits, device: torch.device, adapters: Sequence[str] = ()) -> None:
         self.adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
-        self._adapters: dict[int, int] = {}  # by seat
-        self.vocab_size, self._num_pages, self._page_size = vocab_size, num_pages, page_size
-        self._pages = np.full((1, 1), SCRATCH_PAGE, np.int32)  # [seats, pages], grown as needed
+        self.vocab_size, self._limits, self._device = vocab_size, limits, device
+        self._scratch_seat = limits.max_batch_size  # of padding
+        self._adapters = np.zeros(self._scratch_seat + 1, np.int32)  # by seat
+        self._pages = np.zeros((self._scratch_seat + 1, pages_for(limits.longest_row, limits.page_size)), np.int32)
+        self._page_table = torch.from_numpy(self._pages).to(device)  # on a CPU, the same memory
 
-    def seat(self, admitted: list[Admission]) -> None:
-        self._adapters |= {new.seat: self.adapter_numbers[new.adapter] for new in admitted}
+    def update(self, admitted: list[Admission], new_pages: list[NewPages]) -> None:
+        for new in admitted:
+            self._adapters[new.seat] = self.adapter_numbers[new.adapter]
+        changed = []
+        for seat, first, pages in new_pages:
+            if min(pages) < SCRATCH_PAGE or max(pages) > self._limits.num_pages:
+                raise IndexError(f"A page is outside 0 to {self._limits.num_pages}.")
+            self._pages[seat, first : first + len(pages)] = pages
+            changed.append(np.arange(first, first + len(pages)) + seat * self._pages.shape[1])
+        if changed and self._device.type != "cpu":
+            index = np.concatenate(changed)
+            self._page_table.put_(upload(index, self._device), upload(self._pages.take(index), self._device))
 
-    def build(self, plan: StepPlan, features: Mapping[str, torch.Tensor], device: torch.device) -> Batch:
+    def build(self, plan: StepPlan, features: Mapping[str, torch.Tensor]) -> Batch:
         packed = self.pack(plan)
         images = [(row, features[key].narrow(0, first, length)) for key, first, row, length in plan.placements]
-        return packed.view(upload(packed.values, device), images)
+        return self.unpack(packed, upload(packed.values, self._device), images)
 
-    def pack(self, plan: StepPlan, pad_to: int = 0, max_kv_length: int = 0) -> PackedBatch:
-        """For static buffers, `pad_to` fixes the number of sequences and `max_kv_length` the page table's width."""
-        for new in plan.new_pages:
-            self._record(new)
+    def uses_adapters(self, plan: StepPlan) -> bool:
+        return len(self.adapter_numbers) > 1 and bool(self._adapters[plan.chunks[:, 0]].any())
+
+    def pack(self, plan: StepPlan, padding: Padding | None = None) -> PackedBatch:
         # On a GPU a bad index surfaces later, as an error in some unrelated kernel.
-        _check_range("token id", plan.token_ids, self.vocab_size)
-
-        seats, starts, lengths, _ = plan.chunks.T
-        token_ids, positions = plan.token_ids, plan.positions.ravel()
-        if (padding := pad_to - len(seats)) > 0:  # sequences of one token, on the scratch page
-            zeros = np.zeros(padding, np.int32)
-            starts, lengths = np.concatenate([starts, zeros]), np.concatenate([lengths, zeros + 1])
-            token_ids, positions = np.concatenate([token_ids, zeros]), np.concatenate([positions, zeros.repeat(3)])
+        if plan.token_ids.min() < 0 or plan.token_ids.max() >= self.vocab_size:
+            raise IndexError(f"A token id is outside 0 to {self.vocab_size - 1}.")
+        token_ids, positions, chunks = plan.token_ids, plan.positions.ravel(), plan.chunks
+        if padding:
+            spare = np.zeros(padding.tokens - len(token_ids), np.int32)
+            token_ids, positions = np.concatenate([token_ids, spare]), np.concatenate([positions, spare.repeat(3)])
+            chunks = np.concatenate([chunks, self._padding_chunks(padding.sequences - len(chunks), len(spare))])
+        seats, starts, lengths, samples = chunks.T
         kv_lengths = starts + lengths
         query_starts, kv_starts = _running_sum(lengths), _running_sum(kv_lengths)
-        max_kv_length = max_kv_length or int(kv_lengths.max())
+        if len(token_ids) == np.count_nonzero(lengths) == len(lengths):
+            token_seats, index = seats, starts
+        else:
+            token_seats = seats.repeat(lengths)
+            index = np.arange(len(token_ids)) + (starts - query_starts[:-1]).repeat(lengths)  # within its sequence
+        page, offset = np.divmod(index, self._limits.page_size)
+        slots = self._pages[token_seats, page] * self._limits.page_size + offset
 
-        table = np.full((len(lengths), pages_for(max_kv_length, self._page_size)), SCRATCH_PAGE, np.int32)
-        known = self._pages[seats, : table.shape[1]]
-        table[: len(seats), : known.shape[1]] = known
-        sequence = np.arange(len(lengths)).repeat(lengths)  # [T]
-        index = np.arange(len(sequence)) + (starts - query_starts[:-1])[sequence]  # within its sequence
-        page, offset = np.divmod(index, self._page_size)
-        slots = table[sequence, page] * self._page_size + offset
+        if padding:
+            decodes, prefills, longest = padding.sequences, padding.prefills, self._limits.longest_row
+            max_query_length = padding.tokens if prefills else 1
+        else:
+            prefills, longest = int(np.count_nonzero(lengths > 1)), int(kv_lengths.max())
+            decodes, max_query_length = len(lengths) - prefills, int(lengths.max())
+        sampled_rows = _NOTHING
+        if prefills:  # and otherwise every row is computed. A step that samples none still computes one.
+            last_rows = query_starts[1:][samples > 0] - 1
+            sampled_rows = np.zeros(padding.sequences if padding else max(1, len(last_rows)), np.int32)
+            sampled_rows[: len(last_rows)] = last_rows
+        adapted = padding.adapters if padding else self.uses_adapters(plan)
+        adapters = self._adapters[token_seats] if adapted else _NOTHING
 
-        fields = [token_ids, positions, slots, query_starts, kv_starts, kv_lengths, table.ravel()]
-        fields.append(self._adapters_of(seats, lengths, static=bool(pad_to)))
-        values = np.concatenate(fields, dtype=np.int32)
-        return PackedBatch(values, [len(field) for field in fields], int(lengths.max()), max_kv_length, self._page_size)
+        fields = [token_ids, positions, slots, seats, query_starts, kv_starts, kv_lengths, sampled_rows, adapters]
+        sizes = [len(field) for field in fields]
+        return PackedBatch(np.concatenate(fields, dtype=np.int32), sizes, max_query_length, longest, decodes, prefills)
 
-    def _adapters_of(self, seats: IntArray, lengths: IntArray, static: bool) -> IntArray:
-        """[T], or empty if the step can do without. A graph cannot, since it serves every later step."""
-        numbers = np.zeros(len(lengths), np.int32)
-        if len(self.adapter_numbers) == 1:
-            return numbers[:0]
-        numbers[: len(seats)] = [self._adapters.get(seat, 0) for seat in seats.tolist()]
-        return numbers.repeat(lengths) if static or numbers.any() else numbers[:0]
+    def unpack(self, packed: PackedBatch, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
+        """`buffer` is a copy of the packed values on the device. A graph must capture this call too."""
+        token_ids, positions, slots, seats, *starts_and_lengths, sampled, adapters = buffer.split_with_sizes(
+            packed.sizes
+        )
+        (query_starts, kv_starts, kv_lengths), page_size = starts_and_lengths, self._limits.page_size
+        table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, seats)
+        bounds = (packed.max_query_length, packed.max_kv_length, page_size, packed.num_decodes, packed.num_prefills)
+        return Batch(
+            token_ids,
+            positions.view(-1, 3),
+            slots,
+            seats,
+            PagedLayout(query_starts, kv_starts, kv_lengths, table, *bounds),
+            images,
+            adapters[:, None] if packed.sizes[-1] else None,
+            sampled if packed.num_prefills else None,
+        )
 
-    def _record(self, new: NewPages) -> None:
-        if min(new.pages) < 0 or max(new.pages) > self._num_pages:
-            raise IndexError(f"A page is outside 0 to {self._num_pages}.")
-        end, (seats, width) = new.first + len(new.pages), self._pages.shape
-        if new.seat >= seats or end > width:
-            more = (0, new.seat + 1 if new.seat >= seats else 0), (0, end if end > width else 0)
-            self._pages = np.pad(self._pages, more, constant_values=SCRATCH_PAGE)
-        if not new.first:
-            self._pages[new.seat] = SCRATCH_PAGE
-        self._pages[new.seat, new.first : end] = new.pages
+    def _padding_chunks(self, count: int, tokens: int) -> IntArray:
+        """Sequences on the scratch page: of one token each if that adds up, and otherwise one with all the tokens."""
+        chunks = np.zeros((count, 4), np.int32)
+        chunks[:, 0] = self._scratch_seat
+        if count == tokens:
+            chunks[:, 2] = 1
+        else:
+            chunks[0, 2] = tokens
+        return chunks
 
 
 def _running_sum(lengths: IntArray) -> IntArray:
     sums = np.zeros(len(lengths) + 1, np.int32)
     lengths.cumsum(out=sums[1:])
     return sums
-
-
-def _check_range(what: str, values: np.ndarray, end: int) -> None:
-    if values.min() < 0 or values.max() >= end:
-        raise IndexError(f"A {what} is outside 0 to {end - 1}.")

@@ -1,7 +1,7 @@
 """Which tokens each request's grammar allows next. Runs on rank 0, in threads, while the model computes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,8 @@ from engine.checkpoint.files import Checkpoint
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from engine.errors import RequestError
-from engine.runtime.transfer import upload
+from engine.kernels.contract import NOT_FINITE
+from engine.kernels.transfer import upload
 from engine.types import Admission
 
 if TYPE_CHECKING:
@@ -31,9 +32,12 @@ class Masks(NamedTuple):
     rows: list[int]
     bits: list[bytes]  # for each of those rows, a bit for each token, lowest first
     problems: dict[str, str]  # by request id
+    matchers: list["_Matcher"]  # of those rows
 
     def apply(self, logits: torch.Tensor) -> None:
         """Sets the logit of each token that is not allowed to minus infinity."""
+        if not self.rows:
+            return
         device, vocab = logits.device, logits.shape[1]
         packed = np.frombuffer(bytearray().join(self.bits), np.uint8).reshape(len(self.rows), -1, 1)
         allowed = upload(packed, device) & upload(1 << np.arange(8, dtype=np.uint8), device)
@@ -46,10 +50,11 @@ class Constraints:
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
         self._checkpoint, self._spec = checkpoint, spec
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "grammar")
-        self._next_masks: dict[str, tuple[_Matcher, Future[bytes]]] = {}
+        self._matchers: dict[str, _Matcher] = {}
+        self._unread: tuple[Masks, Callable[[], list[int]]] | None = None
 
     def __len__(self) -> int:
-        return len(self._next_masks)
+        return len(self._matchers)
 
     def warm_up(self) -> None:
         """Index the vocabulary now, or the first grammar would hold up its step."""
@@ -57,29 +62,43 @@ class Constraints:
 
     def update(self, released: list[str], admitted: list[Admission]) -> None:
         for request_id in released:
-            self._next_masks.pop(request_id, None)
+            self._matchers.pop(request_id, None)
         for new in admitted:
             if new.sampling.grammar is not None:
-                self._advance(new.request_id, _Matcher(self._tokenizer, new.sampling.grammar), new.output_ids)
+                matcher = self._matchers[new.request_id] = _Matcher(self._tokenizer, new.sampling.grammar)
+                matcher.next_mask = self._threads.submit(matcher.mask_after, new.output_ids)
 
     def masks(self, request_ids: list[str]) -> Masks:
-        masks = Masks([], [], {})
-        futures = {row: self._next_masks[i][1] for row, i in enumerate(request_ids) if i in self._next_masks}
-        late = wait(futures.values(), _PATIENCE_SECONDS).not_done
-        for row, future in futures.items():
-            if problem := _TOO_COSTLY if future in late else future.exception():  # a thread cannot be stopped
+        """A mask follows from the last token, so on a GPU this waits for the last step, while this one computes."""
+        self._catch_up()
+        masks = Masks([], [], {}, [])
+        matchers = {row: self._matchers[i] for row, i in enumerate(request_ids) if i in self._matchers}
+        late = wait([matcher.next_mask for matcher in matchers.values()], _PATIENCE_SECONDS).not_done
+        for row, matcher in matchers.items():
+            if matcher.next_mask in late:  # a thread cannot be stopped, but no later step need wait for it
+                matcher.next_mask = Future()
+                matcher.next_mask.set_exception(RequestError(_TOO_COSTLY))
+            if problem := matcher.next_mask.exception():
                 masks.problems[request_ids[row]] = f"The answer's format cannot be enforced: {problem}."
             else:
                 masks.rows.append(row)
-                masks.bits.append(future.result())
+                masks.bits.append(matcher.next_mask.result())
+                masks.matchers.append(matcher)
         return masks
 
-    def record(self, request_id: str, token_id: int) -> None:
-        if request_id in self._next_masks and token_id not in self._spec.eos_token_ids:
-            self._advance(request_id, self._next_masks[request_id][0], [token_id])
+    def expect(self, masks: Masks, read_tokens: Callable[[], list[int]], at_hand: bool) -> None:
+        """Of the step that used `masks`. Unless its tokens are `at_hand`, they are read when a mask is next needed."""
+        self._unread = (masks, read_tokens) if masks.rows else None
+        if at_hand:
+            self._catch_up()
 
-    def _advance(self, request_id: str, matcher: "_Matcher", token_ids: list[int]) -> None:
-        self._next_masks[request_id] = matcher, self._threads.submit(matcher.mask_after, token_ids)
+    def _catch_up(self) -> None:
+        if self._unread:
+            (masks, read_tokens), self._unread = self._unread, None
+            tokens = read_tokens()
+            for row, matcher in zip(masks.rows, masks.matchers, strict=True):
+                if tokens[row] != NOT_FINITE and tokens[row] not in self._spec.eos_token_ids:
+                    matcher.next_mask = self._threads.submit(matcher.mask_after, [tokens[row]])
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer | str":
@@ -96,6 +115,8 @@ class Constraints:
 
 class _Matcher:
     """One request's place in its grammar. llguidance releases the GIL while it works."""
+
+    next_mask: Future[bytes]
 
     def __init__(self, tokenizer: "LLTokenizer | str", grammar: str) -> None:
         self._tokenizer, self._grammar = tokenizer, grammar

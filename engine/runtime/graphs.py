@@ -1,99 +1,140 @@
-"""Decode steps through static buffers: replayed as CUDA graphs, or as recordings of the native CPU kernels."""
+"""Small steps through static buffers: replayed as CUDA graphs, or as recordings of the native CPU kernels."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from engine.kernels.native import recording
 from engine.kernels.self_check import attempt, require_close
+from engine.kernels.transfer import upload, upload_into
+from engine.layers.step import LayerCache
 from engine.model.text import Batch
-from engine.runtime.batch import BatchBuilder
+from engine.runtime.batch import BatchBuilder, PackedBatch, Padding
 from engine.runtime.synthetic import probe_plans, synthetic_plan
-from engine.runtime.transfer import upload_into
-from engine.types import Limits, StepPlan
+from engine.types import LENGTH, Limits, StepPlan
 
 logger = logging.getLogger(__name__)
 
 Replay = Callable[[], torch.Tensor]
 
+# A step of more tokens keeps a card busy for longer than the host takes to launch its kernels.
+_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
+_MOST_PREFILLS = 8
 _TOLERANCE = 0.1  # the kernels are the same, but NCCL may add in another order; a stale input is off by far more
 
 
-class DecodeGraphs:
+def paddings(decode_sizes: list[int], limits: Limits, prefill: bool, adapters: bool) -> list[Padding]:
+    """The graphs to capture. Those with adapters are apart, so that a step without any does not pay for them."""
+    shapes = [Padding(size, size) for size in decode_sizes]
+    if prefill and decode_sizes:  # padding takes one more sequence
+        sizes = [size for size in _PREFILL_TOKENS if size <= limits.longest_row]
+        shapes += [Padding(size, min(size, decode_sizes[-1] + 1), _MOST_PREFILLS + 1) for size in sizes]
+    return [
+        shape._replace(adapters=adapted) for shape in shapes for adapted in ([False, True] if adapters else [False])
+    ]
+
+
+class Graphs:
     """Empty until `prepare` is called."""
 
     def __init__(
-        self, decode: Callable[[Batch], torch.Tensor], cache: torch.Tensor, builder: BatchBuilder, limits: Limits
+        self, forward: Callable[[Batch], torch.Tensor], caches: list[LayerCache], builder: BatchBuilder, limits: Limits
     ) -> None:
-        self._decode, self._cache, self._builder, self._limits = decode, cache, builder, limits
-        self._device = cache.device
+        self._forward, self._builder, self._limits = forward, builder, limits
+        self._pages = [pages.view(torch.uint8) for cache in caches for pages in cache.pages]
+        self._device = self._pages[0].device
         self.fell_back = False
-        self._pack = partial(builder.pack, max_kv_length=limits.max_total_tokens)
-        self._graphs: dict[int, tuple[torch.Tensor, Replay]] = {}
-        self.sizes: list[int] = []
+        self._graphs: dict[Padding, tuple[torch.Tensor, Replay]] = {}  # smallest first
 
-    def prepare(self, sizes: list[int], everyone: Callable[[bool], bool], native: bool = False) -> None:
-        """Capture and check each size. If one fails on any rank, every rank goes without graphs.
+    @property
+    def sizes(self) -> list[int]:
+        """Of the decode graphs."""
+        return [padding.tokens for padding in self._graphs if not (padding.prefills or padding.adapters)]
+
+    @property
+    def prefill_sizes(self) -> list[int]:
+        return [padding.tokens for padding in self._graphs if padding.prefills and not padding.adapters]
+
+    def prepare(self, shapes: list[Padding], everyone: Callable[[bool], bool], native: bool = False) -> None:
+        """Capture and check each shape. If one fails on any rank, every rank goes without graphs.
 
         On a CPU, a step that is not `native` is run as it is.
         """
-        if not sizes:
+        if not shapes:
             return
+        builder = self._builder
         capture = _Capture() if captures(self._device) else None
         record = capture.record if capture else recording.record if native else lambda run: run
-        prompt, probe = probe_plans(self._limits, self._builder.vocab_size)
-        self._decode(self._builder.build(prompt, {}, self._device))
-        for size in sorted(sizes, reverse=True):  # largest first, so that the others reuse its memory
+        prompt, probe = probe_plans(self._limits, builder.vocab_size)
+        # Largest first, so that the others reuse its memory.
+        for padding in sorted(shapes, key=lambda shape: (shape.adapters, shape.tokens), reverse=True):
             # What runs collectives is outside `attempt`: a rank cannot leave those halfway and carry on.
-            packed = self._pack(synthetic_plan([1], self._limits.page_size), pad_to=size)
+            adapter = list(builder.adapter_numbers)[padding.adapters]
+            if not self._graphs or builder.uses_adapters(prompt) != padding.adapters:
+                builder.update([prompt.admitted[0]._replace(adapter=adapter)], prompt.new_pages)
+                self._forward(builder.build(prompt, {}))
+            blank = synthetic_plan([1], self._limits)
+            blank.chunks[0, 0] = self._limits.max_batch_size  # the scratch seat, to leave the prompt's pages alone
+            packed = builder.pack(blank, padding)
             buffer = torch.tensor(packed.values, device=self._device)
-            run = partial(self._decode, packed.view(buffer, images=[]))
+            run = partial(self._run, packed, buffer)
             if capture:
                 capture.warm_up(run)
-            problem = attempt(partial(self._add, size, buffer, run, record))
+            problem = attempt(partial(self._add, padding, buffer, run, record))
             if everyone(problem is None):
-                problem = self._check(size, probe(size))
+                problem = self._check(padding, probe(padding.tokens, bool(padding.prefills)))
                 if everyone(problem is None):
                     continue
+            kind = f"prefill graph for {padding.tokens} tokens" if padding.prefills else None
             logger.warning(
-                "FALLBACK: the decode graph for %d sequences failed: %s. Decoding without graphs, which is slower.",
-                *(size, problem or "it failed on another shard"),
+                "FALLBACK: the %s failed: %s. Decoding without graphs, which is slower.",
+                *(kind or f"decode graph for {padding.tokens} sequences", problem or "it failed on another shard"),
             )
             self._graphs.clear()
             self.fell_back = True
             break
-        self._cache.view(torch.uint8)[
-            :, :, : max(prompt.new_pages[0].pages) + 1
-        ].zero_()  # a failed check leaves NaN behind
-        self.sizes = sorted(self._graphs)
+        for pages in self._pages:
+            pages[: max(prompt.new_pages[0].pages) + 1].zero_()  # a failed check leaves NaN behind
+        self._graphs = dict(sorted(self._graphs.items()))
 
-    def covers(self, plan: StepPlan) -> bool:
-        one_token_each = len(plan.token_ids) == len(plan.chunks)
-        fits = bool(self.sizes) and len(plan.chunks) <= self.sizes[-1]
-        return one_token_each and fits and not plan.placements
+    def covering(self, plan: StepPlan) -> Padding | None:
+        """The smallest graph that holds the step."""
+        if plan.placements or not self._graphs:
+            return None
+        tokens, sequences, adapters = len(plan.token_ids), len(plan.chunks), self._builder.uses_adapters(plan)
+        prefills = np.count_nonzero(plan.chunks[:, LENGTH] > 1) if tokens > sequences else 0
+        for padding in self._graphs:
+            fits = (sequences < padding.sequences and prefills < padding.prefills) if prefills else not padding.prefills
+            if fits and tokens <= padding.tokens and adapters == padding.adapters:
+                return padding
+        return None
 
-    def run(self, plan: StepPlan) -> torch.Tensor:
-        """Hidden states [sequences, hidden], valid until the next call."""
-        return self._replay(self.sizes[bisect_left(self.sizes, len(plan.chunks))], plan)
+    def load(self, padding: Padding, plan: StepPlan) -> tuple[torch.Tensor, Replay]:
+        """Fills the graph's inputs. Returns its token ids, and what runs it. The output lasts until the next replay."""
+        buffer, replay = self._graphs[padding]
+        upload_into(buffer, self._builder.pack(plan, padding).values)
+        return buffer[: padding.tokens], replay
 
-    def _replay(self, size: int, plan: StepPlan) -> torch.Tensor:
-        buffer, replay = self._graphs[size]
-        upload_into(buffer, self._pack(plan, pad_to=size).values)
-        return replay()[: len(plan.chunks)]
+    def _run(self, packed: PackedBatch, buffer: torch.Tensor) -> torch.Tensor:
+        return self._forward(self._builder.unpack(packed, buffer, images=[]))
 
-    def _add(self, size: int, buffer: torch.Tensor, run: Replay, record: Callable[[Replay], Replay]) -> None:
-        self._graphs[size] = buffer, record(run)
+    def _add(self, padding: Padding, buffer: torch.Tensor, run: Replay, record: Callable[[Replay], Replay]) -> None:
+        self._graphs[padding] = buffer, record(run)
 
-    def _check(self, size: int, plan: StepPlan) -> str | None:
-        """Against an eager step, on other tokens, positions, pages and lengths than those of the capture."""
-        batch = self._builder.build(plan, {}, self._device)
-        expected = self._decode(batch)
-        # All ones is NaN in every dtype. The replay must write these slots itself.
-        self._cache.view(torch.uint8).flatten(2, 3).index_fill_(2, batch.slots.long(), 255)
-        return attempt(partial(require_close, self._replay(size, plan), expected, _TOLERANCE))
+    def _check(self, padding: Padding, plan: StepPlan) -> str | None:
+        """Against an eager step, on other tokens, positions, pages and lengths than those of the capture.
+
+        That step is padded alike. With other rounding, a router could choose other experts.
+        """
+        packed = self._builder.pack(plan, padding)
+        batch = self._builder.unpack(packed, upload(packed.values, self._device), images=[])
+        expected, slots = self._forward(batch), batch.slots.long()
+        for pages in self._pages:  # all ones is NaN in every dtype, and the replay must write these slots itself
+            pages.flatten(0, 1).index_fill_(0, slots, 255)
+        return attempt(partial(require_close, self.load(padding, plan)[1](), expected, _TOLERANCE))
 
 
 def captures(device: torch.device) -> bool:

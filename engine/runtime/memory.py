@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
+from engine.errors import DoesNotFit
 from engine.kernels.linear import packs_weights
 from engine.kernels.precision import select_precision
 from engine.planning import sizes
@@ -48,8 +49,8 @@ def cuda_cache_tokens(
     free, total = torch.cuda.mem_get_info()
     # Features of an image that is still being consumed outlive the step that encoded them.
     features = sizes.feature_bytes(spec, sizes.largest_step(config, spec), itemsize)
-    tokens = (free - peak - features - plan.image_cache - withheld_bytes(config, total)) // plan.kv_bytes_per_token
-    return max(0, tokens)
+    later = plan.image_cache + sizes.table_bytes(config, spec) + withheld_bytes(config, total)
+    return max(0, (free - peak - features - later) // plan.kv_bytes_per_token)
 
 
 def cpu_cache_tokens(config: EngineConfig, spec: ModelSpec, plan: RankPlan) -> int:
@@ -65,6 +66,17 @@ def cpu_cache_tokens(config: EngineConfig, spec: ModelSpec, plan: RankPlan) -> i
     modest = min(_CPU_CACHE_BYTES // (config.num_shard * token_bytes), config.max_batch_size * length)
     wanted = config.max_batch_total_tokens or max(length, min(modest, (plan.room - plan.step) // token_bytes))
     return min(wanted, plan.cache_tokens)
+
+
+@contextmanager
+def explaining_out_of_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DoesNotFit(
+            f"The GPU ran out of memory while {doing}. Raise --num-shard, or lower --max-pixels, "
+            "--max-batch-prefill-tokens or --cuda-memory-fraction."
+        ) from None
 
 
 def host_memory() -> int:

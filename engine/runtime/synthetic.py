@@ -8,37 +8,51 @@ import numpy as np
 from engine.checkpoint.spec import VisionSpec
 from engine.types import SCRATCH_PAGE, Admission, Image, Limits, NewPages, Placement, Sampling, StepPlan, pages_for
 
-_COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetition_penalty=1.1, top_logprobs=20)
+COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetition_penalty=1.1, top_logprobs=20)
 
 
-def synthetic_plan(lengths: list[int], page_size: int, images: Sequence[Image] = ()) -> StepPlan:
-    """One new sequence for each length, all on the scratch page. The first one begins with the first image."""
-    token_ids, seats = np.zeros(sum(lengths), dtype=np.int32), range(len(lengths))
+def synthetic_plan(lengths: list[int], limits: Limits, images: Sequence[Image] = (), vocab_size: int = 1) -> StepPlan:
+    """One new sequence for each length, all on the scratch page. The first one begins with the first image.
+
+    The tokens vary, so that they reach many experts. Sequences share seats if there are too few, as drafts do.
+    """
+    token_ids = np.random.default_rng(0).integers(0, vocab_size, sum(lengths), dtype=np.int32)
+    seats = range(min(len(lengths), limits.max_batch_size))
+    prompts = [np.zeros(lengths[seat], np.int32) for seat in seats]
     return StepPlan(
-        admitted=[Admission(f"synthetic-{seat}", _COSTLIEST_SAMPLING, token_ids[:1], [], seat) for seat in seats],
+        admitted=[Admission(f"synthetic-{seat}", COSTLIEST_SAMPLING, prompts[seat], [], seat) for seat in seats],
         encode_images=list(images),
-        new_pages=[NewPages(seat, 0, [SCRATCH_PAGE] * pages_for(lengths[seat], page_size)) for seat in seats],
-        chunks=np.array([(seat, 0, lengths[seat], True) for seat in seats], np.int32),
+        new_pages=[NewPages(seat, 0, [SCRATCH_PAGE] * pages_for(lengths[seat], limits.page_size)) for seat in seats],
+        chunks=np.array([(i % len(seats), 0, length, True) for i, length in enumerate(lengths)], np.int32),
         token_ids=token_ids,
         positions=np.zeros((len(token_ids), 3), dtype=np.int32),
         placements=[Placement(image.key, 0, 0, min(lengths[0], image.num_tokens)) for image in images[:1]],
     )
 
 
-def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[int], StepPlan]]:
-    """A prompt of over a page, and for any batch size a decode step whose rows each redo one of its tokens."""
+def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[int, bool], StepPlan]]:
+    """A prompt of over a page, and for any number of tokens a step that computes some of the prompt again.
+
+    That step decodes, or if asked also has a chunk of several tokens.
+    """
     length = min(limits.page_size + 4, limits.max_total_tokens)
     random, pages = np.random.default_rng(0), [NewPages(0, 0, [SCRATCH_PAGE + 1, SCRATCH_PAGE + 2][: limits.num_pages])]
     token_ids = random.integers(0, vocab_size, length, dtype=np.int32)
     positions = random.integers(1, 100, (length, 3), dtype=np.int32)
 
-    def decode(size: int) -> StepPlan:
-        indices = [length - 1 - 3 * row % length for row in range(size)]
-        chunks = np.array([(0, index, 1, False) for index in indices], np.int32)
-        return StepPlan(new_pages=pages, chunks=chunks, token_ids=token_ids[indices], positions=positions[indices])
+    def again(tokens: int, prefill: bool) -> StepPlan:
+        if prefill:
+            count = min(length, tokens - 1)
+            chunks = [(0, length - count, count, True)]
+        else:
+            chunks = [(0, length - 1 - 3 * row % length, 1, True) for row in range(tokens)]
+        indices = [index for _, start, count, _ in chunks for index in range(start, start + count)]
+        return StepPlan(chunks=np.array(chunks, np.int32), token_ids=token_ids[indices], positions=positions[indices])
 
-    whole = np.array([(0, 0, length, False)], np.int32)
-    return StepPlan(new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions), decode
+    whole, admission = np.array([(0, 0, length, False)], np.int32), Admission("probe", Sampling(1), token_ids, [])
+    return StepPlan(
+        admitted=[admission], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions
+    ), again
 
 
 def clean_up(plan: StepPlan) -> StepPlan:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
@@ -25,8 +26,16 @@ class Counts:
     preemptions: int = 0
 
 
+class _InFlight(NamedTuple):
+    plan: StepPlan
+    alone: bool  # whether its request must have the shards to itself
+    ended: set[str]  # since it was planned. A new sequence may have taken such an id.
+
+
 class Scheduler:
     """Call `plan`, run that on every shard, then `finish_step`. `add` and `cancel` may come at any time.
+
+    While a step is in flight, `plan_ahead` may give the one after it.
 
     Sequences are served in order of arrival, and planning stops at the first one that a budget cuts short. So
     only the youngest running sequence can be more than one token behind, and only it can be inside an image.
@@ -45,8 +54,7 @@ class Scheduler:
         self._seats = list(reversed(range(limits.max_batch_size)))  # the free ones
         self._released: list[str] = []  # which the shards have yet to hear of
         self._lost_images: list[str] = []  # likewise
-        self._in_flight: deque[StepPlan] = deque()
-        self._decoding = False  # whether the latest plan is one more token of each running sequence, and no more
+        self._in_flight: deque[_InFlight] = deque()
         self._no_room = False  # whether the first waiting sequence is known not to fit
 
     @property
@@ -80,62 +88,44 @@ class Scheduler:
         if request_id in self.running:
             self._release(request_id)
 
+    @property
+    def may_admit(self) -> bool:
+        return bool(self.waiting) and not self._no_room
+
     def plan(self) -> StepPlan:
         """The next step. Every earlier one must have been finished."""
         self._grow_or_preempt()
-        writer, budget, draft_room = PlanWriter(), self.limits.max_batch_prefill_tokens, self._draft_room()
-        decoding = 0
-        for sequence in self._in_turn(writer.plan):
-            gap = sequence.known - sequence.computed
-            # A lone token is free, so that no budget limits how many sequences decode.
-            if gap == 1 and sequence.output_ids:
-                writer.next_token(sequence, sequence.output_ids[-1])
-                decoding += 1
-                if draft_room and (draft := self._draft(sequence, draft_room)):
-                    writer.draft(sequence, draft)
-                continue
-            if length := self._take_images(sequence, 1 if gap == 1 else min(gap, budget)):
-                writer.chunk(sequence, length)
-                self._publish(sequence, sequence.computed)
-            if length < gap:
-                break
-            budget -= 0 if gap == 1 else length
-
-        plan = writer.finish()
-        freed, plan.encode_images = self.images.end_step()
-        plan.free_images, self._lost_images = self._lost_images + freed, []
-        self._decoding = decoding == len(self.running) and not (plan.admitted or plan.drafts)
-        return self._issue(plan)
-
-    @property
-    def can_plan_ahead(self) -> bool:
-        """Whether one step is in flight, and the next would only decode further, whatever tokens this one draws."""
-        may_admit = bool(self.waiting) and not self._no_room
-        # A draft starts from the newest token, and saves more than planning ahead does.
-        return len(self._in_flight) == 1 and self._decoding and not may_admit and not self._draft_room()
+        return self._issue(self._write())
 
     def plan_ahead(self) -> StepPlan | None:
-        """The step after the one in flight, if it can be known already. The shards fill in its tokens."""
-        if not self.can_plan_ahead:
+        """The step after the one in flight, if it can be known without that one's tokens. The shards fill those in.
+
+        A draft starts from the newest token, and saves more than planning ahead does. Preemption waits for it too.
+        """
+        if (
+            len(self._in_flight) != 1
+            or self._in_flight[0].alone
+            or self._in_flight[0].plan.drafts
+            or self._draft_room()
+        ):
             return None
-        going_on = [s for s in self.running.values() if s.known + 1 < s.max_length]
-        if not going_on or (self.waiting and len(going_on) < len(self.running)):  # a seat is about to be free
+        if self.may_admit and self.waiting.first.alone:
             return None
         size = self.limits.page_size
-        if not all(self.pool.grow(s.pages, s.known + 1) for s in going_on if s.known >= len(s.pages) * size):
+        growing = (s for s in self.running.values() if s.pending and len(s.pages) * size <= s.known < s.max_length - 1)
+        if not all(self.pool.grow(sequence.pages, sequence.known + 1) for sequence in growing):
             return None
-        writer = PlanWriter()
-        for sequence in going_on:
-            writer.next_token(sequence, 0)
-        writer.plan.ahead = True
-        return self._issue(writer.finish())
+        plan = self._write(ahead=True)
+        return self._issue(plan) if len(plan.chunks) else None
 
     def finish_step(self, result: StepResult) -> list[tuple[str, Output]]:
         """Record the oldest step's tokens. Returns them with their request ids, but none of a cancelled request."""
-        drafts, outputs, size = self._in_flight.popleft().drafts, [], self.limits.page_size
+        plan, _, ended = self._in_flight.popleft()
+        drafts, outputs, size = plan.drafts, [], self.limits.page_size
         for request_id, token_ids in result.token_ids.items():
-            if not (sequence := self.running.get(request_id)):
+            if request_id in ended:
                 continue
+            sequence = self.running[request_id]
             if request_id in drafts:
                 self._settle_draft(sequence, len(drafts[request_id]), accepted=len(token_ids) - 1)
             logprobs = iter(result.logprobs[request_id]) if request_id in result.logprobs else None
@@ -157,7 +147,7 @@ class Scheduler:
 
     def abandon_steps(self) -> None:
         """After a step that may have run only in part: trust nothing on the shards, and compute it all again."""
-        for plan in self._in_flight:
+        for plan, _, _ in self._in_flight:
             self._released += plan.released
             self._lost_images += plan.free_images
         self._in_flight.clear()
@@ -166,19 +156,44 @@ class Scheduler:
         for request_id in reversed(list(self.running)):
             self._enqueue(self._release(request_id), in_front=True)
 
+    def _write(self, ahead: bool = False) -> StepPlan:
+        writer, budget, draft_room = PlanWriter(), self.limits.max_batch_prefill_tokens, self._draft_room()
+        for sequence in self._in_turn(writer.plan, ahead):
+            gap = sequence.known - sequence.computed
+            if not gap:  # the step in flight samples its next token
+                if sequence.known + 1 < sequence.max_length:
+                    writer.pending_token(sequence)
+                continue
+            # A lone token is free, so that no budget limits how many sequences decode.
+            if gap == 1 and sequence.output_ids:
+                writer.next_token(sequence, sequence.output_ids[-1])
+                if draft_room and (draft := self._draft(sequence, draft_room)):
+                    writer.draft(sequence, draft)
+                continue
+            if length := self._take_images(sequence, 1 if gap == 1 else min(gap, budget)):
+                writer.chunk(sequence, length)
+                self._publish(sequence, sequence.computed)
+            if length < gap:
+                break
+            budget -= 0 if gap == 1 else length
+        return writer.finish()
+
     def _issue(self, plan: StepPlan) -> StepPlan:
+        freed, plan.encode_images = self.images.end_step()
+        plan.free_images, self._lost_images = self._lost_images + freed, []
         plan.released, self._released = self._released, []
-        self._in_flight.append(plan)
+        alone = bool(self.running) and next(reversed(self.running.values())).alone
+        self._in_flight.append(_InFlight(plan, alone, set()))
         return plan
 
-    def _in_turn(self, plan: StepPlan) -> Iterator[Sequence]:
+    def _in_turn(self, plan: StepPlan, ahead: bool) -> Iterator[Sequence]:
         """The running sequences, and then waiting ones, each admitted as it is asked for."""
         running = list(self.running.values())
         if running and running[-1].alone:
             yield running[-1]
             return
         caught_up = not running or running[-1].computed >= running[-1].prompt_length  # past its images
-        if caught_up and (sequence := self._admit(plan, alone=True)):
+        if caught_up and not ahead and (sequence := self._admit(plan, alone=True)):
             yield sequence
             return
         yield from running
@@ -277,5 +292,7 @@ class Scheduler:
         self.pool.release(sequence.pages)
         self._seats.append(sequence.seat)
         self._released.append(request_id)
+        for step in self._in_flight:
+            step.ended.add(request_id)
         self._no_room = False
         return sequence

@@ -49,6 +49,11 @@ class Sequence:
     def alone(self) -> bool:
         return self.request.alone and len(self.output_ids) == len(self.request.output_ids)
 
+    @property
+    def pending(self) -> bool:
+        """Whether a step in flight samples its next token."""
+        return self.computed == self.known
+
     @cached_property
     def drafter(self) -> Drafter:
         return Drafter(self.request)

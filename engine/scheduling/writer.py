@@ -24,6 +24,11 @@ class PlanWriter:
         if sequence.pages_sent < len(sequence.pages):
             self._send_pages(sequence)
 
+    def pending_token(self, sequence: Sequence) -> None:
+        """These come before all others, since only the youngest running sequence can be inside its prompt."""
+        self.plan.num_pending += 1
+        self.next_token(sequence, 0)
+
     def draft(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Each is a chunk of its own, so that the step stays one of decoding, with its kernels and its graphs."""
         self.plan.drafts[sequence.id] = token_ids

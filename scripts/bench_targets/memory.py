@@ -4,6 +4,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.kernels.precision import select_precision
+from engine.parallel.plan import plan_shards
 from engine.planning.sizes import kv_bytes_per_token
 from engine.types import pages_for
 from scripts.bench_long_context import status_mib
@@ -30,8 +31,8 @@ def peak_memory(arena: Arena, ours: Ours) -> Row:
 
 def _touched_cache_bytes(arena: Arena, ours: Ours) -> int:
     """The prefix cache keeps every full page, so each request so far has left that many in memory."""
-    config, text = EngineConfig(str(arena.checkpoint), device="cpu"), arena.spec.text
+    config = EngineConfig(str(arena.checkpoint), device="cpu")
     lengths = [t.prompt_tokens + t.output_tokens - (t.cached_tokens or 0) for t in ours.history]
     tokens = sum(pages_for(length, config.page_size) - 1 for length in lengths) * config.page_size
     itemsize = select_precision(config, torch.device("cpu")).dtype.itemsize
-    return tokens * kv_bytes_per_token(arena.spec, text.num_kv_heads, itemsize)
+    return tokens * kv_bytes_per_token(arena.spec, plan_shards(arena.spec, 1)[0], itemsize)

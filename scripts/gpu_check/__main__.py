@@ -1,65 +1,65 @@
-"""Run the GPU tests and a benchmark on random checkpoints. Exits 1 if a test fails."""
+"""Check the engine on a GPU against transformers, and measure its speed. Exits 1 if a part fails."""
 
 import argparse
-import gc
-import logging
+import os
 import sys
 import tempfile
 import time
-import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
-from deployments.verify.judge import Row, table
+from deployments.verify.judge import table
+from engine.errors import SetupError
+from engine.runtime.device import use_gpu
+from scripts.gpu_check import checkpoints
 from scripts.gpu_check.benchmark import benchmark
-from scripts.gpu_check.checks import all_checks
-from scripts.standin import SHAPES, write_standin
+from scripts.gpu_check.checks import ALONE, all_checks
+from scripts.gpu_check.isolation import run_apart
+
+_BYTES_FOR_A_CHECK = 5 * 2**30
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only rehearses this script")
-    parser.add_argument("--only", default="", help="run only the tests whose name contains this")
-    parser.add_argument("--bench", nargs="*", choices=SHAPES, default=["2b"], help="shapes to time; default: 2b")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
+    parser.add_argument("--only", default="", help="run only the checks whose name contains this")
     parser.add_argument(
-        "--no-baseline", action="store_true", help="do not time transformers, which takes a second copy"
+        "--bench", nargs="*", choices=checkpoints.BENCHMARKS, default=["7b", "7b-awq", "30b-a3b"], help="models to time"
     )
+    parser.add_argument("--no-baseline", action="store_true", help="do not time transformers")
+    parser.add_argument("--photo", type=Path, help="a picture to ask about, in place of a made-up one")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU.")
-    logging.basicConfig(level=logging.WARNING, format="  %(message)s")
-    name = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
+    name, at_once = "CPU", 1
+    if args.device == "cuda":
+        try:
+            card = torch.cuda.get_device_properties(use_gpu())
+        except SetupError as error:
+            sys.exit(str(error))
+        name, at_once = card.name, max(1, min(os.cpu_count() or 1, card.total_memory // _BYTES_FOR_A_CHECK))
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
 
-    started, rows = time.monotonic(), []
+    started, photo = time.monotonic(), args.photo and args.photo.read_bytes()
     with tempfile.TemporaryDirectory() as temporary:
-        write_standin("gpu", Path(temporary, "gpu"))
-        for name, check in all_checks(Path(temporary, "gpu"), args.device):
-            if args.only in name:
-                print(f"{time.monotonic() - started:4.0f} s  {name}", flush=True)
-                try:
-                    rows += check()
-                except Exception as error:
-                    traceback.print_exc()
-                    rows.append(Row(name, "FAIL", f"{type(error).__name__}: {error}".splitlines()[0]))
-                _free_memory()
+        folder = Path(temporary)
+        checkpoints.write_bases(folder)
+        checks = {name: check for name, check in all_checks(folder, args.device, photo).items() if args.only in name}
+        with ThreadPoolExecutor(at_once) as threads:
+            shared = [threads.submit(run_apart, name, check) for name, check in checks.items() if name not in ALONE]
+        rows = [row for future in shared for row in future.result()]
+        rows += [row for name, check in checks.items() if name in ALONE for row in run_apart(name, check)]
         print(f"\n{table(rows)}", flush=True)
 
-        logging.getLogger("engine").setLevel(logging.INFO)  # the kernels in use, and the measured and predicted peaks
-        for shape in args.bench:
-            write_standin(shape, Path(temporary, shape), offline=True)
-            benchmark(Path(temporary, shape), args.device, baseline=not args.no_baseline)
-            _free_memory()
+        timed = []
+        for model in args.bench:
+            timed += run_apart(model, partial(benchmark, model, folder, args.device, not args.no_baseline, photo))
+        print(f"\n{table(timed)}" if timed else "")
     print(f"\nDone in {time.monotonic() - started:.0f} s.")
-    sys.exit(any(row.result != "pass" for row in rows))
+    sys.exit(any(row.result == "FAIL" for row in rows + timed))
 
 
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-if __name__ == "__main__":  # not in the ranks' processes, which import this module too
+if __name__ == "__main__":  # not in the other processes, which import this module too
     main()

@@ -1,95 +1,169 @@
-"""The engine in this process, beside transformers' `generate` and beside the device's memory bandwidth."""
+"""A model's speed in this process, as a share of the device's measured ceilings and beside transformers."""
 
+import logging
+import random
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from transformers import AutoModelForImageTextToText
 
 from deployments.verify import chats
+from deployments.verify.judge import Row
 from deployments.verify.reference import Reference
-from engine.local import Engine, EngineConfig, Options
-from scripts.gpu_check.checks import only_runner
+from engine.core import FinishedStep
+from engine.errors import DoesNotFit
+from engine.kernels.dtypes import select_dtype
+from engine.local import Chat, Engine, EngineConfig, Options
+from engine.types import Request
+from scripts.gpu_check import ceilings, checkpoints, watching
+from scripts.gpu_check.random_weights import RandomWeights
 
 TOKENS = 64
 REPEATS = 3
-SPEED_TARGET = 5  # times transformers, for one request on the 2B's shape
-BANDWIDTH_TARGET = 0.7  # for one request on the 7B's shape
+_TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
+_SMALL = chats.user(chats.picture(448, 448, seed=0), "Describe this picture.")
 
 
-def benchmark(folder: Path, device: str, baseline: bool) -> None:
-    bandwidth = _bandwidth(device)
-    print(f"\n{folder.name}: a 448x448 image and {TOKENS} tokens a request. Copying moves {bandwidth / 1e9:.0f} GB/s.")
-    print("| At once | First token, ms | Per token, ms | Of bandwidth | transformers, ms and ms | Whole request |")
-    print("| --- | --- | --- | --- | --- | --- |")
+def benchmark(name: str, folder: Path, device: str, baseline: bool, photo: bytes | None) -> list[Row]:
+    """Prints the figures. The rows say whether it ran as it should, and not whether it was fast."""
+    logging.getLogger("engine").setLevel(logging.INFO)  # the kernels in use, and the measured and predicted peaks
+    checkpoints.write_without_weights(name, folder := folder / f"timed-{name}")
+    dtype, on_gpu = select_dtype("auto", torch.device(device)), device == "cuda"
+    bandwidth, peak = ceilings.memory_bandwidth(device), ceilings.matmul_peak(device, dtype)
+    # The same prompts are timed again and again, so nothing may be cached.
     config = EngineConfig(
-        str(folder),
-        device="cuda" if device == "cuda" else "cpu",
-        max_batch_total_tokens=32768,
-        prefix_caching=False,  # the same prompts are timed again and again
-        max_cached_image_tokens=0,
+        str(folder), None, "cuda" if on_gpu else "cpu", prefix_caching=False, max_cached_image_tokens=0
     )
-    with closing(Engine(config)) as engine:
-        runner = only_runner(engine)
-        reference = Reference(folder, runner.dtype, device) if baseline else None
-        verdicts = []
-        for count in (1, 8):
-            batch = [chats.user(chats.picture(448, 448, seed), "Describe this picture.") for seed in range(count)]
+    started = time.perf_counter()
+    try:
+        engine = Engine(replace(config, **checkpoints.BENCHMARKS[name][2]), RandomWeights)
+    except DoesNotFit as error:
+        return [Row(name, "not run", str(error).partition(". ")[0])]
+    print(f"\n## {name}\n\nCopying moves {bandwidth / 1e9:.0f} GB/s, and products reach {peak / 1e12:.3g} TFLOP/s.")
+    print(f"The start took {time.perf_counter() - started:.0f} s.\n\n| Work | ms | Which is |\n| --- | --- | --- |")
 
-            def ours(tokens: int, batch: Any = batch) -> object:
-                options = Options(max_tokens=tokens, temperature=0, ignore_eos=True)
-                return engine.generate([engine.request(chat, options) for chat in batch])
-
-            def theirs(tokens: int, batch: Any = batch) -> object:
-                return reference and reference.generate(*batch, max_tokens=tokens, eos_token_id=None)
-
-            first, each = _time(ours)
-            share = _decoder_bytes(engine) / each / bandwidth
-            cells = [count, f"{first * 1e3:.0f}", f"{each * 1e3:.2f}", f"{share:.0%}", "", ""]
-            if count == 1:
-                verdicts.append(f"decoding uses {share:.0%} of bandwidth (target on 7b: {BANDWIDTH_TARGET:.0%})")
-            if reference:
-                their_first, their_each = _time(theirs)
-                ratio = (their_first + (TOKENS - 1) * their_each) / (first + (TOKENS - 1) * each)
-                cells[-2:] = f"{their_first * 1e3:.0f} and {their_each * 1e3:.2f}", f"{ratio:.2f} times as fast"
-                if count == 1:
-                    speeds = f"{ratio:.2f} times transformers' speed in all, {their_each / each:.2f} in decoding"
-                    verdicts.append(f"{speeds} (target on 2b: {SPEED_TARGET})")
-            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    print(f"\nOne request on {folder.name}: {'; '.join(verdicts)}.", flush=True)
+    with closing(engine), watching.compilations() as compiled:
+        _decoding(engine, ceilings.decode_bytes(engine.spec, dtype.itemsize) / bandwidth, on_gpu)
+        _prefill(engine, peak, on_gpu)
+        whole = _repeated(lambda: _run(engine, _requests(engine, [_SMALL], TOKENS)))
+        _report(f"A 448x448 picture and {TOKENS} tokens", whole)
+        if on_gpu:
+            _under_load(engine, photo)
+            _largest_step(engine)
+    if baseline and not (engine.spec.quantization or engine.spec.text.experts):
+        theirs = _transformers_seconds(folder, dtype, device)
+        print(
+            f"\ntransformers takes {theirs * 1e3:.0f} ms for that request: we are {theirs / whole:.2f} times as fast."
+        )
+    if engine.ranks.in_use.fell_back or compiled:
+        return [
+            Row(name, "FAIL", f"it compiled {', '.join(compiled)} after its warm-up" if compiled else "it fell back")
+        ]
+    return [Row(name, "pass", "nothing fell back, ran out of memory, or was compiled after the warm-up")]
 
 
-def _time(generate: Callable[[int], object]) -> tuple[float, float]:
-    """Seconds to the first token, and for each later one. Both sides end by reading their tokens."""
+def _decoding(engine: Engine, floor: float, on_gpu: bool) -> None:
+    def step_seconds(group: list[Chat], **options: Any) -> float:
+        steps = _run(engine, _requests(engine, group, TOKENS, **options))
+        full = [step.seconds for step in steps if step.plan.only_decodes and len(step.outputs) == len(group)]
+        return sum(full[2:-1]) / len(full[2:-1])  # around a change of batch, a step's time is not its own
 
-    def seconds(tokens: int) -> float:
+    one = median(step_seconds([chats.digits(200)]) for _ in range(REPEATS))
+    _report("Decoding one request, each token", one, f"{floor / one:.0%} of bandwidth; {1 / one:.0f} tokens/s")
+    if not on_gpu:
+        return
+    _report("The same with top-p", step_seconds([chats.digits(200)], **_TOP_P))
+    for count in (8, 64):
+        seconds = step_seconds([chats.digits(200 + i) for i in range(count)], **_TOP_P)
+        _report(f"Decoding {count} with top-p, each step", seconds, f"{count / seconds:,.0f} tokens/s")
+    if engine.limits.max_total_tokens > 31_000:
+        _report(
+            "Decoding 8, of which one has 30,000 tokens", step_seconds([chats.digits(30_000)] + [chats.digits(200)] * 7)
+        )
+
+
+def _prefill(engine: Engine, peak: float, on_gpu: bool) -> None:
+    template = len(engine.request(chats.digits(1)).token_ids) - 1
+    for tokens in (128, 4096) if on_gpu else (128,):
+        requests = _requests(engine, [chats.digits(tokens - template)], 1)
+        seconds = _repeated(lambda requests=requests: _run(engine, requests))  # type: ignore[misc]
+        share = ceilings.prefill_operations(engine.spec.text, tokens) / seconds / peak
+        _report(f"Prefill of {tokens:,} tokens", seconds, f"{share:.0%} of the peak")
+    width, height = (1920, 1080) if on_gpu else (224, 224)
+    requests = _requests(engine, [chats.user(chats.picture(width, height, seed=0))], 1)
+    seconds = median(sum(step.vision_seconds for step in _run(engine, requests)) for _ in range(REPEATS + 2))
+    share = ceilings.vision_operations(engine.spec, requests[0].spans[0].image.num_tokens) / seconds / peak
+    _report(f"Encoding a {width}x{height} picture", seconds, f"{share:.0%} of the peak")
+
+
+def _under_load(engine: Engine, photo: bytes | None) -> None:
+    """64 requests at once, each with its own picture and its own length of answer."""
+    sizes = random.Random(0)
+    pictures = [chats.picture(sizes.randint(320, 1280), sizes.randint(240, 720), seed) for seed in range(64)]
+    group = [chats.user(picture, "Describe this picture.") for picture in [photo or pictures[0], *pictures[1:]]]
+    requests = [
+        replace(request, sampling=replace(request.sampling, max_tokens=sizes.randint(32, 192)))
+        for request in _requests(engine, group, 192, **_TOP_P)
+    ]
+    with watching.timeline() as load:
         started = time.perf_counter()
-        generate(tokens)
-        return time.perf_counter() - started
-
-    seconds(2)
-    first, whole = (median(seconds(tokens) for _ in range(REPEATS)) for tokens in (1, TOKENS))
-    return first, (whole - first) / (TOKENS - 1)
-
-
-def _decoder_bytes(engine: Engine) -> int:
-    """The matrices that every decode step reads: the layers' and the output head. The cache is left out."""
-    text = engine.spec.text
-    return (text.layer_matrix_parameters + text.vocab_size * text.hidden_size) * only_runner(engine).dtype.itemsize
+        _run(engine, requests)
+        seconds = time.perf_counter() - started
+    idle = f"the card idle {1 - load.busy_seconds / seconds:.1%} of the time"
+    _report("64 image requests at once", seconds, f"{idle}; {64 / seconds:.1f} requests/s")
+    with watching.timeline() as one:
+        _run(engine, _requests(engine, [chats.digits(200)], 256))
+    print(f"\nThose 64 requests:\n\n{load.table()}\n\nOne request of 256 tokens:\n\n{one.table()}", flush=True)
 
 
-def _bandwidth(device: str) -> float:
-    """Bytes read and written each second by a large copy."""
-    source = torch.ones(2**28, dtype=torch.float32 if device == "cuda" else torch.uint8, device=device)
-    target, times = source.clone(), []
-    for _ in range(5):
-        target[0].item()  # waits for the device
+def _largest_step(engine: Engine) -> None:
+    """With the cache at its full size, the largest picture must fit beside a full batch of the costliest sampling."""
+    vision, limits = engine.spec.vision, engine.limits
+    side = int(min(vision.max_pixels, (limits.max_input_tokens - 200) * vision.token_side**2) ** 0.5)
+    group = [chats.digits(1)] * (limits.max_batch_size - 1) + [chats.user(chats.picture(side, side, seed=0))]
+    _run(engine, _requests(engine, group, 12, repetition_penalty=1.1, logprobs=True, top_logprobs=20, **_TOP_P))
+
+
+def _transformers_seconds(folder: Path, dtype: torch.dtype, device: str) -> float:
+    def with_random_weights(_: Path, config: Any, **options: Any) -> Any:
+        with torch.device(device):
+            return AutoModelForImageTextToText.from_config(config, **options).eval()
+
+    with patch.object(AutoModelForImageTextToText, "from_pretrained", with_random_weights):
+        reference = Reference(folder, dtype, device)
+    return _repeated(lambda: reference.generate(_SMALL, max_tokens=TOKENS, eos_token_id=None))
+
+
+def _requests(engine: Engine, group: list[Chat], max_tokens: int, **options: Any) -> list[Request]:
+    rules = replace(Options(max_tokens=max_tokens, temperature=0, ignore_eos=True), **options)
+    return [engine.request(chat, rules) for chat in group]
+
+
+def _run(engine: Engine, requests: list[Request]) -> list[FinishedStep]:
+    for request in requests:
+        engine.add(request)
+    steps = [engine.core.step() for _ in iter(lambda: engine.core.has_work, False)]
+    if any(output.finish_reason == "error" for step in steps for _, output in step.outputs):
+        raise RuntimeError("The model's output was not finite.")
+    return steps
+
+
+def _repeated(work: Callable[[], object]) -> float:
+    """The median seconds, after one run to warm up."""
+    times = []
+    for _ in range(1 + REPEATS):
         started = time.perf_counter()
-        for _ in range(10):
-            target.copy_(source)
-        target[0].item()
-        times.append((time.perf_counter() - started) / 10)
-    return 2 * source.nbytes / median(times)
+        work()
+        times.append(time.perf_counter() - started)
+    return median(times[1:])
+
+
+def _report(work: str, seconds: float, note: str = "") -> None:
+    print(f"| {work} | {seconds * 1e3:,.{2 if seconds < 0.02 else 1}f} | {note} |", flush=True)

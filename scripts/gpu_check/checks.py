@@ -1,10 +1,13 @@
-"""The GPU tests. Each returns rows of a table, so that they run without pytest."""
+"""The checks. Each returns rows of a table, so that they run without pytest."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -12,126 +15,172 @@ from deployments.verify import chats
 from deployments.verify.judge import Row, ask_engine, judge
 from deployments.verify.widened import plain_checkpoint
 from engine.checkpoint.codes import CodeKind
+from engine.kernels import triton_layers
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
-from engine.kernels.precision import triton_problem
-from engine.kernels.select import CANDIDATES, find_problem, usable_back_ends
+from engine.kernels.select import CANDIDATES, TRITON, find_problem, usable_back_ends
 from engine.kernels.self_check import Shapes
 from engine.local import Chat, Engine, EngineConfig, Options
-from engine.runtime import sampler
-from engine.runtime.ranks import ThreadRanks
-from engine.runtime.runner import Runner
+from scripts.gpu_check import checkpoints, watching
+from scripts.standin_families import FAMILIES, write_family
 
 Check = Callable[[], list[Row]]
 
 PUBLISHED = {  # one rank's sizes
-    "2B": Shapes(1536, 8960, 12, 2, 128, 16, 80, 256),
-    "7B": Shapes(3584, 18944, 28, 4, 128, 16, 80, 256),
-    "72B on 8": Shapes(8192, 3712, 8, 1, 128, 2, 80, 256),
+    "2B": Shapes(1536, 8960, 12, 2, 128, 16, 80, 64),
+    "7B": Shapes(3584, 18944, 28, 4, 128, 16, 80, 64),
+    "72B on 8": Shapes(8192, 3712, 8, 1, 128, 2, 80, 64),
+    "30B-A3B": Shapes(2048, 6144, 32, 4, 128, 16, 72, 64),
 }
 MIXED = [*(chat for group in chats.AGREEMENT.values() for chat in group), chats.ONE_IMAGE_TWICE, *chats.EXCLAMATIONS]
+ALONE = ("A cache that fills the card",)
 
 
-def all_checks(folder: Path, device: str) -> Iterator[tuple[str, Check]]:
-    """`folder` holds a small checkpoint with the 7B's head layout."""
+def all_checks(folder: Path, device: str, photo: bytes | None = None) -> dict[str, Check]:
+    """`folder` holds the stand-ins `tiny`, and `gpu`, which has the 7B's heads. The slowest checks come first."""
     base = EngineConfig(
-        str(folder),
+        str(folder / "gpu"),
         device="cuda" if device == "cuda" else "cpu",
-        max_total_tokens=4096,
+        max_total_tokens=2048,
         max_batch_total_tokens=65536,
         max_batch_prefill_tokens=100,  # cuts inside images
         max_batch_size=12,
     )
-    dtype = select_dtype("auto", torch.device(device))
-    back_ends = sorted(usable_back_ends(torch.device(device), dtype))
-    for name in back_ends:
-        yield f"{name} kernels", lambda name=name: _kernels(name, torch.device(device), dtype)  # type: ignore[misc]
-
-    if device == "cuda":
-        yield "Quantized products", lambda: _packed_products(torch.device(device), dtype)
-
-    ranks = "NCCL" if torch.cuda.device_count() > 1 else "gloo"
-    setups = {
-        "Default settings": (base, MIXED),
-        "No graphs": (replace(base, cuda_graphs=(0,)), MIXED),
-        "float32": (replace(base, dtype="float32"), MIXED),
-        "float16": (replace(base, dtype="float16"), MIXED),
-        "FP8 weights": (replace(base, quantize="fp8"), MIXED),
-        "FP8 cache": (replace(base, kv_cache_dtype="fp8"), MIXED),
-        "Preemption": (
-            replace(base, max_total_tokens=1024, max_batch_total_tokens=1024, prefix_caching=False),
-            [chats.digits(190)] * 6,
+    dtype, ranks = select_dtype("auto", torch.device(device)), "NCCL" if torch.cuda.device_count() > 1 else "gloo"
+    long = replace(base, max_batch_prefill_tokens=1024)  # so that quantized weights also go through cuBLAS
+    full = replace(base, max_total_tokens=1024, max_batch_total_tokens=1024, prefix_caching=False)
+    picture = chats.user(photo or chats.picture(1280, 720, seed=3), "Describe this picture.")
+    checks: dict[str, Callable[[str], list[Row]]] = {
+        f"Two ranks over {ranks}": partial(_agreement, replace(base, num_shard=2)),
+        **{name: partial(_quantized, long) for name in checkpoints.FORMATS},
+        "FP8 at load": partial(_agreement, replace(long, quantize="fp8")),
+        **{family: partial(_family, base, folder / "tiny", family) for family in FAMILIES},
+        "Experts in float32": partial(_family, replace(base, dtype="float32"), folder / "tiny", "qwen3_vl_moe"),
+        "Experts in FP8": partial(_family, replace(base, quantize="fp8"), folder / "tiny", "qwen3_vl_moe"),
+        "Default settings": partial(_agreement, base),
+        "No graphs": partial(_agreement, replace(base, cuda_graphs=(0,))),
+        "float32": partial(_agreement, replace(base, dtype="float32")),
+        "float16": partial(_agreement, replace(base, dtype="float16")),
+        "FP8 cache": partial(_agreement, replace(base, kv_cache_dtype="fp8")),
+        "An adapter": partial(_adapter, base),
+        "Speculation": partial(_agreement, replace(base, speculate=3)),
+        "Preemption": partial(_agreement, full, group=[chats.digits(190)] * 6),
+        "A photograph" if photo else "A large picture": partial(
+            _agreement, replace(long, max_pixels=10**6), group=[picture]
         ),
-        f"Two ranks over {ranks}": (replace(base, num_shard=2), MIXED),
+        "Seeds": partial(_seeds, replace(base, model_id=str(folder / "tiny"), dtype="float32")),
     }
-    for name in back_ends:
-        setups[f"--attention-backend {name}"] = replace(base, attention_backend=name), MIXED  # type: ignore[arg-type]
+    for name in sorted(usable_back_ends(torch.device(device), dtype)):
+        checks[f"{name} kernels"] = partial(_kernels, name, device, dtype)
+        if name not in (TRITON, "native"):  # those are the defaults
+            checks[f"--attention-backend {name}"] = partial(_agreement, replace(base, attention_backend=name))  # type: ignore[arg-type]
     if device == "cuda":
-        long = replace(base, max_total_tokens=40960, max_batch_prefill_tokens=4096)
-        setups["40,000 tokens"] = long, [chats.digits(40_000)]
-        yield "No waiting in a decode step", lambda: _no_waiting(base)
-    for name, (config, group) in setups.items():
-        yield name, lambda name=name, config=config, group=group: _agreement(name, config, group)  # type: ignore[misc]
+        checks["Quantized experts"] = partial(_quantized_experts, dtype)
+        longest = replace(base, max_total_tokens=40960, max_batch_prefill_tokens=4096, max_pixels=10**6)
+        checks["40,000 tokens"] = partial(_agreement, longest, group=[chats.digits(40_000), *MIXED[:3]])
+        checks[ALONE[0]] = partial(_agreement, replace(base, max_batch_total_tokens=None), last_pages=True)
+        if torch.cuda.get_device_capability() >= (8, 9):
+            checks["FP8 activations"] = partial(_agreement, replace(long, quantize="fp8", fp8_activations=True))
+    return {name: partial(check, name) for name, check in checks.items()}
 
 
-def only_runner(engine: Engine) -> Runner:
-    assert isinstance(engine.ranks, ThreadRanks)
-    return engine.ranks.runners[0]
-
-
-def _kernels(name: str, device: torch.device, dtype: torch.dtype) -> list[Row]:
-    roles = [role for role, candidates in CANDIDATES.items() if name in candidates]
+def _kernels(back_end: str, device_name: str, dtype: torch.dtype, name: str) -> list[Row]:
+    device = torch.device(device_name)
+    roles = [
+        role for role, names in CANDIDATES.items() if back_end in usable_back_ends(device, dtype, role) & set(names)
+    ]
     problems = [
         f"{role}, {model}: {problem}"
         for model, shapes in PUBLISHED.items()
         for role in roles
-        if (problem := find_problem(role, name, shapes, device, dtype))
+        if (problem := find_problem(role, back_end, shapes, device, dtype))
     ]
-    return [Row(f"{name} kernels", "FAIL" if problems else "pass", problems[0] if problems else ", ".join(roles))]
+    return [
+        Row(
+            name, "FAIL" if problems else "pass", problems[0] if problems else f"at the sizes of {', '.join(PUBLISHED)}"
+        )
+    ]
 
 
-def _packed_products(device: torch.device, dtype: torch.dtype) -> list[Row]:
-    problems = [f"{kind}: {problem}" for kind in get_args(CodeKind) if (problem := triton_problem(kind, device, dtype))]
-    return [Row("Quantized products", "FAIL" if problems else "pass", "; ".join(problems))]
+def _quantized_experts(dtype: torch.dtype, name: str) -> list[Row]:
+    problems = {kind: triton_layers.experts_problem(kind, torch.device("cuda"), dtype) for kind in get_args(CodeKind)}
+    failed = "; ".join(f"{kind}: {problem}" for kind, problem in problems.items() if problem)
+    return [Row(name, "FAIL" if failed else "pass", failed or ", ".join(problems))]
 
 
-def _agreement(name: str, config: EngineConfig, group: list[Chat]) -> list[Row]:
-    with closing(Engine(config)) as engine:
-        answers = ask_engine(engine, group)
-        in_use = engine.ranks.in_use
-        note = f"{in_use.kernels}; graphs {in_use.graph_sizes or 'off'}"
+def _quantized(config: EngineConfig, name: str) -> list[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        checkpoints.write_quantized(Path(config.model_id), Path(temporary, "model"), name)
+        return _agreement(replace(config, model_id=f"{temporary}/model"), name)
+
+
+def _family(config: EngineConfig, tiny: Path, family: str, name: str) -> list[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        write_family(family, Path(temporary), tiny)
+        return _agreement(replace(config, model_id=temporary), name)
+
+
+def _adapter(config: EngineConfig, name: str) -> list[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        adapter, merged = Path(temporary, "adapter"), Path(temporary, "merged")
+        checkpoints.write_adapter(Path(config.model_id), adapter, merged)
+        loaded = replace(config, lora_adapters=(f"a={adapter}",))
+        adapted = _agreement(loaded, name, same_as=replace(config, model_id=str(merged)), adapter_id="a")
+        return adapted + _agreement(loaded, "The base model beside it")
+
+
+def _agreement(
+    config: EngineConfig,
+    name: str,
+    group: list[Chat] = MIXED,
+    same_as: EngineConfig | None = None,
+    last_pages: bool = False,
+    **options: Any,
+) -> list[Row]:
+    """On one card with Triton, the engine must also neither compile nor wait for the card while it answers."""
+    with closing(_start(config)) as engine, ExitStack() as stack:
+        in_use, limits, compiled = engine.ranks.in_use, engine.limits, []
+        if last_pages:  # whose offsets do not fit in 32 bits
+            engine.scheduler.pool.take([], (limits.num_pages - 200) * limits.page_size)
+        if (
+            config.device == "cuda"
+            and config.num_shard == 1
+            and in_use.graph_sizes
+            and "torch for" not in in_use.kernels
+        ):
+            compiled = stack.enter_context(watching.compilations())
+            stack.enter_context(watching.no_waiting())
+        answers = ask_engine(engine, group, **options)
         if in_use.fell_back:
-            return [Row(name, "FAIL", f"it fell back to {note}")]
+            return [Row(name, "FAIL", f"it fell back, to {in_use.kernels}; graphs {in_use.graph_sizes or 'off'}")]
+        if compiled:
+            return [Row(name, "FAIL", f"it compiled {', '.join(compiled)} after its warm-up")]
         if name == "Preemption" and not engine.scheduler.preemptions:
             return [Row(name, "FAIL", "nothing was preempted")]
-    dtype, cache_dtype = (
-        select_dtype(config.dtype, torch.device(config.device)),
-        CACHE_DTYPES.get(config.kv_cache_dtype),
-    )
+    dtype, config = select_dtype(config.dtype, torch.device(config.device)), same_as or config
     with plain_checkpoint(config, dtype) as folder:
-        rows = judge({name: answers}, folder, config.read_spec(), dtype, config.device, cache_dtype)
-    return [replace(row, note=row.note or note) for row in rows]
+        cache_dtype, spec = CACHE_DTYPES.get(config.kv_cache_dtype), config.read_spec()
+        rows = judge({name: answers}, folder, spec, dtype, config.device, cache_dtype, config.fp8_activations)
+    return [replace(row, note=row.note or f"graphs {'on' if in_use.graph_sizes else 'off'}") for row in rows]
 
 
-def _no_waiting(config: EngineConfig) -> list[Row]:
-    """torch raises at any wait for the device, except while the sampled tokens are read."""
-    download, reads = sampler.download, []
+def _seeds(config: EngineConfig, name: str) -> list[Row]:
+    """Sampled answers, with every rule, against those of plain torch on the CPU."""
+    rules: list[dict[str, Any]] = [
+        *({}, {"top_p": 0.9}, {"top_k": 20}, {"top_k": 30, "top_p": 0.8, "logit_bias": {40: 3.0}}),
+        *({"repetition_penalty": 1.3}, {"presence_penalty": 0.5, "frequency_penalty": 0.7}),
+    ]
+    answers = []
+    for each in (config, replace(config, device="cpu", attention_backend="torch")):
+        with closing(_start(each)) as engine:
+            options = [
+                Options(max_tokens=40, temperature=1.1, seed=i, ignore_eos=True, **r) for i, r in enumerate(rules)
+            ]
+            answers.append([answer.token_ids for answer in engine.generate(list(map(engine.request, MIXED, options)))])
+    same = sum(ours == theirs for ours, theirs in zip(*answers, strict=True))
+    return [Row(name, "pass" if same == len(rules) else "FAIL", f"{same} of {len(rules)} answers equal the CPU's")]
 
-    def allowed_download(tensor: torch.Tensor) -> list[object]:
-        torch.cuda.set_sync_debug_mode("default")
-        reads.append(tensor)
-        return download(tensor)
 
-    costly = Options(max_tokens=9, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=True, top_logprobs=3)
-    with closing(Engine(config)) as engine:
-        for options in (costly, Options(max_tokens=9, temperature=0, logit_bias={1: 1}, frequency_penalty=1)):
-            engine.add(engine.request([{"role": "system", "content": "Hi"}], replace(options, ignore_eos=True)))
-        engine.step()
-        sampler.download = allowed_download
-        try:
-            for _ in range(4):
-                torch.cuda.set_sync_debug_mode("error")
-                engine.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-            sampler.download = download
-    return [Row("No waiting in a decode step", "pass" if len(reads) == 4 else "FAIL", f"{len(reads)} reads in 4 steps")]
+def _start(config: EngineConfig) -> Engine:
+    """Without tuning, since the checks share the card. The benchmarks tune, which compares each setting's result."""
+    os.environ["QWEN2VL_TUNING"] = "0"
+    return Engine(config)

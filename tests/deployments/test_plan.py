@@ -40,7 +40,7 @@ def test_the_parts_add_up_to_the_card(plan):
     answer = plan("7B", "--gpu L4 --num-shard 3")
     rank = answer["fullest_rank"]
     used = sum(rank[f"{part}_bytes"] for part in ("weight", "step", "image_cache", "overhead", "kv_cache"))
-    assert 256 <= (answer["gpu_memory_bytes"] - used) / rank["kv_bytes_per_token"] < 257  # the scratch page
+    assert 64 <= (answer["gpu_memory_bytes"] - used) / rank["kv_bytes_per_token"] < 65  # the scratch page
     assert rank["rank"] == 0  # it has two of the four KV heads
 
 
@@ -84,6 +84,11 @@ def test_the_table(plan):
     for label in ("Weights", "vision peak", "prefill peak", "KV cache", "Longest context", "1080p", "It fits"):
         assert label in text
     assert "- It fits on more GPUs: --num-shard 2." in plan("7B", "--gpu T4", table=True)
+
+
+def test_a_v100_is_planned_with_a_warning(capsys):
+    assert card_bytes("V100-32GB") == 32 * 2**30
+    assert "default wheel does not support the V100" in capsys.readouterr().err
 
 
 def test_cards_and_sizes_as_people_write_them():

@@ -1,7 +1,10 @@
+import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 
 from deployments.app import bundles, engine_config
@@ -9,7 +12,8 @@ from deployments.cli import build_parser
 from deployments.local_ray import loopback_environment
 from deployments.settings import Settings, flag_name
 from deployments.settings_sources import load_settings, read_config_file
-from deployments.shard import cuda_index
+from deployments.shard import Shard
+from engine.config import EngineConfig
 from engine.errors import SetupError
 
 ROOT = Path(__file__).parents[2]
@@ -99,9 +103,20 @@ def test_all_gpus_or_one_cpu_shard(tiny, line, gpus, expected):
     assert sum(bundle["CPU"] for bundle in reserved) < 1
 
 
-@pytest.mark.parametrize(("gpu", "visible", "index"), [("3", "3", 0), ("3", None, 3), ("5", "4,5,6", 1)])
-def test_the_device_that_ray_assigned(gpu, visible, index):
-    assert cuda_index(gpu, visible) == index
+def test_a_shard_sees_its_replicas_gpus_and_takes_the_one_that_ray_assigned(monkeypatch):
+    def use_gpu(index):
+        raise LookupError(os.environ["CUDA_VISIBLE_DEVICES"], index)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6")
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "node"))
+    monkeypatch.setattr("ray.get_gpu_ids", lambda: [6])
+    monkeypatch.setattr("deployments.shard.configure_logging", lambda json_output: None)
+    monkeypatch.setattr("engine.runtime.device.use_gpu", use_gpu)
+    shard = Shard(EngineConfig("", device="cuda"), 1, json_output=False)
+    gpus = ["4", shard.host()[2], "7"]
+    with pytest.raises(LookupError, match=r"'4,6,7', 1"):
+        shard.load(("", 0), torch.get_num_threads(), 3, gpus)
 
 
 def test_ray_gets_a_private_home_and_the_users_model_cache():

@@ -4,6 +4,8 @@ import asyncio
 import socket
 import threading
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +14,10 @@ from deployments import step_link
 from deployments.step_link import Links, Listener, ShardFailed
 
 
-def serving(step, answers=True):
+def serving(step, answers=True, read=lambda launched: launched, overlaps=False):
     def serve():
         with suppress(SystemExit):
-            listener.serve(step, answers)
+            listener.serve(lambda plan: SimpleNamespace(result=partial(read, step(plan))), answers, overlaps)
 
     listener = Listener("127.0.0.1")
     threading.Thread(target=serve, daemon=True).start()
@@ -73,6 +75,24 @@ def test_one_shards_failure_fails_every_step_while_the_other_is_stuck(fate, told
 
     asyncio.run(scenario())
     stuck.set()
+
+
+def test_on_a_gpu_the_next_plan_is_launched_before_the_last_ones_result_is_read():
+    second = threading.Event()
+
+    def read(number):
+        if not second.wait(20) or number == 3:
+            raise RuntimeError("an illegal memory access")
+        return number
+
+    async def scenario():
+        address = serving(lambda number: (number == 2 and second.set()) or number, read=read, overlaps=True)
+        async with linked(address) as links:
+            assert await asyncio.gather(links.send(1), links.send(2)) == [1, 2]
+            with pytest.raises(ShardFailed, match="illegal memory access"):
+                await links.send(3)
+
+    asyncio.run(scenario())
 
 
 def test_a_result_that_nobody_waits_for_is_not_given_to_the_next_step():

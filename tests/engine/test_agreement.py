@@ -16,6 +16,7 @@ from tests.support.agreement import (
     assert_nothing_is_held,
     gaps,
     greedy,
+    kv_pages,
 )
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, mixed_chats, png, user
 
@@ -94,7 +95,8 @@ def test_cancelling_inside_an_image_frees_everything(make_engine):
 def test_unwritten_cache_memory_is_never_read(make_engine, reference):
     engine = make_engine(max_batch_total_tokens=2048, cuda_graphs=(8,))
     with torch.inference_mode():
-        engine.ranks.runners[0].cache.fill_(torch.nan)
+        for pages in kv_pages(engine):
+            pages.fill_(torch.nan)
     assert_batch_agrees(engine, list(CHATS.values()), reference)
 
 

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 
 from deployments.verify.reference import Reference
 from engine.errors import SetupError
 from engine.local import EngineConfig
+from scripts.standin_families import FAMILIES
 from tests.support.agreement import (
     TOLERANCE,
     assert_16_bit_error_is_small,
@@ -17,7 +19,6 @@ from tests.support.agreement import (
 )
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, png, user
 from tests.support.checkpoints import load, rewritten, tensors_of
-from tests.support.families import FAMILIES
 
 VIDEO = user(B, [png(64, 96, seed) for seed in range(5)], "What moves?")
 
@@ -103,6 +104,16 @@ def test_half_of_a_scaling_is_refused(tiny, flag):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_16_bits_are_within_twice_the_error_of_transformers(make_engine, references, family):
     assert_16_bit_error_is_small(make_engine(family, dtype="bfloat16"), references(family))
+
+
+def test_a_last_vision_block_that_overflows_float16_still_gives_an_answer(standin, tmp_path):
+    tensors = tensors_of(standin("qwen2_5_vl"))
+    [name] = [name for name in tensors if name.endswith("blocks.2.mlp.down_proj.weight")]
+    tensors[name][0] *= 1e5
+    folder, chat = rewritten(standin("qwen2_5_vl"), tmp_path / "model", tensors), CHATS["one image"]
+    assert Reference(folder, torch.float16).logprobs(chat, [0]).isnan().all()
+    completion = load(folder, dtype="float16").chat(chat, greedy(3))
+    assert completion.token_ids == Reference(folder).generate(chat, max_tokens=3, eos_token_id=None)[0]
 
 
 def test_scaling_added_by_hand_keeps_the_rest_or_is_refused(standin, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from engine.errors import RequestError
 from engine.local import Options
-from tests.support.agreement import assert_nothing_is_held
+from tests.support.agreement import assert_nothing_is_held, kv_pages
 from tests.support.chats import noise, user
 
 
@@ -15,7 +15,7 @@ def test_a_part_of_another_type_is_named(engine):
 
 def test_closing_frees_the_cache(make_engine):
     engine = make_engine(cuda_graphs=(1,))
-    cache = weakref.ref(engine.ranks.runners[0].cache)
+    cache = weakref.ref(kv_pages(engine)[0])
     engine.close()
     assert cache() is None
 
@@ -29,8 +29,8 @@ def test_the_engine_is_usable_after_an_interrupt(make_engine, monkeypatch):
     engine = make_engine()
     step = engine.step
 
-    def interrupted():
-        step()
+    def interrupted(plan_ahead):
+        step(plan_ahead)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:

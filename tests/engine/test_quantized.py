@@ -20,7 +20,7 @@ from engine.checkpoint.spec import Quantization
 from engine.errors import SetupError
 from engine.kernels import precision
 from engine.local import EngineConfig
-from tests.support.agreement import assert_batch_agrees, gaps, greedy
+from tests.support.agreement import assert_batch_agrees, gaps, greedy, kv_pages
 from tests.support.chats import CHATS
 from tests.support.checkpoints import load, rewritten, tensors_of
 from tests.support.quantized import SCHEMES, fp8, gptq, write_bitsandbytes, write_quantized
@@ -166,7 +166,8 @@ def test_a_damaged_layer_is_named(quantized, tmp_path):
 def test_a_narrow_cache_loses_what_it_would_in_transformers(make_engine, tiny, back_end, setting, dtype):
     engine, chat = make_engine(kv_cache_dtype=setting, attention_backend=back_end, cuda_graphs=(1,)), SOME[0]
     [runner] = engine.ranks.runners
-    assert (runner.cache.dtype, runner.cache[:, :, 0, 0].nbytes) == (dtype, runner.budget.kv_bytes_per_token)
+    assert {pages.dtype for pages in kv_pages(engine)} == {dtype}
+    assert sum(pages[0, 0].nbytes for pages in kv_pages(engine)) == runner.budget.kv_bytes_per_token
     assert not engine.ranks.in_use.fell_back
     completion, reference = engine.chat(chat, greedy(8)), Reference(tiny)
     from_exact = torch.tensor(gaps(completion, reference.logprobs(chat, completion.token_ids))).mean()

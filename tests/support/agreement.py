@@ -38,6 +38,11 @@ def assert_batch_agrees(engine, chats, reference, options=None):
     assert_nothing_is_held(engine)
 
 
+def kv_pages(engine):
+    """Every layer's keys and values on rank 0."""
+    return [pages for cache in engine.ranks.runners[0].caches for pages in cache.pages]
+
+
 def assert_nothing_is_held(engine):
     """But for what the caches keep, within their limits."""
     assert engine.scheduler.pool.num_free == engine.limits.num_pages

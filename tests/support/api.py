@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,15 +14,18 @@ from deployments.api.service import Service
 from deployments.settings import Settings
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
+from engine.core import EngineCore
+from engine.inputs.text_stream import TextStream
 from engine.local import Engine
 from tests.support.http import wait_for
 
 
 class LocalModel:
-    """`deployments.api.service.Model`."""
+    """`deployments.api.service.Model`, and the executor of its step loop."""
 
     def __init__(self, engine):
         self.engine, self.requests = engine, []  # every request that reached it
+        self._core, self._thread = EngineCore(engine.scheduler, self), ThreadPoolExecutor(1)
         self._inboxes, self._stepping = {}, None
 
     async def probe(self):
@@ -29,8 +33,12 @@ class LocalModel:
 
     limits = probe
 
+    def submit(self, plan):
+        return asyncio.get_running_loop().run_in_executor(self._thread, lambda: self.engine.ranks.step(plan))
+
     async def generate(self, request, stream, record):
-        self.engine.add(request)
+        rules = request.sampling
+        self._core.add(request, TextStream(self.engine.tokenizer, rules.stop, rules.skip_special_tokens))
         self.requests.append(request)
         inbox = self._inboxes[request.id] = asyncio.Queue()
         if not self._stepping or self._stepping.done():
@@ -47,14 +55,12 @@ class LocalModel:
                 yield outputs
         finally:
             del self._inboxes[request.id]
-            self.engine.scheduler.cancel(request.id)
+            self._core.cancel(request.id)
 
     async def _step(self):
-        scheduler = self.engine.scheduler
         try:
-            while scheduler.has_work:
-                result = await asyncio.to_thread(self.engine.ranks.step, scheduler.plan())
-                for request_id, output in scheduler.finish_step(result):
+            async for step in self._core.steps():
+                for request_id, output in step.outputs:
                     self._inboxes[request_id].put_nowait(output)
         except Exception as error:  # in a real server this would end the replica
             for inbox in self._inboxes.values():

@@ -1,60 +1,108 @@
-"""Compile every Triton kernel for a card that is not here, with the arguments of its real launches.
+"""Triton's launcher and compiler, for a card that is not here. It has a process of its own, without the interpreter.
 
-Prints each kernel's largest use of shared memory. It has a process of its own, since the interpreter must be off.
+compile CAPABILITY   compiles the kernels of real steps, and prints what their machine code uses
+warm-up              prints the kernels that a mixed load would have compiled after the warm-up
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
-import torch
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
-from engine.kernels import triton_packed
-from engine.kernels.packed import pack
-from engine.kernels.select import CANDIDATES, load_kernel
-from engine.kernels.self_check import TRIALS, Inputs, random_codes
-from scripts.gpu_check.checks import PUBLISHED
+from engine.config import EngineConfig
+from engine.kernels.triton import launch, matmul, paged_attention, weights
+from engine.runtime.start import warm_up
+from tests.support.mixed_load import add_request, run_mixed_load
+from tests.support.published import core_over, weightless_rank, write_shallow
 
-capability, shared = int(sys.argv[1]), {}
-
-
-def compile_instead(kernel, *args, grid, warmup, **keywords):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
-    values = dict(zip(kernel.arg_names, args, strict=False)) | keywords
-    signature, constants, attributes = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):
-        value = values[parameter.name]
-        signature[parameter.name] = "constexpr" if parameter.is_constexpr else mangle_type(value)
-        if parameter.is_constexpr:
-            constants[parameter.name] = value
-        elif not parameter.do_not_specialize and (isinstance(value, torch.Tensor) or value % 16 == 0):
-            attributes[(index,)] = [["tt.divisibility", 16]]  # as at run time; it decides how loads are pipelined
-    source = ASTSource(kernel, signature, constants, attributes)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-    assert compiled.asm["cubin"]
-    shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
+_run = JITFunction.run
 
 
-JITFunction.run = compile_instead
-half = torch.bfloat16 if capability >= 80 else torch.float16
-# A kernel's shared memory depends on its dtype and not on the model, so each card gets some of the combinations.
-CASES = {
-    75: [("2B", half), ("7B", torch.float32)],
-    80: [("7B", torch.float16)],
-    89: [("7B", half)],
-    90: [("2B", half), ("72B on 8", half)],
-}
-for model, dtype in CASES[capability]:
-    for role, candidates in CANDIDATES.items():
-        if "triton" in candidates:
-            TRIALS[role](load_kernel(role, "triton"), PUBLISHED[model], Inputs(dtype, torch.device("cpu"), dtype))
-if capability == 80:  # which has no FP8 arithmetic
-    make = Inputs(half, torch.device("cpu"), half)
-    for kind, group, rows in [("int4", 32, 1), ("table4", 64, 100), ("int8", 128, 1), ("fp8", 128, 100)]:
-        triton_packed.product(pack(random_codes(kind, 64, torch.arange(512) // group)), make.values(rows, 512))
-    for role, cache in [("decode", torch.float8_e4m3fn), ("prefill", torch.float8_e5m2)]:
-        TRIALS[role](load_kernel(role, "triton"), PUBLISHED["2B"]._replace(narrow_cache=cache), make)
-print(json.dumps(shared))
+def start(model, capability, on_launch, **settings):
+    patch, target = pytest.MonkeyPatch(), GPUTarget("cuda", capability, 32)
+    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    for module in (launch, matmul, paged_attention, weights):
+        patch.setattr(module, "card", lambda device: launch.Card(capability, 132))
+    launch.compile_only.set(True)
+    with tempfile.TemporaryDirectory() as folder:
+        dtype = "bfloat16" if capability >= 80 else "float16"
+        config = EngineConfig(write_shallow(model, Path(folder)), device="cuda", dtype=dtype, **settings)
+        rank, *_ = weightless_rank(patch, config, on_launch=on_launch)
+    return rank
+
+
+def describe(name, compiled):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": name,
+        "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.cg\S+ .*0x10", ptx)),
+        "byte_loads": bool(re.search(r"ld\.global\S*\.[bus]8", ptx)),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": compiled.metadata.shared,
+    }
+
+
+def compile_real_steps(capability):
+    found = {}
+
+    def compile_it(kernel, args, settings):
+        if wanted and kernel.__name__ not in wanted:
+            return
+        compiled = _run(kernel, *args, **settings)
+        if compiled.hash not in found:
+            found[compiled.hash] = describe(kernel.__name__, compiled)
+
+    products = ("_matmul_kernel", "_dequantize_kernel", "_round_kernel")
+    experts = ("_matmul_kernel", "_top_k_kernel", "_sort_kernel", "_weighted_sum_kernel")
+    cases = [("7b", {}, ()), ("7b-awq", {}, products), ("7b-nf4", {}, products), ("30b-a3b", {}, experts)]
+    cases += [("7b-fp8", {"fp8_activations": capability >= 89}, products), ("7b-fp8", {}, products)]
+    cases += [("7b", {"kv_cache_dtype": "fp8"}, ("_decode_kernel", "_prefill_kernel"))]
+    if capability < 80:  # where prefill and images are not Triton's
+        cases = [("7b-awq", {}, ("_matmul_kernel", "_decode_kernel"))]
+    for model, settings, wanted in cases:  # noqa: B007 (`compile_it` reads it)
+        rank = start(model, capability, compile_it, **settings)
+        core = core_over(rank)
+        for name, tokens, grids in (("a short prompt", 400, []), ("a long one", 3000, [(20, 30)])):
+            add_request(core, rank.spec, name, tokens, grids, max_tokens=2)
+            while core.has_work:
+                core.step()
+    return list(found.values())
+
+
+def compiled_after_warm_up():
+    keys = set()
+
+    def note(key, fn, **_):
+        keys.add(f"{fn.name} {key}")
+        return True  # which makes Triton skip the compilation
+
+    triton.knobs.runtime.jit_cache_hook = note
+    late = {}
+    for model in ("7b-qwen2.5", "7b-awq", "7b-fp8", "30b-a3b"):
+        keys.clear()
+        fp8 = model == "7b-fp8"
+        rank = start(model, 90, lambda kernel, args, settings: _run(kernel, *args, **settings), fp8_activations=fp8)
+        warm_up(rank)
+        warm = set(keys)
+        keys.clear()
+        run_mixed_load(core_over(rank), rank.spec)
+        late[model] = {"used": len(keys), "new": sorted(keys - warm)}
+    return late
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_real_steps(int(sys.argv[2])) if sys.argv[1] == "compile" else compiled_after_warm_up()))

@@ -7,7 +7,6 @@ of which torch's kernel is a copy. torch's own Python wrapper stays in the path,
 import sys
 import types
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from unittest.mock import patch
 
 import torch
@@ -102,7 +101,6 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens, block_table):
 def flash_stand_ins(float32=False):
     """With `float32`, that one condition is lifted, so that answers can be compared closely."""
     package = types.ModuleType("flash_attn")
-    package.__spec__ = ModuleSpec("flash_attn", None)
     package.flash_attn_varlen_func, package.flash_attn_with_kvcache = flash_attn_varlen_func, flash_attn_with_kvcache
     sys.modules["flash_attn"] = package
     try:

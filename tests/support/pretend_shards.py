@@ -73,23 +73,28 @@ class PretendShards:
         self._update_features(plan)
         assert sum(length for _, _, length, _ in plan.chunks if length > 1) <= self.limits.max_batch_prefill_tokens
 
-        chunks, token_ids = [], plan.token_ids.tolist()
+        chunks, ended, token_ids = [], {}, plan.token_ids.tolist()
         images = {p.row + i: (p.key, p.image_row + i) for p in plan.placements for i in range(p.length)}
         row = 0
         for number, start, length, samples in plan.chunks.tolist():
             seat, rows, row = self.seats[number], range(row, row + length), row + length
             if seat.request.alone and seat.generated == len(seat.request.output_ids):
                 assert set(plan.chunks[:, 0]) == {number}
-            if plan.ahead:
+            if rows[0] < plan.num_pending:
+                assert length == 1
+                assert seat.request.id in self.last_result.token_ids
                 token_ids[rows[0]] = seat.answer[seat.generated - 1]
-                if token_ids[rows[0]] == END:
+                if token_ids[rows[0]] == END:  # a GPU computes it even so, and samples something
+                    self.slots[self._slot(seat, start)], ended[seat.request.id] = None, [0]
                     continue
             for index, r in enumerate(rows, start):
                 before = self.slots[self._slot(seat, index - 1)] if index else 0
                 self.slots[self._slot(seat, index)] = hash((before, token_ids[r], *plan.positions[r], images.get(r)))
             chunks.append((seat, start + length, samples, token_ids[rows[-1]]))
         assert row == len(token_ids)
-        return self._sample(chunks)
+        self.last_result = self._sample(chunks)
+        self.last_result.token_ids.update(ended)
+        return self.last_result
 
     def _sample(self, chunks):
         result, rejected = StepResult({}, {}, {}), set()

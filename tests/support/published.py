@@ -8,13 +8,18 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
 
-from engine.checkpoint.files import Checkpoint
-from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes
-from engine.kernels.select import load_kernels
+from engine.core import EngineCore
+from engine.kernels import transfer, triton_layers
+from engine.kernels.select import CANDIDATES, TRITON, load_kernels
 from engine.parallel.group import Distributed, Group
 from engine.planning.fit import Hardware
-from engine.runtime import memory, runner, sampler
+from engine.runtime import memory, runner
+from engine.scheduling.scheduler import Scheduler
+from scripts.gpu_check.checkpoints import write_without_weights
+from scripts.gpu_check.random_weights import RandomWeights
 
 META = torch.device("meta")
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
@@ -23,10 +28,6 @@ SIZES = {
     "7B": (3584, 18944, 28, 28, 4, 152064),
     "72B": (8192, 29568, 80, 64, 8, 152064),
 }
-DEFAULT_KERNELS = {"decode": "triton", "prefill": "torch-flash", "images": "torch-flash"} | dict.fromkeys(
-    ["add_rms_norm", "rope_and_cache", "silu_mul"], "triton"
-)
-DEFAULT_KERNELS |= dict.fromkeys(["rotate", "quick_gelu"], "torch")
 
 
 def write_config(name, folder, depth=None):
@@ -51,21 +52,14 @@ def write_config(name, folder, depth=None):
     return str(folder)
 
 
-class EmptyWeights:
-    def __init__(self, files, spec, device):
-        self.shapes = expected_shapes(spec)
-        if spec.text.tied_embeddings:
-            del self.shapes[f"{OUTPUT_HEAD}.weight"]
-
-    def __contains__(self, name):
-        return name in self.shapes
-
-    def read(self, name, part=None, dim=0):
-        whole = torch.empty(self.shapes[name], dtype=torch.bfloat16, device=META)
-        return whole if part is None else whole.narrow(dim, part.start if part else 0, len(part))
-
-    def matrix(self, layer, part=None, dim=0, exact=False):
-        return self.read(f"{layer}.weight", part, dim).flatten(1)
+def write_shallow(name, folder, blocks=2):
+    """One of the models that `gpu-check` times, with two layers in its decoder and a few `blocks` in its encoder."""
+    write_without_weights(name, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["num_hidden_layers"] = 2
+    config["vision_config"] |= {"depth": blocks, "deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 class RecordedCollectives(list):
@@ -88,23 +82,36 @@ class RecordedCollectives(list):
         return SimpleNamespace(wait=lambda: None)
 
 
-def weightless_rank(monkeypatch, config, rank):
-    """A real `Runner` with a GPU's default kernels. Also returns its collectives, and its reads of the device."""
+def weightless_rank(monkeypatch, config, rank=0, on_launch=lambda kernel, args, settings: None):
+    """A real `Runner` with a GPU's default kernels. Also returns its collectives, and its reads of the device.
+
+    A Triton kernel is not run, but given to `on_launch`.
+    """
     reads, collectives = [], RecordedCollectives()
 
-    def download(tensor):
-        reads.append(tuple(tensor.shape))
-        return np.zeros(tensor.shape).tolist()
+    def read(download):
+        reads.append(tuple(download._host.shape))
+        return np.zeros(download._host.shape, int).tolist()
 
-    monkeypatch.setattr(runner, "Weights", EmptyWeights)
-    monkeypatch.setattr(Checkpoint, "weight_files", lambda self: [])
+    for kind in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "run", lambda kernel, *args, **settings: on_launch(kernel, args, settings))
+    for check in ("linear_problem", "experts_problem", "fp8_activations_problem"):  # they need values
+        monkeypatch.setattr(triton_layers, check, lambda *args: None)
     monkeypatch.setattr(memory, "find_hardware", lambda *args: Hardware(True, 2**40))
-    for module in (sampler, runner):
-        monkeypatch.setattr(module, "download", download)
+    monkeypatch.setattr(transfer.Download, "read", read)
+    monkeypatch.setenv("QWEN2VL_TUNING", "0")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "no card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     group = Group(rank, config.num_shard, Distributed(collectives, rank, config.num_shard))
-    made = runner.Runner(config, group, META)
-    made.kernels = load_kernels(DEFAULT_KERNELS)
+    made = runner.Runner(config, group, META, weights=RandomWeights)
+    made.kernels = load_kernels(dict.fromkeys(CANDIDATES, TRITON))
+    made.allocate(config.limits(made.spec, 50_000))
     return made, collectives, reads
+
+
+def core_over(rank):
+    """The real step loop, over one such rank."""
+    return EngineCore(Scheduler(rank.limits), SimpleNamespace(submit=rank.launch))
 
 
 class LiveBytes(TorchDispatchMode):

@@ -11,11 +11,11 @@ def wanting(engine, text):
     *script, end = engine.tokenizer.encode(text + "<|im_end|>")
     sample = sampler.sample
 
-    def steered(logits, request_ids, drafts):
-        for row, request_id in enumerate(request_ids):
-            position = sampler._histories[request_id].generated + row - request_ids.index(request_id)
+    def steered(kernel, logits, chunks, drafts):
+        for row, (seat, start, length, _) in enumerate(chunks.tolist()):
+            position = start + length - sampler._seated[seat].prompt_length
             logits[row, script[position] if position < len(script) else end] += 1000
-        return sample(logits, request_ids, drafts)
+        return sample(kernel, logits, chunks, drafts)
 
     with mock.patch.object(sampler, "sample", steered):
         yield

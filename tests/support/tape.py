@@ -5,13 +5,15 @@ the same outputs. No Python runs in a replay, and a capture may not read a value
 """
 
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 
-from engine.runtime import graphs, runner
+from engine.runtime import graphs, start
 
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.masked_select, aten.equal}
@@ -42,11 +44,12 @@ class Tape(TorchDispatchMode):
             if (out := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return out
         out = op(*args, **kwargs)
-        self.entries.append((op, args, kwargs, out))
+        if not op.is_view:  # which launches nothing
+            self.entries.append((op, args, kwargs, out))
         return out
 
     def replay(self):
-        Tape.replays += 1
+        Tape.replays, Tape.last_replayed = Tape.replays + 1, self
         for op, args, kwargs, out in self.entries:
             for recorded, fresh in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
                 if isinstance(recorded, torch.Tensor) and recorded.data_ptr() != fresh.data_ptr():
@@ -62,6 +65,14 @@ def imitate_capture(monkeypatch):
         with NoReadingBack(), tape:
             yield
 
+    def launch(kernel, *args, run=InterpretedFunction.run, **settings):
+        """A Triton kernel is one entry of the tape."""
+        if isinstance(tape := _get_current_dispatch_mode(), Tape):
+            tape.entries.append((partial(run, kernel), args, settings, None))
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            run(kernel, *args, **settings)
+
+    monkeypatch.setattr(InterpretedFunction, "run", launch)
     stream = SimpleNamespace(wait_stream=lambda other: None)
     replacements = {
         "CUDAGraph": Tape,
@@ -73,5 +84,5 @@ def imitate_capture(monkeypatch):
     }
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
-    for module in (graphs, runner):
+    for module in (graphs, start):
         monkeypatch.setattr(module, "captures", lambda device: True)

@@ -38,11 +38,12 @@ def events_of(response):
 @contextmanager
 def scripted(api, token_ids):
     """The model draws these tokens. None stands for logits that are not finite."""
-    script, step = iter(token_ids), api.engine.ranks.step
+    script, scheduler = iter(token_ids), api.engine.scheduler
+    finish_step = scheduler.finish_step
 
-    def replaced(plan):
-        result = step(plan)
-        return result._replace(token_ids={name: [next(script)] for name in result.token_ids})
+    def replaced(result):
+        live = [name for name in result.token_ids if name in scheduler.running]  # a step may be one too many
+        return finish_step(result._replace(token_ids={name: [next(script)] for name in live}))
 
-    with mock.patch.object(api.engine.ranks, "step", replaced):
+    with mock.patch.object(scheduler, "finish_step", replaced):
         yield

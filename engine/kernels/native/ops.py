@@ -5,9 +5,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from engine.kernels.contract import ImageAttention, PagedAttention, PagedLayout
+from engine.kernels.contract import HeadNorm, ImageAttention, PagedAttention, PagedLayout
 from engine.kernels.native.library import KINDS, library
 from engine.kernels.native.recording import launch
+from engine.kernels.plain_ops import add_layer_norm, normalize_heads  # noqa: F401
 
 _threads = torch.get_num_threads
 
@@ -77,8 +78,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rope_and_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor
+    qkv: Tensor, cos: Tensor, sin: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor, norm: HeadNorm | None
 ) -> Tensor:
+    normalize_heads(qkv, norm)
     (tokens, all_heads, size), kv_heads = qkv.shape, key_pages.shape[2]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)

@@ -28,14 +28,27 @@ SHAPES = Shapes(64, 128, 6, 2, 16, 2, 16, 256)
 def test_what_a_card_can_use(monkeypatch, capability, dtype, expected_dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(select, "find_spec", lambda name: True)
+    monkeypatch.setattr(select, "_has_flash_attn_2", lambda: True)
     assert select_dtype(dtype, CUDA) == expected_dtype
     assert usable_back_ends(CUDA, expected_dtype) == expected
+    assert ("triton" in usable_back_ends(CUDA, expected_dtype, "prefill")) == (capability >= (8, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "usable"), [("flash_attn", "2.8.3", True), ("flash_attn_4", "4.0.0b5", False)]
+)
+def test_flash_attn_4_is_not_taken_for_version_2(monkeypatch, tmp_path, name, version, usable):
+    (tmp_path / "flash_attn").mkdir()
+    (record := tmp_path / f"{name}-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert ("flash-attn" in usable_back_ends(CUDA, torch.bfloat16)) == usable
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, make_engine):
-    monkeypatch.setattr("engine.config.EngineConfig.page_size", 256)
-    monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"flash-attn", "torch-flash", PLAIN})
+    monkeypatch.setattr(select, "usable_back_ends", lambda *args: {"flash-attn", "torch-flash", PLAIN})
     with flash_stand_ins(float32=True):
         yield lambda **config: make_engine(max_total_tokens=1024, **config)
 
@@ -46,7 +59,8 @@ def decode_kernels(engine):
 
 def test_the_best_kernel_is_chosen_and_named(as_on_a_gpu, caplog):
     with caplog.at_level("INFO"):
-        assert decode_kernels(as_on_a_gpu()) == ["flash-attn"]
+        assert decode_kernels(engine := as_on_a_gpu()) == ["flash-attn"]
+    assert engine.limits.page_size == 256
     assert "Kernels: flash-attn for decode, prefill, images; torch for add_rms_norm" in caplog.text
     assert "FALLBACK" not in caplog.text
 
@@ -60,7 +74,7 @@ def test_a_package_that_does_not_import_is_passed_over_loudly(as_on_a_gpu, caplo
 
 
 def test_a_wrong_result_on_one_rank_makes_all_ranks_fall_back(as_on_a_gpu, monkeypatch, caplog, reference):
-    monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"torch-flash", PLAIN})
+    monkeypatch.setattr(select, "usable_back_ends", lambda *args: {"torch-flash", PLAIN})
     paged, unlucky = torch_flash.paged, {}
 
     def wrong_on_one_thread(layout):
@@ -93,8 +107,16 @@ def changed_layout(**changes):
             "add_rms_norm",
             lambda x, residual, weight, eps: select.load_kernel("add_rms_norm", PLAIN)(residual, x, weight, eps),
         ),
-        ("rope_and_cache", lambda *args: select.load_kernel("rope_and_cache", PLAIN)(*args[:5], args[5].roll(1))),
+        (
+            "rope_and_cache",
+            lambda *args: select.load_kernel("rope_and_cache", PLAIN)(*args[:5], args[5].roll(1), args[6]),
+        ),
         ("silu_mul", lambda x: select.load_kernel("silu_mul", PLAIN)(x.flip(1))),
+        ("rope_and_cache", lambda *args: select.load_kernel("rope_and_cache", PLAIN)(*args[:6], None)),
+        (
+            "sample",
+            lambda logits, rows: select.load_kernel("sample", PLAIN)(logits, rows[::-1]),
+        ),
         ("silu_mul", lambda x: x[:, : x.shape[1] // 2] * torch.nan),
     ],
 )

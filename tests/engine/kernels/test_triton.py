@@ -1,101 +1,169 @@
-"""The Triton kernels without a card: run in the interpreter, and compiled ahead of time."""
+"""The Triton kernels in Triton's interpreter, which has neither bfloat16 nor inline PTX."""
 
-import json
-import os
-import subprocess
-import sys
+from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import pytest
 import torch
 
+from deployments.verify.reference import Reference
 from engine.checkpoint.codes import CodeKind
-from engine.kernels import plain_attention, precision, select
-from engine.kernels.select import CANDIDATES, PLAIN, find_problem
-from engine.kernels.self_check import Inputs, Shapes, attention_trial
-from tests.support.agreement import assert_batch_agrees, greedy
-from tests.support.chats import B, user
-from tests.support.packed import GROUPS, assert_packed_product_is_right
+from engine.kernels import plain_attention, plain_sampling, triton_layers
+from engine.kernels.select import CANDIDATES, find_problem
+from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_experts, random_codes, require_close
+from tests.support.adapters import merged, write_adapter
+from tests.support.agreement import assert_batch_agrees, greedy, kv_pages
+from tests.support.chats import png, user
+from tests.support.checkpoints import load
+from tests.support.interpreter import use_triton
+from tests.support.packed import GROUPS
+from tests.support.quantized import write_quantized
+from tests.support.sampling import sampling_rows
 
 pytest.importorskip("triton")
-from engine.kernels import triton_attention
+from engine.kernels.triton import launch, matmul, paged_attention, sampling
 
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, scripts/gpu-check runs them for real")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, scripts/gpu-check runs them for real"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about masked lanes and wrapping integers
+]
 CPU = torch.device("cpu")
-ROLES = [role for role, candidates in CANDIDATES.items() if "triton" in candidates]
-SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}  # the most for one block, by the CUDA programming guide
+SYSTEM = [{"role": "system", "content": ""}]  # in place of the longer default
 
 
-@pytest.fixture(autouse=True)
-def few_splits(monkeypatch):
-    """The interpreter runs programs one after another."""
-    monkeypatch.setattr(triton_attention, "_BUSY_PROGRAMS", 12)
-
-
-@interpreted
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    "shapes",
-    [Shapes(3584, 2368, 7, 1, 128, 0, 0, 256), Shapes(200, 0, 4, 2, 24, 0, 0, 256), Shapes(64, 76, 1, 1, 8, 0, 0, 512)],
+    ("shapes", "dtype"),
+    [
+        (Shapes(3584, 2368, 7, 1, 128, 2, 80, 64), torch.float16),
+        (Shapes(200, 0, 4, 2, 24, 1, 72, 16), torch.float32),
+        (Shapes(64, 76, 1, 1, 8, 1, 8, 256), torch.float16),
+    ],
     ids=["a 7B rank", "odd sizes", "one head"],
 )
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", CANDIDATES)
 def test_each_kernel_equals_plain_torch(role, shapes, dtype):
     assert find_problem(role, "triton", shapes, CPU, dtype) is None
 
 
-@interpreted
-@pytest.mark.parametrize("programs", [1, 9, 40, 512])
-def test_any_split_of_the_context_gives_the_same_result(monkeypatch, programs):
-    monkeypatch.setattr(triton_attention, "_BUSY_PROGRAMS", programs)
-    trial, shapes = attention_trial([1] * 4, [31, 33, 257, 2100]), Shapes(0, 0, 18, 1, 16, 0, 0, 256)
+def assert_attention_is_right(query_lengths, kv_lengths, shapes):
     ours, plain = (
-        trial(kernel, shapes, Inputs(torch.float32, CPU, torch.float32))
-        for kernel in (triton_attention.decode, plain_attention.paged)
+        attention_trial(query_lengths, kv_lengths)(kernel, shapes, Inputs(torch.float32, CPU, torch.float32))
+        for kernel in (paged_attention.paged, plain_attention.paged)
     )
     torch.testing.assert_close(ours, plain)
 
 
-@interpreted
-@pytest.mark.parametrize("kind", get_args(CodeKind))
-@pytest.mark.parametrize("groups", GROUPS)
-def test_the_product_with_quantized_weights(kind, groups):
-    assert_packed_product_is_right(precision._triton_product, kind, groups, [2])
+@pytest.mark.parametrize("multiprocessors", [1, 5, 24])
+def test_any_split_of_the_keys_gives_the_same_result(monkeypatch, multiprocessors):
+    monkeypatch.setattr(paged_attention, "card", lambda device: launch.Card(0, multiprocessors))
+    assert_attention_is_right([1] * 4, [31, 65, 257, 2300], Shapes(0, 0, 2, 1, 16, 0, 0, 64))
 
 
-@interpreted
-@pytest.mark.parametrize("kind", get_args(CodeKind))
-def test_that_product_passes_its_check_in_float16(kind):
-    assert precision.triton_problem(kind, CPU, torch.float16) is None
+def test_more_sequences_than_the_list_of_work_reads_at_once():
+    assert_attention_is_right([0] * 126 + [1, 3, 40, 1], [0] * 126 + [2, 9, 50, 70], Shapes(0, 0, 1, 1, 16, 0, 0, 16))
 
 
-@interpreted
+def test_a_long_sequence_gets_most_of_the_programs(monkeypatch):
+    listed = []
+
+    def noting(kernel, grid, *args, **settings):
+        launch.launch(kernel, grid, *args, **settings)
+        listed.extend(args[:1] if kernel is paged_attention._list_work_kernel else ())
+
+    monkeypatch.setattr(paged_attention, "card", lambda device: launch.Card(0, 10))
+    monkeypatch.setattr(paged_attention, "launch", noting)
+    assert_attention_is_right([1] * 4, [60, 2400, 60, 60], Shapes(0, 0, 1, 1, 16, 0, 0, 64))
+    [work] = listed
+    assert work[work[:, 1] > 0, 0].bincount().tolist() == [1, 13, 1, 1]
+
+
 @pytest.mark.parametrize("cache", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_attention_over_an_8_bit_cache(role, cache):
-    assert find_problem(role, "triton", Shapes(0, 0, 2, 1, 16, 0, 0, 256, cache), CPU, torch.float16) is None
+    assert find_problem(role, "triton", Shapes(0, 0, 2, 1, 16, 0, 0, 64, cache), CPU, torch.float16) is None
 
 
-@interpreted
-def test_whole_requests_on_triton_alone(make_engine, reference, monkeypatch):
-    monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"triton", PLAIN})
-    monkeypatch.setattr("engine.config.EngineConfig.page_size", 256)
-    engine = make_engine(cuda_graphs=(3,), max_batch_prefill_tokens=50, max_total_tokens=512, max_batch_size=4)
+@pytest.mark.parametrize("kind", get_args(CodeKind))
+@pytest.mark.parametrize("groups", GROUPS)
+def test_the_product_with_quantized_weights(monkeypatch, kind, groups):
+    monkeypatch.setattr(matmul, "card", lambda device: launch.Card(0, 8))  # so that the columns are split
+    monkeypatch.setattr(matmul, "MOST_FUSED_ROWS", 2)
+    matrix, make = random_codes(kind, 37, GROUPS[groups]), Inputs(torch.float32, CPU, torch.float32)
+    layer = triton_layers.linear(CPU, torch.float32, matrix, bias := make.values(37))
+    for x in (make.values(rows, matrix.shape[1]) for rows in (2, 3)):
+        require_close(layer(x), x @ matrix.dense().T + bias, 1e-4)
+    assert not matmul._arrivals(CPU).any()
+
+
+@pytest.mark.parametrize("kind", get_args(CodeKind))
+def test_that_product_passes_its_check_in_float16(kind):
+    assert triton_layers.linear_problem(kind, CPU, torch.float16) is None
+
+
+@pytest.mark.parametrize("kind", [None, "int4"])
+def test_the_experts_pass_their_check_in_float16(kind):
+    assert triton_layers.experts_problem(kind, CPU, torch.float16) is None
+
+
+def test_that_check_notices_an_expert_too_few():
+    def fewer(gate_up, down, per_token):
+        return triton_layers.experts(CPU, torch.float16, gate_up, down, per_token - 1)
+
+    with pytest.raises(Exception, match="relative error"):
+        check_experts(fewer, None, CPU, torch.float16)
+
+
+def test_a_row_of_nan_leaves_the_other_rows_of_the_experts_alone():
+    make = Inputs(torch.float32, CPU, torch.float32)
+    layer = triton_layers.experts(CPU, torch.float32, make.values(3 * 32, 16), make.values(3 * 16, 16), 2)
+    x, logits = make.values(4, 16), make.values(4, 3)
+    expected = layer(x, logits)
+    x[0], logits[0] = torch.nan, torch.nan
+    torch.testing.assert_close(layer(x, logits)[1:], expected[1:])
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(1, 0), (0.9, 0), (0, 0), (1, 7), (0.8, 30), (0.99, 5000)])
+def test_the_threshold_search_keeps_what_a_sort_keeps(top_p, top_k):
+    logits = 2 * torch.randn(12, 1300, generator=torch.manual_seed(0))
+    logits[::2] = logits[::2].round()  # with many ties
+    logits[1, 5:] = logits[2, ::2] = -torch.inf
+    logits[3], logits[4, 9], logits[5, 9] = -torch.inf, torch.inf, torch.nan
+    rows = sampling_rows(1.5, top_p, top_k, range(-6, 6), range(12))
+    assert sampling.sample(logits, rows).tolist() == plain_sampling.sample(logits, rows).tolist()
+
+
+@pytest.fixture
+def start(monkeypatch):
+    use_triton(monkeypatch)
+    return partial(load, max_batch_prefill_tokens=20, max_total_tokens=512, max_batch_size=4, cuda_graphs=(0,))
+
+
+def test_whole_requests_on_triton_alone(start, tiny, reference):
+    engine = start(tiny)
     [runner] = engine.ranks.runners
-    assert [role for role, name in runner.kernels.back_ends.items() if name == "triton"] == ROLES
+    assert set(runner.kernels.back_ends.values()) == {"triton"}
     with torch.inference_mode():
-        runner.cache.fill_(torch.nan)  # unwritten slots must not be read
-    system = [{"role": "system", "content": ""}]
-    assert_batch_agrees(engine, [system + user(B), system + user("Hi")], reference, greedy(3))
+        for pages in kv_pages(engine):
+            pages.fill_(torch.nan)  # unwritten slots must not be read
+    assert_batch_agrees(engine, [SYSTEM + user("Hi"), SYSTEM + user(png(56, 84, 0))], reference, greedy(3))
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_each_kernel_compiles_within_the_cards_shared_memory(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_triton", str(capability)]
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    shared = json.loads(ended.stdout)
-    # Decoding has a second kernel, which merges the splits.
-    assert len(shared) == len(ROLES) + 1 + (capability == 80)
-    assert 0 < max(shared.values()) <= SHARED_KIB[capability] * 1024
+def test_grouped_experts_and_normalized_heads(start, standin, references):
+    engine = start(standin("qwen3_vl_moe"))
+    assert all(layer.mlp.capturable for layer in engine.ranks.runners[0].text.layers)
+    assert_batch_agrees(engine, [SYSTEM + user(png(64, 64, 0))], references("qwen3_vl_moe"), greedy(2))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_padded_vision_mlp_with_an_adapter(monkeypatch, standin, tmp_path, quantized):
+    """Its width of 172 becomes 192. Only the quantized products need Triton here."""
+    use_triton(monkeypatch, roles=False)
+    stored = plain = standin("qwen2_5_vl")
+    if quantized:
+        stored, plain = write_quantized("fp8 by row", stored, tmp_path, layers=r".*visual.*mlp\..*_proj\.weight")
+    write_adapter(standin("qwen2_5_vl"), tmp_path / "adapter", target_modules="all-linear")
+    engine, chat = load(stored, lora_adapters=(f"a={tmp_path}/adapter",)), SYSTEM + user(png(56, 56, 0))
+    assert engine.ranks.runners[0].features.split.blocks[0].up(torch.zeros(1, 64)).shape == (1, 2 * 192)
+    assert_batch_agrees(engine, [chat], Reference(plain), greedy(2))
+    assert_batch_agrees(engine, [chat], merged(plain, tmp_path / "adapter"), replace(greedy(2), adapter_id="a"))

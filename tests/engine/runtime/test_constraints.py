@@ -7,20 +7,17 @@ import sys
 import threading
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("llguidance")
 
-from engine.checkpoint.files import Checkpoint
 from engine.checkpoint.vocabulary import read_vocabulary
 from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Engine, EngineConfig, Options
 from engine.runtime import constraints
-from engine.runtime.constraints import Constraints
-from engine.runtime.sampler import Sampler
-from engine.types import Admission, Sampling
+from engine.types import Sampling
+from tests.support import sampling
 from tests.support.chats import CHATS
 from tests.support.steering import wanting
 
@@ -37,9 +34,8 @@ def sampled(engine, seed, **options):
 
 
 def sample_once(folder, spec, grammars):
-    sampler, names = Sampler(Constraints(Checkpoint(str(folder)), spec)), list(grammars)
-    sampler.update([], [Admission(n, Sampling(9, grammar=grammars[n]), np.zeros(1, np.int32), []) for n in names])
-    return sampler.sample(torch.arange(float(spec.text.vocab_size)).repeat(len(names), 1), names)
+    logits = torch.arange(float(spec.text.vocab_size)).repeat(len(grammars), 1)
+    return sampling.sample_once(folder, spec, {name: Sampling(9, grammar=g) for name, g in grammars.items()}, logits)
 
 
 def test_a_batch_masks_only_its_constrained_rows(engine):
@@ -89,7 +85,7 @@ def test_preemption_changes_nothing(engine, make_engine):
 
 def test_a_mask_reads_nothing_back_from_the_device():
     logits = torch.zeros(3, 12, device="meta")  # reading a meta tensor raises
-    constraints.Masks([0, 2], [bytes(4), bytes(4)], {}).apply(logits)
+    constraints.Masks([0, 2], [bytes(4), bytes(4)], {}, []).apply(logits)
 
 
 def test_a_grammar_that_fails_midway_fails_its_request_alone(engine):

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels import select
 from engine.model.text import TextDecoder
 from engine.runtime import graphs
+from tests.support.adapters import merged, write_adapter
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.chats import CHATS, mixed_chats, user
 from tests.support.flash_stand_ins import flash_stand_ins
+from tests.support.interpreter import use_triton
 from tests.support.tape import Tape, imitate_capture
 
 
@@ -19,7 +20,7 @@ def start(make_engine, monkeypatch):
     imitate_capture(monkeypatch)
     defaults = {"attention_backend": "torch-flash", "cuda_graphs": (1, 2, 4, 8), "max_total_tokens": 1024}
     with flash_stand_ins(float32=True):
-        yield lambda **config: make_engine(**defaults | config)
+        yield lambda name="tiny", **config: make_engine(name, **defaults | config)
 
 
 def graph_sizes(engine):
@@ -44,15 +45,29 @@ def test_replays_equal_eager_steps_over_changing_batches(start, back_end):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_the_triton_kernels_can_be_captured(start, monkeypatch, reference):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("engine.kernels.triton_attention._BUSY_PROGRAMS", 8)
-    monkeypatch.setattr(select, "usable_back_ends", lambda device, dtype: {"triton", "torch-flash", "torch"})
-    monkeypatch.setattr("engine.config.EngineConfig.page_size", 256)
-    engine = start(attention_backend="auto", cuda_graphs=(2,))
-    assert graph_sizes(engine) == [[2]]
-    assert engine.ranks.runners[0].kernels.back_ends["decode"] == "triton"
-    assert_batch_agrees(engine, [[{"role": "system", "content": "Hi"}]], reference, greedy(4))
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_triton_captures_experts_and_short_prompts(start, monkeypatch, references):
+    use_triton(monkeypatch)
+    monkeypatch.setattr(graphs, "_PREFILL_TOKENS", (24,))
+    monkeypatch.setattr(graphs, "_MOST_PREFILLS", 2)
+    engine = start(
+        "qwen3_vl_moe", attention_backend="auto", cuda_graphs=(2,), max_batch_prefill_tokens=20, max_total_tokens=30
+    )
+    [runner] = engine.ranks.runners
+    assert (runner.graphs.sizes, runner.graphs.prefill_sizes) == ([2], [24])
+    monkeypatch.setattr(runner.builder, "build", None)  # every step must be a replay, the mixed one too
+    chats = [[{"role": "system", "content": text}] for text in ("", "Hi")]
+    assert_batch_agrees(engine, chats, references("qwen3_vl_moe"), greedy(3))
+
+
+def test_a_step_without_adapters_replays_a_graph_without_them(start, tiny, tmp_path, reference):
+    write_adapter(tiny, tmp_path, target_modules="all-linear")
+    engine = start(cuda_graphs=(2,), lora_adapters=(f"a={tmp_path}",))
+    operators = []
+    for name, expected in ((None, reference), ("a", merged(tiny, tmp_path))):
+        assert_batch_agrees(engine, [CHATS["text"]], expected, greedy(3, adapter_id=name))
+        operators.append(len(Tape.last_replayed.entries))
+    assert operators[0] < operators[1]
 
 
 def host_sync(batch, seen):
@@ -66,12 +81,12 @@ def host_list(batch, seen):
 def baked_in_scalar(batch, seen):
     """A length that the host knew beforehand, passed as a number. Right in every eager step."""
     lengths = batch.layout.kv_lengths
-    if id(batch) not in seen:  # in the warm-up, not the capture
-        seen[id(batch)] = batch, int(lengths[0])
+    if lengths.data_ptr() not in seen:  # in the warm-up, not the capture
+        seen[lengths.data_ptr()] = batch, int(lengths[0])
     if batch.layout.max_query_length > 1:
         return batch
-    lengths = lengths.clone()
-    lengths[:1].fill_(seen[id(batch)][1])
+    lengths, first = lengths.clone(), seen[lengths.data_ptr()][1]
+    lengths[:1].fill_(first)
     return replace(batch, layout=replace(batch.layout, kv_lengths=lengths))
 
 
@@ -96,8 +111,8 @@ def test_a_planted_fault_is_caught_and_decoding_goes_on_without_graphs(
 
 def test_a_graph_that_writes_to_the_wrong_slots_is_caught(start, monkeypatch, caplog):
     def baked_in_slots(batch, seen):
-        seen.setdefault(id(batch), (batch, batch.slots.clone()))
-        return replace(batch, slots=seen[id(batch)][1])
+        seen.setdefault(batch.slots.data_ptr(), (batch, batch.slots.clone()))
+        return replace(batch, slots=seen[batch.slots.data_ptr()][1])
 
     plant(monkeypatch, baked_in_slots)
     assert start().ranks.in_use[1:] == ([], True)
@@ -112,14 +127,14 @@ def test_a_rebound_buffer_is_caught(start, monkeypatch, caplog):
 
 
 def test_a_failure_on_one_rank_makes_all_ranks_fall_back(make_engine, monkeypatch, caplog, reference):
-    add, failed = graphs.DecodeGraphs._add, {}
+    add, failed = graphs.Graphs._add, {}
 
     def fail_once(self, size, *args):
-        if size == 2 and failed.setdefault("rank", self) is self:
+        if size.tokens == 2 and failed.setdefault("rank", self) is self:
             raise RuntimeError("planted")
         add(self, size, *args)
 
-    monkeypatch.setattr(graphs.DecodeGraphs, "_add", fail_once)
+    monkeypatch.setattr(graphs.Graphs, "_add", fail_once)
     engine = make_engine(num_shard=3, cuda_graphs=(1, 2, 4))
     assert graph_sizes(engine) == [[]] * 3
     assert (caplog.text.count("planted"), caplog.text.count("it failed on another shard")) == (1, 2)

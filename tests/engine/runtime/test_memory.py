@@ -11,6 +11,7 @@ from engine.parallel.plan import plan_shards
 from engine.planning.fit import GIB, Hardware, plan_rank
 from engine.planning.sizes import largest_step
 from engine.runtime import memory
+from engine.runtime.start import dummy_run
 from tests.support.agreement import assert_nothing_is_held, greedy
 from tests.support.chats import user
 
@@ -47,7 +48,10 @@ def test_the_cpu_cache_allows_for_every_rank_on_the_host(cpu_cache, caplog):
     assert not caplog.text
     assert cpu_cache(24, ranks_on_host=4) == 32768
     assert "--max-pixels" in caplog.text
-    assert cpu_cache(20, ranks_on_host=4) == (5 * GIB - GIB // 2 - 2 * 2_208_985_600 - IMAGE_CACHE) // TOKEN_BYTES
+    assert (
+        cpu_cache(20, ranks_on_host=4)
+        == (5 * GIB - GIB // 2 - 2 * (2_208_985_600 + 1280 * 588) - IMAGE_CACHE) // TOKEN_BYTES
+    )
     assert cpu_cache(24, ranks_on_host=6) == 0
 
 
@@ -72,7 +76,7 @@ def test_the_cuda_cache_is_what_the_profiled_step_leaves(card, spec_2b):
         plan = plan_rank(config, spec_2b, Hardware(True, 24 * GIB), mine, 0)
         return memory.cuda_cache_tokens(config, spec_2b, plan, 2, lambda: None) * TOKEN_BYTES / GIB
 
-    assert gib() == pytest.approx(19 - 3 - 1.2 - 0.5 - IMAGE_CACHE / GIB, abs=0.05)
+    assert gib() == pytest.approx(19 - 3 - 1.2 - 0.5 - (IMAGE_CACHE + 129 * 32768 * 4) / GIB, abs=0.05)
     assert gib(max_cached_image_tokens=0) - gib() == pytest.approx(IMAGE_CACHE / GIB, abs=0.001)
     assert gib() - gib(cuda_memory_fraction=0.5) == pytest.approx(12, abs=0.001)
 
@@ -82,7 +86,7 @@ def test_the_largest_step_runs_and_leaves_nothing(make_engine):
     [runner] = engine.ranks.runners
     largest = largest_step(runner.config, runner.spec)
     assert largest == (300, 100, 5)
-    runner.rehearse(largest)
+    dummy_run(runner, largest)
     assert_nothing_is_held(engine)
 
 

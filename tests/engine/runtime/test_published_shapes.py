@@ -1,64 +1,83 @@
 """The published models at full width, on tensors without memory."""
 
+import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.config import EngineConfig
-from engine.runtime import graphs
-from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
-from engine.types import Limits, Sampling
-from tests.support.published import META, SIZES, weightless_rank, write_config
-from tests.support.tape import WAITS
-
 pytest.importorskip("triton")
 
+from engine.config import EngineConfig
+from engine.runtime import graphs
+from engine.runtime.batch import Padding
+from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
+from engine.types import Image
+from tests.support.mixed_load import RULES, add_request
+from tests.support.published import META, SIZES, core_over, weightless_rank, write_config, write_shallow
+from tests.support.tape import WAITS
 
-def gpu_config(name, tmp_path, num_shard):
-    """Layers are all alike, so three of them show what eighty would."""
-    return EngineConfig(write_config(name, tmp_path, depth=3), device="cuda", dtype="bfloat16", num_shard=num_shard)
+
+def gpu_config(folder, **settings):
+    return EngineConfig(folder, device="cuda", dtype="bfloat16", **settings)
 
 
 @pytest.mark.parametrize("num_shard", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("name", SIZES)
 def test_every_rank_issues_the_same_collectives(monkeypatch, tmp_path, name, num_shard):
-    config, issued = gpu_config(name, tmp_path, num_shard), []
+    config, issued = gpu_config(write_config(name, tmp_path, depth=3), num_shard=num_shard), []  # layers are all alike
     for rank in range(num_shard):
         with FakeTensorMode(allow_non_fake_inputs=True):
             runner, collectives, reads = weightless_rank(monkeypatch, config, rank)
-            prefill = synthetic_plan([300, 1, 7], 256, [blank_image(400, runner.spec.vision)])
-            results = [runner.step(plan) for plan in (prefill, clean_up(prefill), synthetic_plan([1] * 5, 256))]
+            limits = runner.limits
+            prefill = synthetic_plan([300, 1, 7], limits, [blank_image(400, runner.spec.vision)])
+            two_images = [replace(blank_image(4, runner.spec.vision), key=key) for key in "ab"]
+            plans = (prefill, clean_up(prefill), synthetic_plan([1] * 5, limits, two_images))
+            results = [runner.launch(plan).result() for plan in plans]
         assert [len(result.token_ids) for result in results] == ([3, 0, 5] if rank == 0 else [0, 0, 0])
-        assert len(reads) == (2 if rank == 0 else 0)
+        assert bool(reads) == (rank == 0)
         issued.append(collectives)
     assert all(collectives == issued[0] for collectives in issued)
-    # Two for each block and one for the merger; then twice the embedding, two for each layer, and the logits.
-    assert len(issued[0]) == (0 if num_shard == 1 else 2 * 3 + 1 + 2 * (1 + 2 * runner.spec.text.num_layers + 1))
+    # Two for each block and one for the merger, or one in all where two images keep enough ranks busy.
+    split = 2 * 3 + 1
+    encoding = split + (1 if num_shard <= 4 else split)
+    # For each step, the embedding, two for each layer, and the logits.
+    assert len(issued[0]) == (0 if num_shard == 1 else encoding + 2 * (1 + 2 * runner.spec.text.num_layers + 1))
     assert all(dtype == torch.bfloat16 for _, _, dtype in issued[0])
 
 
-class Waits(TorchDispatchMode):
-    """Lists the operators that would make the host wait for a GPU."""
+class Operators(TorchDispatchMode):
+    """Gives each operator to `note`. Under inference mode, composite ones arrive whole, and are taken apart."""
 
-    def __init__(self):
+    def __init__(self, note):
         super().__init__()
-        self.found = []
+        self.note = note
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        with self:
-            if (out := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return out
+        if op.overloadpacket is not torch.ops.aten.native_layer_norm:  # one kernel on a GPU
+            with self:
+                if (out := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return out
         out = op(*args, **kwargs)
-        devices = {t.device for t in tree_leaves((args, kwargs, out)) if isinstance(t, torch.Tensor) and t.dim()}
-        queued = kwargs.get("non_blocking") or (op == torch.ops.aten.copy_.default and args[2:] == (True,))
-        if op.overloadpacket in WAITS or (len(devices) > 1 and not queued):
-            self.found.append(op)
+        self.note(op, args, kwargs, [t for t in tree_leaves((args, kwargs, out)) if isinstance(t, torch.Tensor)])
         return out
+
+
+def noting_waits(found):
+    """Lists the operators that would make the host wait for a GPU."""
+
+    def note(op, args, kwargs, tensors):
+        queued = kwargs.get("non_blocking") or (op == torch.ops.aten.copy_.default and args[2:] == (True,))
+        if op.overloadpacket in WAITS or (len({t.device for t in tensors if t.dim()}) > 1 and not queued):
+            found.append(op)
+
+    return Operators(note)
 
 
 class MadeOnTheDevice(torch.overrides.TorchFunctionMode):
@@ -73,34 +92,83 @@ class MadeOnTheDevice(torch.overrides.TorchFunctionMode):
         return out
 
 
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_decode_step_waits_only_to_read_its_tokens(monkeypatch, tmp_path, rank, static):
-    runner, _, reads = weightless_rank(monkeypatch, gpu_config("2B", tmp_path, 2), rank)
+def write_adapter(folder):
+    folder.mkdir()
+    factors = {"A": torch.zeros(4, 3584), "B": torch.zeros(3584, 4)}
+    names = {
+        f"model.layers.{i}.self_attn.o_proj.lora_{k}.weight": v.clone() for i in (0, 1) for k, v in factors.items()
+    }
+    save_file(names, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4}))
+    return (f"a={folder}",)
+
+
+@pytest.mark.parametrize(("num_shard", "rank", "static"), [(1, 0, True), (2, 0, False), (2, 1, True)])
+@pytest.mark.parametrize("model", ["7b", "30b-a3b", "7b-awq", "7b-fp8", "7b-qwen2.5", "adapter"])
+def test_no_step_waits_but_for_the_late_read_of_its_tokens(monkeypatch, tmp_path, model, num_shard, rank, static):
+    adapters = write_adapter(tmp_path / "adapter") if model == "adapter" else ()
+    config = gpu_config(
+        write_shallow("7b" if adapters else model, tmp_path), num_shard=num_shard, lora_adapters=adapters
+    )
+    runner, _, reads = weightless_rank(monkeypatch, config, rank)
     if static:
         monkeypatch.setattr(graphs, "require_close", lambda *args: None)  # there are no values to compare
         with torch.inference_mode():
-            runner.allocate_cache(4)
-            runner.graphs = graphs.DecodeGraphs(
-                runner._decode, runner.cache, runner.builder, Limits(999, 1000, 9, 8, 4, 256)
-            )
-            runner.graphs.prepare([8], bool)
-    plan = synthetic_plan([1] * 4, 256)
-    rules = [Sampling(9), Sampling(9, 0.5, top_k=5, logit_bias={1: 1}), Sampling(9, presence_penalty=1)]
-    plan.admitted[1:] = [a._replace(sampling=r, output_ids=[3]) for a, r in zip(plan.admitted[1:], rules, strict=True)]
-    assert bool(runner.graphs and runner.graphs.covers(plan)) == static
-    with MadeOnTheDevice(), Waits() as waits:
-        runner.step(plan)
-    assert (waits.found, len(reads)) == ([], 1 if rank == 0 else 0)
-
-    reads.clear()  # in a step that was planned ahead, the other ranks read rank 0's last tokens
-    with MadeOnTheDevice(), Waits() as waits:
-        runner.step(replace(plan, admitted=[], ahead=True))
-    assert (waits.found, len(reads)) == ([], 1)
+            runner.graphs.prepare([Padding(8, 8, adapters=bool(adapters))], bool)
+        assert not runner.graphs.fell_back
+    core, waits, events = core_over(runner), [], []
+    monkeypatch.setattr(core._executor, "submit", lambda plan: events.append(len(reads)) or runner.launch(plan))
+    for i, rules in enumerate(RULES):
+        add_request(core, runner.spec, str(i), 1500, [(4, 5)], 9, "a" if adapters and i else None, **rules)
+    with MadeOnTheDevice(), noting_waits(waits):
+        if rank:  # which gets no results, so it is given what a scheduler plans without any
+            for plan in (core.scheduler.plan(), core.scheduler.plan_ahead()):
+                runner.launch(plan)
+            runner.launch(replace(synthetic_plan([1] * 4, runner.limits), num_pending=4))
+        else:
+            steps = [core.step() for _ in range(5)]
+            assert steps[-1].plan.only_decodes
+            assert bool(runner.graphs.covering(steps[-1].plan)) == static
+            assert events[:2] == [0, 0]  # the second step was launched before the first was read
+    assert waits == []
+    assert bool(reads) == (rank == 0)
 
 
 def test_that_check_notices_a_blocking_copy():
-    with torch.inference_mode(), Waits() as waits:
+    with torch.inference_mode(), noting_waits(waits := []):
         torch.zeros(3).to(META)
         torch.zeros(3).to(META, non_blocking=True)
-    assert len(waits.found) == 1
+    assert len(waits) == 1
+
+
+def encoder_launches(monkeypatch, folder):
+    """Each launch's name, and the bytes of the tensors that it reads and writes, for a 1080p picture."""
+    launches = []
+
+    def triton_launch(kernel, args, settings):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        twice = tensors[1].nbytes if kernel.fn.__name__ == "_add_norm_kernel" else 0  # it reads and writes the residual
+        launches.append((kernel.fn.__name__, sum(tensor.nbytes for tensor in tensors) + twice))
+
+    def torch_launch(op, args, kwargs, tensors):
+        if not (op.is_view or "empty" in str(op) or "unsafe_view" in str(op)):
+            launches.append((str(op), sum(tensor.nbytes for tensor in tensors if tensor.is_meta)))
+
+    runner, *_ = weightless_rank(monkeypatch, gpu_config(folder), on_launch=triton_launch)
+    side = runner.spec.vision.token_side
+    with torch.inference_mode(), Operators(torch_launch):
+        runner.features.split([Image("a", np.zeros((39 * side, 69 * side, 3), np.uint8), (39, 69))], runner.kernels)
+    return launches
+
+
+@pytest.mark.parametrize("model", ["7b", "7b-qwen2.5", "30b-a3b"])
+def test_a_vision_block_takes_at_most_ten_launches(monkeypatch, tmp_path, model):
+    shallow = len(encoder_launches(monkeypatch, write_shallow(model, tmp_path / "2")))
+    assert 0 < len(encoder_launches(monkeypatch, write_shallow(model, tmp_path / "3", blocks=3))) - shallow <= 10
+
+
+def test_the_encoder_moves_few_bytes_outside_products_and_attention(monkeypatch, tmp_path):
+    launches = encoder_launches(monkeypatch, write_config("7B", tmp_path))
+    moved = sum(size for name, size in launches if "mm." not in name and "attention" not in name)
+    with_an_operator_for_each_step = 69.68e9  # counted in the same way at commit e998932
+    assert 32 * 10764 * 1280 * 2 * 16 < moved <= with_an_operator_for_each_step / 3

@@ -5,15 +5,14 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.checkpoint.files import Checkpoint
 from engine.errors import RequestError
+from engine.kernels.plain_sampling import sample
+from engine.kernels.select import load_kernel
 from engine.local import Options
-from engine.runtime.constraints import Constraints
-from engine.runtime.draw import draw
-from engine.runtime.sampler import Sampler
-from engine.types import Admission, Sampling
+from engine.types import Sampling
 from tests.support.agreement import TOLERANCE, gaps, greedy
 from tests.support.chats import CHATS, mixed_chats
+from tests.support.sampling import sample_once, sampling_rows
 
 CHAT = CHATS["one image"]
 
@@ -29,12 +28,45 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
     expected = count * TopPLogitsWarper(top_p)(None, warped).softmax(-1)[0]
 
     seeds, positions = (range(count), [0] * count) if vary == "seed" else ([7] * count, range(count))
-    rules = [Sampling(1, temperature, top_p, top_k, seed) for seed in seeds]
-    drawn = draw(logits.expand(count, -1), rules, list(positions)).bincount(minlength=1300)
+    rows = sampling_rows(temperature, top_p, top_k, seeds, positions)
+    drawn = sample(logits.expand(count, -1), rows).bincount(minlength=1300)
     assert drawn[expected == 0].sum() == 0
     common = expected >= 20
     assert ((drawn - expected).abs() < 4.5 * expected.sqrt())[common].all()
     assert abs(drawn[~common].sum() - expected[~common].sum()) <= 4.5 * expected[~common].sum().sqrt()
+
+
+# What commit e998932 answered. Users keep seeds, so these may never change.
+@pytest.mark.parametrize(
+    ("rules", "token_ids"),
+    [
+        ({"seed": 0}, [144, 778, 137, 137, 137, 933, 17, 17, 236, 203, 121, 121]),
+        ({"seed": -7, "top_p": 0.9}, [198, 216, 79, 79, 79, 79, 50, 15, 47, 47, 47, 47]),
+        ({"seed": 2**63 + 5, "top_k": 20, "top_p": 0.8}, [36, 167, 167, 0, 0, 0, 0, 0, 0, 88, 88, 153]),
+        (
+            {
+                "seed": 3,
+                "repetition_penalty": 1.3,
+                "presence_penalty": 0.5,
+                "frequency_penalty": 0.7,
+                "logit_bias": {40: 4},
+            },
+            [197, 997, 17, 134, 40, 40, 50, 203, 220, 220, 0, 171],
+        ),
+    ],
+)
+def test_a_seed_gives_the_answer_that_it_gave(engine, rules, token_ids):
+    assert engine.chat(CHAT, Options(max_tokens=12, temperature=1.1, ignore_eos=True, **rules)).token_ids == token_ids
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from Triton's interpreter
+@pytest.mark.parametrize("back_end", ["torch", "triton"])
+def test_and_so_does_each_kernel_over_qwens_vocabulary(back_end):
+    if back_end == "triton" and torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter")
+    logits = (torch.arange(152064.0) * 0.7).sin().mul(4).repeat(4, 1)
+    rows = sampling_rows(0.9, [1, 0.9, 1, 0.7], [0, 0, 50000, 90000], [1, -2, 3, 2**62], [0, 1, 77, 30000])
+    assert load_kernel("sample", back_end)(logits, rows).tolist() == [114123, 11357, 102751, 80570]
 
 
 def test_a_seed_gives_the_same_text_in_any_batch_on_any_shards(engine, make_engine):
@@ -88,11 +120,10 @@ def test_bias_and_penalties_follow_openai_and_logprobs_stay_raw(engine, referenc
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_fail_their_request_alone(tiny, spec, temperature, bad):
-    sampler, logits = Sampler(Constraints(Checkpoint(str(tiny)), spec)), torch.zeros(2, 600)
+    logits = torch.zeros(2, 600)
     logits[0, 17], logits[1, 33] = bad, 50
     rules = Sampling(1, temperature, top_p=0.9, top_logprobs=2)
-    sampler.update([], [Admission(name, rules, np.zeros(1, np.int32), []) for name in "ab"])
-    result = sampler.sample(logits, ["a", "b"])
+    result = sample_once(tiny, spec, dict.fromkeys("ab", rules), logits)
     assert result.token_ids == {"a": [None], "b": [33]}
 
 

@@ -8,15 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from engine.scheduling import keys
-from engine.scheduling.scheduler import Scheduler
-from engine.types import LENGTH, Limits, Occupancy, StepResult
+from engine.types import LENGTH, Occupancy, StepResult
 from tests.support.pretend_shards import NoText, PretendShards, answer, make_request
-
-PAGE = 4
-
-
-def make_scheduler(budget=8, batch=4, pages=16, **features):
-    return Scheduler(Limits(pages * PAGE - 1, pages * PAGE, budget, batch, pages, PAGE, **features))
+from tests.support.scheduling import PAGE, make_scheduler
 
 
 def drew(**token_ids):
@@ -217,20 +211,44 @@ def test_a_page_is_hashed_once_however_long_it_waits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("max_tokens", "arrives", "batch", "planned"),
-    [(9, False, 2, True), (2, False, 2, False), (9, True, 2, False), (9, True, 1, True)],
-    ids=["decoding", "last token", "an arrival goes first", "unless it has no seat"],
+    ("max_tokens", "arrival", "config", "lengths"),
+    [
+        (9, None, {}, [1]),
+        (2, None, {}, None),
+        (9, {}, {}, [1, 3]),
+        (2, {}, {}, [3]),
+        (9, {}, {"batch": 1}, [1]),
+        (9, {"alone": True}, {}, None),
+        (9, None, {"speculate": 2}, None),
+    ],
+    ids=[
+        "decoding",
+        "last token",
+        "an arrival joins",
+        "or goes on alone",
+        "unless it has no seat",
+        "a suspect",
+        "drafts",
+    ],
 )
-def test_when_a_step_is_planned_ahead(max_tokens, arrives, batch, planned):
-    driver = Driver(batch=batch)
+def test_what_is_planned_ahead(max_tokens, arrival, config, lengths):
+    driver = Driver(**config)
     driver.add("a", [3], max_tokens)
     driver.step()
-    if arrives and batch == 1:
-        driver.add("b", [3])
     driver.scheduler.plan()
-    if arrives and batch == 2:
-        driver.add("b", [3])
-    assert bool(driver.scheduler.plan_ahead()) == planned
+    if arrival is not None:
+        driver.add("b", [3], **arrival)
+    plan = driver.scheduler.plan_ahead()
+    assert (plan and plan.chunks[:, LENGTH].tolist()) == lengths
+
+
+def test_the_rest_of_a_prompt_is_planned_ahead_beside_decoding():
+    scheduler = make_scheduler(budget=8)
+    scheduler.add(make_request("short", [3], max_tokens=9), NoText())
+    scheduler.add(make_request("long", [2, (3, 4), 9], max_tokens=1), NoText())
+    scheduler.plan()
+    plan = scheduler.plan_ahead()
+    assert (plan.num_pending, plan.chunks[:, LENGTH].tolist(), plan.placements[0].row) == (1, [1, 8], 1)
 
 
 def test_drafts_that_keep_failing_become_rare():

@@ -6,14 +6,15 @@ from functools import partial
 from itertools import zip_longest
 
 import torch
-import torch.nn.functional as F
 
 from engine.checkpoint.adapters import Adapter
 from engine.checkpoint.codes import Codes, stack
 from engine.checkpoint.weights import Weights
-from engine.kernels.precision import Precision
-from engine.model.projection import Layer, Projection, low_rank_updates
+from engine.kernels.precision import GroupedExperts, Precision
+from engine.layers.linear import Layer, Projection, low_rank_updates, padded
+from engine.layers.norm import Norm
 from engine.parallel.group import Group
+from engine.parallel.plan import aligned
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,43 @@ class Loader:
     def tensor(self, name: str, part: range | None = None) -> torch.Tensor:
         return self.precision.placed(self.weights.read(name, part))
 
-    def column_parallel(self, *parts: tuple[str, range | None], exact: bool = False) -> Projection:
-        """Some output channels of one or more layers that read the same input, as one matrix product if they can be."""
-        matrices = [self.weights.matrix(name, rows, exact=exact) for name, rows in parts]
-        biases = [self.tensor(f"{name}.bias", rows) for name, rows in parts if f"{name}.bias" in self.weights]
+    def column_parallel(self, *parts: tuple[str, range | None], exact: bool = False, align: bool = False) -> Projection:
+        """Some output channels of one or more layers that read the same input, as one matrix product if they can be.
+
+        With `align`, a GPU pads each layer's channels with zeros. The layer that reads them must `align` too.
+        """
+        matrices = [self._aligned(self.weights.matrix(name, rows, exact=exact), 0, align) for name, rows in parts]
+        heights = [matrix.shape[0] for matrix in matrices]
+        biases = [
+            padded(self.tensor(f"{name}.bias", rows), height, 0)
+            for (name, rows), height in zip(parts, heights, strict=True)
+            if f"{name}.bias" in self.weights
+        ]
         linear: Callable[..., Layer] = partial(self.precision.linear, decode=self.decode, exact=exact)
         if (whole := _stacked(matrices)) is not None:
             product = linear(whole, torch.cat(biases) if biases else None)
         else:  # a quantizer skipped some of them, or ordered their columns differently
             product = partial(_side_by_side, [linear(*pair) for pair in zip_longest(matrices, biases)])
-        heights = [matrix.shape[0] for matrix in matrices]
-        return Projection(product, low_rank_updates(self.adapters, parts, heights, None, self.precision))
+        updates = low_rank_updates(self.adapters, parts, heights, None, matrices[0].shape[1], self.precision)
+        return Projection(product, updates)
 
-    def row_parallel(self, name: str, channels: range, summed: bool = True) -> Projection:
+    def row_parallel(self, name: str, channels: range, summed: bool = True, align: bool = False) -> Projection:
         """A layer applied to some of its input channels, and then `summed` over ranks. Only rank 0 adds the bias."""
         bias = self.tensor(f"{name}.bias") if self.group.rank == 0 and f"{name}.bias" in self.weights else None
-        matrix = self.weights.matrix(name, channels, 1)
-        updates = low_rank_updates(self.adapters, [(name, None)], [matrix.shape[0]], channels, self.precision)
-        return Projection(
-            self.precision.linear(matrix, bias, decode=self.decode), updates, self.group if summed else None
-        )
+        matrix = self._aligned(self.weights.matrix(name, channels, 1), 1, align)
+        height, width = matrix.shape
+        updates = low_rank_updates(self.adapters, [(name, None)], [height], channels, width, self.precision)
+        product = self.precision.linear(matrix, bias, decode=self.decode)
+        return Projection(product, updates, self.group if summed else None)
+
+    def grouped_experts(self, names: list[str], channels: range, per_token: int) -> GroupedExperts | None:
+        """All of a layer's experts in one kernel. None without Triton, or if they are not all quantized alike."""
+        if not self.precision.triton:
+            return None
+        read = self.weights.matrix
+        gate_up = _stacked([read(f"{name}.{part}_proj", channels) for name in names for part in ("gate", "up")])
+        down = _stacked([read(f"{name}.down_proj", channels, 1) for name in names])
+        return None if gate_up is None or down is None else self.precision.experts(gate_up, down, per_token)
 
     def embedding_and_head(self, embedding: str, head: str, rows: range) -> tuple[torch.Tensor, Layer]:
         """Without a head of its own, the embedding is the head, and they share memory if the head's layout allows."""
@@ -58,13 +76,13 @@ class Loader:
         table = stored.dense() if isinstance(stored, Codes) else stored
         return table.clone() if self.precision.native else self.precision.placed(table), linear
 
-    def norm(self, name: str, eps: float, rms: bool) -> Layer:
-        weight = self.tensor(f"{name}.weight")
-        if rms:
-            return partial(F.rms_norm, normalized_shape=list(weight.shape), weight=weight, eps=eps)
-        return partial(
-            F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=self.tensor(f"{name}.bias"), eps=eps
-        )
+    def norm(self, name: str, eps: float) -> Norm:
+        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
+        return Norm(self.tensor(f"{name}.weight"), bias, eps)
+
+    def _aligned(self, matrix: torch.Tensor | Codes, dim: int, align: bool) -> torch.Tensor | Codes:
+        size = aligned(matrix.shape[dim]) if align and self.precision.triton else matrix.shape[dim]
+        return matrix.padded(size, dim) if isinstance(matrix, Codes) else padded(matrix, size, dim)
 
 
 def _stacked(matrices: list[torch.Tensor | Codes]) -> torch.Tensor | Codes | None:

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-_TEXT = {
+_TEXT: dict[str, Any] = {
     "vocab_size": 300,
     "hidden_size": 128,
     "intermediate_size": 384,
@@ -29,7 +31,7 @@ _QWEN3_VISION = {
     "num_position_embeddings": 49,
     "deepstack_visual_indexes": [0, 1],
 }
-FAMILIES = {
+FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "qwen2_5_vl": (
         _TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}},
         {
@@ -51,7 +53,7 @@ FAMILIES = {
 }
 
 
-def write_family(family, out, tiny):
+def write_family(family: str, out: Path, tiny: Path) -> None:
     """With the tokenizer and the template of the `tiny` stand-in."""
     shutil.copytree(tiny, out, ignore=shutil.ignore_patterns("model*", "config.json"), dirs_exist_ok=True)
     ids = {key: value for key, value in json.loads((tiny / "config.json").read_text()).items() if key.endswith("_id")}

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from engine.checkpoint.adapters import Adapter
 from engine.kernels.precision import Precision
@@ -41,9 +42,13 @@ def low_rank_updates(
     parts: Sequence[tuple[str, range | None]],
     heights: Sequence[int],
     columns: range | None,
+    width: int,
     precision: Precision,
 ) -> LowRankUpdates | None:
-    """For the product whose rows are those `parts` of layers, one below the other, and which reads `columns`."""
+    """For the product whose rows are those `parts` of layers, one below the other, and which reads `columns`.
+
+    `heights` and `width` include any padding.
+    """
     downs, ups, owners = [], [], []
     tops = [0, *accumulate(heights)]
     for number, adapter in enumerate(adapters, 1):
@@ -52,14 +57,22 @@ def low_rank_updates(
             up = torch.zeros(tops[-1], update.rank)
             for top, height, (part, rows) in zip(tops, heights, parts, strict=False):
                 if part == name:
-                    up[top : top + height] = _cut(update.b.open().flatten(1), rows, 0).float() * update.scale
-            downs.append(_cut(update.a.open().flatten(1), columns, 1).float())
+                    up[top : top + height] = padded(
+                        _cut(update.b.open().flatten(1), rows, 0).float() * update.scale, height, 0
+                    )
+            downs.append(padded(_cut(update.a.open().flatten(1), columns, 1).float(), width, 1))
             ups.append(up)
             owners += [number] * update.rank
     if not owners:
         return None
     down, up_product = (precision.linear(matrix, exact=True) for matrix in (torch.cat(downs), torch.cat(ups, dim=1)))
     return LowRankUpdates(down, up_product, torch.tensor(owners, dtype=torch.int32).to(precision.device))
+
+
+def padded(tensor: torch.Tensor, size: int, dim: int) -> torch.Tensor:
+    """With zeros at the end of a dimension, up to `size`."""
+    missing = size - tensor.shape[dim]
+    return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor
 
 
 def _cut(matrix: torch.Tensor, part: range | None, dim: int) -> torch.Tensor:

@@ -1,0 +1,35 @@
+"""The online softmax of FlashAttention (arXiv:2307.08691), which the attention kernels share."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Tiles(NamedTuple):
+    """An attention kernel's launch settings."""
+
+    rows: int  # of queries
+    keys: int
+    warps: int
+    stages: int
+
+
+def base_2_scale(head_size: int) -> float:
+    """For scores whose exponentials are taken in base 2."""
+    return math.log2(math.e) / math.sqrt(head_size)
+
+
+@triton.jit
+def start_softmax(ROWS: tl.constexpr):
+    """Each row's highest score and its sum. The first is finite, so that a row which sees nothing makes no NaN."""
+    return tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def advance_softmax(scores, scale, best, total):
+    """Takes in scores [rows, keys]. Returns their weights, the factor for earlier results, and the new state."""
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    return weights, fade[:, None], new_best, total * fade + tl.sum(weights, 1)

@@ -1,0 +1,101 @@
+"""Choosing each kernel's launch settings by timing them on the card, and keeping the choice for later starts."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import triton
+from triton.testing import do_bench
+
+from engine.kernels.triton.launch import compile_only
+
+logger = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings", bound=tuple[int, ...])
+
+_ROUNDING = 0.02  # how far, relative to its size, one candidate's result may be from the first's
+
+_chosen: dict[str, int] = {}  # by key, the index of a candidate
+_timing = False
+
+
+def tuned(key: str, candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> torch.Tensor:
+    """`run` with the settings that were fastest for `key`, or else with the first, which must suit any card.
+
+    `run` must not change its inputs, since it is called many times inside `tuning`.
+    """
+    if _timing and key not in _chosen:
+        _chosen[key] = _fastest(candidates, run)
+        logger.debug("Tuned %s: %s", key, candidates[_chosen[key]])
+    return run(candidates[_chosen.get(key, 0)])
+
+
+@contextmanager
+def tuning(device: torch.device) -> Iterator[None]:
+    """Inside this, a kernel that has no stored settings for its shapes is timed on the inputs that it is given."""
+    global _timing
+    path = _path(device)
+    _chosen.update(_read(path))
+    known, _timing = len(_chosen), os.environ.get("QWEN2VL_TUNING") != "0"
+    try:
+        yield
+    finally:
+        _timing = False
+    if len(_chosen) > known:
+        logger.info("Tuned %d kernel shapes for this card. Later starts read them from %s.", len(_chosen) - known, path)
+        with suppress(OSError):  # with a read-only home, each start tunes again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_suffix(f".{os.getpid()}")
+            unfinished.write_text(json.dumps(_read(path) | _chosen, indent=1))  # other shards write it too
+            unfinished.replace(path)
+
+
+def _fastest(candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> int:
+    if len(candidates) == 1:
+        return 0
+    _compile_in_parallel(candidates, run)
+    expected, times = run(candidates[0]).float(), {}
+    for index, settings in enumerate(candidates):
+        try:
+            error = (run(settings).float() - expected).norm() / expected.norm()
+        except Exception as problem:  # usually more shared memory than this card has
+            logger.debug("%s cannot run: %s", settings, problem)
+            continue
+        if error <= _ROUNDING or not index:
+            times[index] = _milliseconds(partial(run, settings))
+    return min(times, key=times.__getitem__)
+
+
+def _milliseconds(run: Callable[[], object]) -> float:
+    return do_bench(run, warmup=1, rep=4, return_mode="median")  # it empties the L2 cache before each run
+
+
+def _compile_in_parallel(candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> None:
+    token = compile_only.set(True)
+    try:
+        with ThreadPoolExecutor(len(candidates)) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+            for settings in candidates:
+                run(settings)
+    finally:
+        compile_only.reset(token)
+
+
+def _path(device: torch.device) -> Path:
+    """Its name covers the card, the compiler and the kernels' source, so unlike machines can share the folder."""
+    sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    name = hashlib.sha256(repr((torch.cuda.get_device_name(device), triton.__version__, sources)).encode()).hexdigest()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qwen2vl", f"{name[:24]}.json")
+
+
+def _read(path: Path) -> dict[str, int]:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}

@@ -1,0 +1,1 @@
+"""The parts from which the models are built, each as one rank's share."""

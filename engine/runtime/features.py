@@ -1,0 +1,72 @@
+"""Encoding a step's images, and holding their features until the scheduler frees them."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+
+from engine.kernels.contract import Kernels
+from engine.model.vision import VisionEncoder
+from engine.parallel.group import Group
+from engine.types import Image
+
+# The split encoder sums over ranks twice a block, which is taken to double its time.
+_SPLIT_COST = 2
+
+
+class ImageFeatures(dict[str, torch.Tensor]):
+    """[tokens, feature size] by image key."""
+
+    def __init__(self, split: VisionEncoder, whole: VisionEncoder | None, group: Group, feature_size: int) -> None:
+        """`split` is this rank's share of the encoder. With a `whole` copy too, ranks can take an image each."""
+        super().__init__()
+        self.split, self.whole, self._group, self._feature_size = split, whole, group, feature_size
+
+    def encode(self, images: list[Image], kernels: Kernels, adapters: Mapping[str | None, int]) -> Callable[[], float]:
+        """Returns what gives the seconds that it took, once the device is done."""
+        stop = _stopwatch(self.split.device)
+        owners = _owners(images, self._group.size) if self.whole else None
+        if self.whole and owners:
+            own = [image for image, owner in zip(images, owners, strict=True) if owner == self._group.rank]
+            made = iter(self.whole(own, kernels, [adapters[image.adapter] for image in own]) if own else ())
+            tokens = [image.num_tokens for image in images]
+            joined = torch.zeros((sum(tokens), self._feature_size), dtype=self.split.dtype, device=self.split.device)
+            for rows, owner in zip(features := list(joined.split(tokens)), owners, strict=True):
+                if owner == self._group.rank:
+                    rows.copy_(next(made))
+            self._group.all_reduce(joined)  # the other ranks add zeros
+        else:
+            features = self.split(images, kernels, [adapters[image.adapter] for image in images])
+        for image, rows in zip(images, features, strict=True):
+            # A view would keep the whole pass's features alive for as long as one image is cached.
+            self[image.key] = rows.clone() if len(images) > 1 else rows
+        return stop()
+
+
+def _owners(images: list[Image], ranks: int) -> list[int] | None:
+    """A rank for each image, the largest first and each to the least loaded. None if splitting would be faster."""
+    loads, owners = [0] * ranks, [0] * len(images)
+    for index in sorted(range(len(images)), key=lambda index: -images[index].num_tokens):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += images[index].num_tokens
+    return owners if len(images) > 1 and max(loads) * ranks <= _SPLIT_COST * sum(loads) else None
+
+
+def _stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:
+    """Calling the result stops it. On a GPU it times the work that was queued in between, without waiting."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        return lambda: partial(float, time.perf_counter() - started)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+
+    def seconds() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def stop() -> Callable[[], float]:
+        end.record()
+        return seconds
+
+    return stop

@@ -1,0 +1,148 @@
+"""From a loaded `Runner` to one that serves: kernels, warm-up, the size of the cache, and graphs."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from engine.errors import SetupError
+from engine.kernels.select import NATIVE, PLAIN, TRITON, describe, page_size_for, select_kernels
+from engine.kernels.self_check import Shapes, run_tuning_trials
+from engine.planning.sizes import LargestStep, largest_step
+from engine.runtime import memory
+from engine.runtime.batch import Padding
+from engine.runtime.graphs import captures, paddings
+from engine.runtime.runner import Runner
+from engine.runtime.synthetic import COSTLIEST_SAMPLING, blank_image, clean_up, synthetic_plan
+from engine.types import InUse, Limits, Sampling
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_TUNED_IMAGE = 1024  # tokens
+
+
+@torch.inference_mode()
+def start(runner: Runner) -> Limits:
+    """Every rank must call it."""
+    config, group, everyone = runner.config, runner.group, partial(_everyone, runner)
+    _require_one_dtype(runner)
+    if not everyone(runner.features.whole is not None):
+        runner.features.whole = None
+    runner.kernels = select_kernels(config.attention_backend, shapes_of(runner), runner.device, runner.dtype, everyone)
+    page_size = page_size_for(runner.kernels, config.page_size)
+    with memory.explaining_out_of_memory("trying the largest step"):
+        runner.allocate(config.warm_up_limits(page_size))
+        warm_up(runner)
+        cache_tokens = group.minimum(_room_for_cache(runner), runner.device)
+    limits = config.limits(runner.spec, cache_tokens, page_size)
+    with memory.explaining_out_of_memory("allocating the KV cache"):
+        runner.allocate(limits)
+        runner.graphs.prepare(graph_shapes(runner), everyone, _recordable(runner))
+    if group.rank == 0:
+        runner.constraints.warm_up()
+        config.warn_about(limits, runner.spec)
+        logger.info("Kernels: %s. Decode graphs: %s.", describe(runner.kernels), runner.graphs.sizes or "none")
+        logger.info(
+            "Model ready: %d %s shard(s), %s, KV cache of %d tokens, requests of up to %d",
+            *(group.size, runner.device.type, runner.precision),
+            *(limits.num_pages * limits.page_size, limits.max_total_tokens),
+        )
+    return limits
+
+
+def in_use(runner: Runner) -> InUse:
+    fell_back = runner.kernels.fell_back or runner.graphs.fell_back or runner.precision.fell_back
+    return InUse(describe(runner.kernels), runner.graphs.sizes, fell_back)
+
+
+def warm_up(runner: Runner) -> None:
+    """On a GPU, meet every form of every Triton kernel now, so that none is tuned or compiled during a request."""
+    if runner.device.type == "cpu" or not runner.precision.triton:
+        dummy_run(runner, LargestStep(image_tokens=4, prefill_tokens=min(8, runner.limits.longest_row), sequences=2))
+        return
+    from engine.kernels.triton.tuning import tuning
+
+    largest = largest_step(runner.config, runner.spec)
+    with tuning(runner.device):
+        shapes = shapes_of(runner)._replace(page_size=runner.limits.page_size)
+        run_tuning_trials(runner.kernels, shapes, runner.device, runner.dtype)
+        # A product is tuned for each power of two of its rows. The last layer has a row for each sequence.
+        tokens = max(largest.prefill_tokens, largest.sequences, min(largest.image_tokens, _LARGEST_TUNED_IMAGE))
+        for count in (1 << shift for shift in reversed(range(tokens.bit_length() + 1))):
+            image_tokens = min(count, largest.image_tokens, _LARGEST_TUNED_IMAGE)
+            step = LargestStep(image_tokens, min(count, largest.prefill_tokens), 1)
+            dummy_run(runner, step, Sampling(max_tokens=1))
+            if count < 2 * largest.sequences:
+                dummy_run(runner, LargestStep(0, 1, min(count, largest.sequences)))
+
+
+@torch.inference_mode()
+def dummy_run(runner: Runner, size: LargestStep, sampling: Sampling = COSTLIEST_SAMPLING) -> None:
+    """Run a made-up step of this size, and leave nothing behind."""
+    lengths, adapter = [size.prefill_tokens] + [1] * (size.sequences - 1), next(iter(runner.spec.adapters), None)
+    images = [replace(blank_image(size.image_tokens, runner.spec.vision), adapter=adapter)] if size.image_tokens else []
+    plan = synthetic_plan(lengths, runner.limits, images, runner.spec.text.vocab_size)
+    plan.admitted = [new._replace(adapter=adapter, sampling=sampling) for new in plan.admitted]
+    runner.launch(plan)
+    if images and runner.features.whole and size.image_tokens <= runner.limits.max_batch_prefill_tokens:
+        runner.features.whole(images, runner.kernels, [runner.builder.adapter_numbers[adapter]])
+    runner.launch(clean_up(plan))
+
+
+def shapes_of(runner: Runner) -> Shapes:
+    text, shard, precision = runner.spec.text, runner.slice, runner.precision
+    attention = (len(shard.heads), len(shard.kv_heads), text.head_size)
+    vision = (len(shard.vision_heads), runner.spec.vision.head_size)
+    narrow = None if precision.cache_dtype == runner.dtype else precision.cache_dtype
+    return Shapes(text.hidden_size, len(shard.mlp), *attention, *vision, runner.config.page_size, narrow)
+
+
+def graph_shapes(runner: Runner) -> list[Padding]:
+    """Every rank must call it."""
+    config, back_ends, sizes = runner.config, runner.kernels.back_ends, runner.config.graph_sizes()
+    if config.cuda_graphs is None and runner.device.type == "cpu" and not _recordable(runner):
+        return []
+    if sizes and captures(runner.device):
+        if not _everyone(runner, runner.text.capturable):
+            logger.warning("Decoding without graphs, since the experts run one by one.")
+            return []
+        if not runner.group.capturable or back_ends["decode"] == PLAIN:
+            logger.warning("Decoding without graphs, which cannot hold plain torch attention or gloo's collectives.")
+            return []
+    # Only Triton's prefill kernel finds its work on the device.
+    prefill = captures(runner.device) and back_ends["prefill"] == TRITON
+    return paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
+
+
+def _everyone(runner: Runner, passed: bool) -> bool:
+    return bool(runner.group.minimum(passed, runner.device))
+
+
+def _require_one_dtype(runner: Runner) -> None:
+    """Each rank chose for its own machine, and a sum would read one dtype's bytes as another's."""
+    own = (torch.float32, torch.bfloat16, torch.float16).index(runner.dtype)
+    if runner.group.minimum(own, runner.device) != -runner.group.minimum(-own, runner.device):
+        raise SetupError(
+            "The shards chose different dtypes, as their hardware differs or one has no C++ compiler. Set --dtype."
+        )
+
+
+def _room_for_cache(runner: Runner) -> int:
+    config, spec = runner.config, runner.spec
+    if runner.device.type == "cpu":
+        return memory.cpu_cache_tokens(config, spec, runner.budget)
+
+    def run_largest_steps() -> None:
+        largest = largest_step(config, spec)
+        dummy_run(runner, largest)
+        if runner.features.whole:
+            dummy_run(runner, largest._replace(image_tokens=min(largest.image_tokens, config.max_batch_prefill_tokens)))
+
+    measured = memory.cuda_cache_tokens(config, spec, runner.budget, runner.dtype.itemsize, run_largest_steps)
+    return measured // runner.sharers
+
+
+def _recordable(runner: Runner) -> bool:
+    back_ends = {name for role, name in runner.kernels.back_ends.items() if role != "sample"}
+    return runner.precision.native and back_ends == {NATIVE} and runner.group.size == 1 and runner.text.capturable

@@ -1,0 +1,71 @@
+"""What the device can do at best, and the least work that a model asks of it."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+from engine.checkpoint.layout import EMBEDDING
+from engine.checkpoint.spec import ModelSpec, TextSpec
+from engine.parallel.plan import plan_shards
+from engine.planning.weights import Storage, rank_bytes
+
+
+def memory_bandwidth(device: str) -> float:
+    """Bytes read and written each second by a large copy."""
+    source = torch.ones(2**30 if device == "cuda" else 2**26, dtype=torch.uint8, device=device)
+    target = source.clone()
+    return 2 * source.nbytes / _seconds(lambda: target.copy_(source))
+
+
+def matmul_peak(device: str, dtype: torch.dtype) -> float:
+    """Floating-point operations each second in a large product of random numbers."""
+    side = 8192 if device == "cuda" else 256
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    return 2 * side**3 / _seconds(lambda: a @ b.T)
+
+
+def _seconds(run: Callable[[], torch.Tensor]) -> float:
+    """In short bursts with pauses, before the card's power limit lowers its clock. That gives the highest ceiling."""
+    times = []
+    for _ in range(5):
+        time.sleep(0.05)
+        run().flatten()[0].item()  # waits for the device
+        started = time.perf_counter()
+        for _ in range(10):
+            last = run()
+        last.flatten()[0].item()
+        times.append((time.perf_counter() - started) / 10)
+    return median(times)
+
+
+def decode_bytes(spec: ModelSpec, itemsize: int) -> float:
+    """The weights that one token reads: the layers', with only its own experts, and the output head."""
+    [shard], storage, text = plan_shards(spec, 1), Storage(itemsize, itemsize, gpu=True), spec.text
+    total = float(rank_bytes(spec, shard, 0, storage, "model.layers.") + rank_bytes(spec, shard, 0, storage, EMBEDDING))
+    if experts := text.experts:
+        for layer in experts.layers:
+            stored = rank_bytes(spec, shard, 0, storage, f"model.layers.{layer}.mlp.experts.")
+            total -= stored * (1 - experts.per_token / experts.count)
+    return total
+
+
+def prefill_operations(text: TextSpec, tokens: int) -> float:
+    """Causal attention counts as half of full attention. The last layer's MLP runs on one row, and is left out."""
+    queries = text.num_heads * text.head_size
+    qkv, attention = queries + 2 * text.num_kv_heads * text.head_size, 2 * tokens**2 * queries
+    channels = [
+        e.per_token * e.mlp_size if (e := text.experts_in(i)) else text.mlp_size for i in range(text.num_layers)
+    ]
+    rows = text.num_layers * qkv + sum(queries + 3 * width for width in channels[:-1])
+    return 2 * tokens * text.hidden_size * rows + text.num_layers * attention
+
+
+def vision_operations(spec: ModelSpec, tokens: int) -> float:
+    vision, patches = spec.vision, tokens * spec.vision.patches_per_token
+    width, window = vision.hidden_size, vision.window_side**2 * vision.patches_per_token
+    block = width * (4 * width + (len(vision.names.up) + 1) * vision.mlp_size)
+    keys = sum(window if layer in vision.window_layers else patches for layer in range(vision.num_layers))
+    mergers = (1 + len(vision.deepstack_layers)) * vision.merged_size * (vision.merged_size + spec.text.hidden_size)
+    return 2 * patches * (vision.num_layers * block + 2 * keys * width) + 2 * tokens * mergers

@@ -1,0 +1,158 @@
+"""The checkpoints that are checked and timed. They are written with no quantizer's library, since none is installed."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from scripts.standin import SHAPES, byte_tokenizer, write_checkpoint, write_standin
+
+Config = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def write_bases(folder: Path) -> None:
+    for shape in ("tiny", "gpu"):
+        write_standin(shape, folder / shape)
+
+
+def _words(*shape: int) -> Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def _scales(rows: int, columns: int, groups: int, spread: float) -> Tensor:
+    """[rows, groups], such that codes of this standard deviation give weights of the right size."""
+    return (0.5 + torch.rand(rows, groups)) / (spread * columns**0.5)
+
+
+def _awq(rows: int, columns: int) -> Tensors:
+    groups = -(-columns // 128)
+    scales = _scales(rows, columns, groups, 6.5).T.half()
+    return {"qweight": _words(columns, rows // 8), "qzeros": _words(groups, rows // 8), "scales": scales}
+
+
+def _gptq(bits: int, scattered: bool, rows: int, columns: int) -> Tensors:
+    groups, each = -(-columns // 128), 32 // bits
+    order = torch.randperm(columns) if scattered else torch.arange(columns)
+    scales = _scales(rows, columns, groups, 0.4 * 2**bits).T.half()
+    packed = {"qweight": _words(columns // each, rows), "qzeros": _words(groups, rows // each)}
+    return packed | {"scales": scales, "g_idx": (order // 128).int()}
+
+
+def _fp8_blocks(rows: int, columns: int) -> Tensors:
+    scales = _scales(-(-rows // 128), columns, -(-columns // 128), 64)
+    return {"weight": (64 * torch.randn(rows, columns)).to(torch.float8_e4m3fn), "weight_scale_inv": scales}
+
+
+def _compressed_int4(rows: int, columns: int) -> Tensors:
+    scales = _scales(rows, columns, columns // 32, 4.6).bfloat16()
+    return {"weight_packed": _words(rows, columns // 8), "weight_scale": scales}
+
+
+def _bitsandbytes(rows: int, columns: int) -> Tensors:
+    """Its 16 values are normal quantiles, as NF4's are."""
+    table = torch.distributions.Normal(0, 1).icdf(torch.linspace(0.03, 0.97, 16))
+    state = json.dumps({"shape": [rows, columns], "blocksize": 64}).encode()
+    return {
+        "weight": torch.randint(256, (rows * columns // 2, 1), dtype=torch.uint8),
+        "weight.absmax": _scales(rows, columns, columns // 64, 0.5).flatten(),
+        "weight.quant_map": table / table.max(),
+        "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(state), dtype=torch.uint8),
+    }
+
+
+_AWQ = {"quant_method": "awq", "group_size": 128, "modules_to_not_convert": ["visual"]}
+_NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+_INT4 = {"group_0": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}}
+FORMATS: dict[str, tuple[Callable[[int, int], Tensors], Config]] = {
+    "AWQ": (_awq, _AWQ),
+    "GPTQ in activation order": (partial(_gptq, 4, True), {"quant_method": "gptq", "bits": 4}),
+    "GPTQ in 8 bits": (partial(_gptq, 8, False), {"quant_method": "gptq", "bits": 8}),
+    "FP8 in blocks": (_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "compressed-tensors": (
+        _compressed_int4,
+        {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": _INT4},
+    ),
+    "NF4": (_bitsandbytes, _NF4),
+}
+
+
+def write_quantized(source: Path, out: Path, name: str) -> None:
+    """Random codes take the place of the decoder's matrices, where their sizes allow it."""
+    (make, config), tensors = FORMATS[name], _read(source)
+    torch.manual_seed(0)
+    for layer in [key.removesuffix(".weight") for key in tensors if key.endswith("_proj.weight")]:
+        rows, columns = tensors[f"{layer}.weight"].shape
+        if rows % 64 == columns % 64 == 0:
+            del tensors[f"{layer}.weight"]
+            tensors |= {f"{layer}.{suffix}": tensor for suffix, tensor in make(rows, columns).items()}
+    _write(source, out, tensors, {"quantization_config": config})
+
+
+def write_adapter(source: Path, out: Path, merged: Path) -> None:
+    """A LoRA adapter on attention in both towers, and the checkpoint that it stands for."""
+    tensors, rank = _read(source), 8
+    factors: Tensors = {}
+    torch.manual_seed(0)
+    for name in [key for key in tensors if key.endswith(("q_proj.weight", "o_proj.weight", "attn.qkv.weight"))]:
+        rows, columns = tensors[name].shape
+        a, b = (torch.randn(rank, columns) / columns**0.5).bfloat16(), (torch.randn(rows, rank) / 4).bfloat16()
+        factors |= {name.replace("weight", f"lora_{half}.weight"): factor for half, factor in (("A", a), ("B", b))}
+        tensors[name] = tensors[name].float() + b.float() @ a.float()
+    out.mkdir()
+    save_file(factors, out / "adapter_model.safetensors")
+    (out / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
+    _write(source, merged, tensors, {"torch_dtype": "float32"})
+
+
+# The published sizes of Qwen3-VL-30B-A3B, and those of Qwen2.5-VL's encoder. The defaults give the rest.
+_30B_A3B = {
+    "model_type": "qwen3_vl_moe",
+    "rope_scaling": None,
+    "text_config": {
+        **{"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48},
+        **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 262144},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    },
+    "vision_config": {"out_hidden_size": 2048},
+}
+_QWEN2_5 = {"model_type": "qwen2_5_vl", "vision_config": {"hidden_size": 1280, "out_hidden_size": 3584}}
+# By name: a stand-in's shape, changes to its config, and settings of the engine.
+BENCHMARKS: dict[str, tuple[str, Config, Config]] = {
+    **{shape: (shape, {}, {}) for shape in SHAPES},
+    "7b-awq": ("7b", {"quantization_config": _AWQ}, {}),
+    "7b-nf4": ("7b", {"quantization_config": _NF4 | {"llm_int8_skip_modules": ["visual"]}}, {}),
+    "7b-fp8": ("7b", {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["visual"]}}, {}),
+    "7b-qwen2.5": ("7b", _QWEN2_5, {}),
+    "30b-a3b": ("7b", _30B_A3B, {}),
+}
+BENCHMARKS["7b-fp8-activations"] = (*BENCHMARKS["7b-fp8"][:2], {"fp8_activations": True})
+
+
+def write_without_weights(name: str, out: Path) -> None:
+    shape, changes, _ = BENCHMARKS[name]
+    write_checkpoint(out, SHAPES[shape], {}, byte_tokenizer())
+    _update_config(out, changes)
+
+
+def _read(folder: Path) -> Tensors:
+    return {name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def _write(source: Path, out: Path, tensors: Tensors, changes: Config) -> None:
+    shutil.copytree(source, out, ignore=shutil.ignore_patterns("model*"))
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, out / "model.safetensors", {"format": "pt"}
+    )
+    _update_config(out, changes)
+
+
+def _update_config(folder: Path, changes: Config) -> None:
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,31 @@
+from types import SimpleNamespace
+
+import torch
+
+from engine.parallel.progress import Progress
+
+
+def test_on_a_gpu_only_finished_blocks_count(monkeypatch):
+    passed, made = set(), []
+
+    class Event:
+        def record(self):
+            made.append(self)
+
+        def query(self):
+            return self in passed
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    progress = Progress()
+    for _ in range(30):
+        progress.mark(SimpleNamespace(is_cuda=True))
+    assert progress.finished() == 0
+    passed.update(made[:2])
+    assert progress.finished() == 16
+
+
+def test_on_a_cpu_a_block_has_ended_when_it_is_marked():
+    progress = Progress()
+    progress.mark(torch.zeros(1))
+    assert progress.finished() == 1
