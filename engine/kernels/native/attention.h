@@ -45,7 +45,9 @@ struct Problem {
 
 // Many queries: each takes a lane, so the running softmax needs no sum across lanes. A query is one head of a token.
 
-constexpr Index KEY_BLOCK = 16 * TILE_ROWS, MOST_QUERIES = 256;
+constexpr Index KEY_BLOCK = (PANEL > 32 ? 8 : 16) * TILE_ROWS;  // so that its scores stay in L1
+// Each block of queries copies every key that it sees, so large blocks are faster while there are enough to share out.
+constexpr Index USUAL_QUERIES = 256, MOST_QUERIES = std::max<Index>(USUAL_QUERIES, 8 * PANEL), BLOCKS_TO_SHARE = 16;
 
 struct QueryBlock {
     Index sequence, kv_head, first, count;
@@ -56,91 +58,142 @@ struct Softmax {
     Ints keys_seen[TILE_VECTORS];
 };
 
+// Fetches the next block's keys and values into L2, in equal shares over `calls` calls of `some`.
+class KeyFetcher {
+    const char* rows_[2 * KEY_BLOCK];
+    Index count_, bytes_, rows_each_, done_ = 0;
+
+  public:
+    KeyFetcher(const Problem& p, Index kv_head, const Index* slots, Index keys, Index calls)
+        : count_(2 * keys), bytes_(p.size * cache_bytes(p.kind)), rows_each_(ceil_div(count_, calls)) {
+        for (Index i = 0; i < keys; i++) {
+            rows_[2 * i] = p.k + (slots[i] * p.k_step + kv_head * p.size) * cache_bytes(p.kind);
+            rows_[2 * i + 1] = p.v + (slots[i] * p.v_step + kv_head * p.size) * cache_bytes(p.kind);
+        }
+    }
+
+    INLINE void some() {
+        for (const Index end = std::min(count_, done_ + rows_each_); done_ < end; done_++) {
+            for (Index at = 0; at < bytes_; at += CACHE_LINE) __builtin_prefetch(rows_[done_] + at, 0, 2);
+        }
+    }
+};
+
 // One panel of queries [size, PANEL] meets `count` keys, of which the first is number `first`.
 __attribute__((noinline)) inline void meet(
-    const float* queries, const float* keys, const float* values, Index first, Index count, Index size, Index wide,
-    Softmax& state, float* out
+    const float* queries, const float* keys, const float* values, Index first, Index count, Index size, Softmax& state,
+    float* out, KeyFetcher& next
 ) {
     alignas(CACHE_LINE) float scores[KEY_BLOCK * PANEL];
+    Vec highest[TILE_VECTORS], kept[TILE_VECTORS];
+    std::copy_n(state.highest, TILE_VECTORS, highest);
     for (Index key = 0; key < count; key += TILE_ROWS) {
+        next.some();
         Vec sums[TILE_ROWS][TILE_VECTORS] = {};
         accumulate(sums, keys + key * size, size, 1, queries, size);
-        FOR_TILE(TILE_ROWS) store(scores + (key + r) * PANEL + v * LANES, sums[r][v]);
-    }
-    Vec kept[TILE_VECTORS];
-    for (int v = 0; v < TILE_VECTORS; v++) {
-        float* column = scores + v * LANES;
-        if (first + count > state.keys_seen[v][0]) {  // the first lane sees the fewest
-            for (Index key = 0; key < count; key++) {
-                Ints seen = int32_t(first + key) < state.keys_seen[v];
-                store(column + key * PANEL, seen ? load(column + key * PANEL) : splat(-INFINITY));
+        if (first + key + TILE_ROWS > state.keys_seen[0][0]) {  // the first query sees the fewest
+            FOR_TILE(TILE_ROWS) {
+                sums[r][v] = int32_t(first + key + r) < state.keys_seen[v] ? sums[r][v] : splat(-INFINITY);
             }
         }
-        Vec highest = state.highest[v], total = {};
-        for (Index key = 0; key < count; key++) highest = larger(highest, load(column + key * PANEL));
-        for (Index key = 0; key < count; key++) {
-            Vec weight = two_to_the(load(column + key * PANEL) - highest);
-            store(column + key * PANEL, weight);
-            total += weight;
+        FOR_TILE(TILE_ROWS) store(scores + (key + r) * PANEL + v * LANES, sums[r][v]);
+        FOR_TILE(TILE_ROWS) highest[v] = larger(highest[v], sums[r][v]);
+    }
+    Vec total[TILE_VECTORS] = {};
+    for (float* row = scores; row < scores + count * PANEL; row += PANEL) {
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            const Vec weight = two_to_the(load(row + v * LANES) - highest[v]);
+            store(row + v * LANES, weight);
+            total[v] += weight;
         }
-        kept[v] = two_to_the(state.highest[v] - highest);
-        state.highest[v] = highest;
-        state.total[v] = state.total[v] * kept[v] + total;
+    }
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        kept[v] = two_to_the(state.highest[v] - highest[v]);
+        state.highest[v] = highest[v];
+        state.total[v] = state.total[v] * kept[v] + total[v];
     }
     for (Index channel = 0; channel < size; channel += TILE_ROWS, out += TILE_ROWS * PANEL) {
-        Vec sums[TILE_ROWS][TILE_VECTORS];
-        FOR_TILE(TILE_ROWS) sums[r][v] = load(out + r * PANEL + v * LANES) * kept[v];
-        accumulate(sums, values + channel, 1, wide, scores, count);
-        FOR_TILE(TILE_ROWS) store(out + r * PANEL + v * LANES, sums[r][v]);
+        next.some();
+        with_constant<TILE_ROWS>(size - channel, [&](auto rows) {
+            constexpr int ROWS = rows;
+            Vec sums[ROWS][TILE_VECTORS];
+            FOR_TILE(ROWS) sums[r][v] = load(out + r * PANEL + v * LANES) * kept[v];
+            accumulate(sums, values + channel, 1, size, scores, count);
+            FOR_TILE(ROWS) store(out + r * PANEL + v * LANES, sums[r][v]);
+        });
+    }
+}
+
+// Turns LANES rows of `size` values into as many columns of a panel.
+inline void to_columns(const float* const (&rows)[LANES], Index size, float scale, float* panel) {
+    for (Index c = 0; c < size; c += LANES) {
+        Vec square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = load_up_to(rows[i] + c, size - c) * scale;
+        transpose(square);
+        for (Index i = 0; i < std::min<Index>(LANES, size - c); i++) store(panel + (c + i) * PANEL, square[i]);
+    }
+}
+
+// The reverse, with a scale for each column. Only the first `count` rows are written.
+inline void to_rows(const float* panel, Index size, Vec scales, float* const (&rows)[LANES], Index count) {
+    for (Index c = 0; c < size; c += LANES) {
+        Vec square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = load(panel + std::min(c + i, size - 1) * PANEL) * scales;
+        transpose(square);
+        for (Index i = 0; i < std::min<Index>(LANES, count); i++) store_up_to(rows[i] + c, square[i], size - c);
     }
 }
 
 inline void attend_block(const Problem& p, const QueryBlock& block) {
-    const auto [s, kv_head, first, count] = block;
-    const Index size = p.size, wide = round_up(size, TILE_ROWS), group = p.group(), panels = ceil_div(count, PANEL);
-    auto token_of = [&, first = first, count = count](Index i) { return (first + std::min(i, count - 1)) / group; };
-    auto head_of = [&, b = block](Index i) { return b.kv_head * group + (b.first + std::min(i, b.count - 1)) % group; };
+    const Index s = block.sequence, kv_head = block.kv_head, count = block.count;
+    const Index size = p.size, group = p.group(), panels = ceil_div(count, PANEL);
+    auto token_of = [&](Index i) { return (block.first + std::min(i, count - 1)) / group; };
+    auto head_of = [&](Index i) { return kv_head * group + (block.first + std::min(i, count - 1)) % group; };
+    auto column_of = [&](Index i) { return i / PANEL * PANEL * size + i % PANEL; };
     thread_local Scratch own;
-    const Index floats = (panels * PANEL + KEY_BLOCK) * (size + wide);
-    float* queries = own.floats(floats);
-    float *outs = queries + panels * PANEL * size, *keys = outs + panels * PANEL * wide;
+    float* queries = own.floats(2 * (panels * PANEL + KEY_BLOCK) * size);
+    float *outs = queries + panels * PANEL * size, *keys = outs + panels * PANEL * size;
     float* values = keys + KEY_BLOCK * size;
-    std::fill(outs, queries + floats, 0.0f);
+    std::fill(outs, values, 0.0f);
 
     Softmax states[MOST_QUERIES / PANEL];
-    const float scale = p.scale();
-    for (Index i = 0; i < panels * PANEL; i++) {
-        const float* from = p.q + (p.query_starts[s] + token_of(i)) * p.q_step + head_of(i) * size;
-        float* to = queries + i / PANEL * PANEL * size + i % PANEL;
-        for (Index c = 0; c < size; c++) to[c * PANEL] = from[c] * scale;
+    for (Index i = 0; i < panels * PANEL; i += LANES) {
         Softmax& state = states[i / PANEL];
-        const Index v = i % PANEL / LANES, lane = i % LANES;
-        state.highest[v][lane] = -INFINITY;
-        state.total[v][lane] = 0;
-        state.keys_seen[v][lane] = p.keys_seen(s, token_of(i));
+        const Index v = i % PANEL / LANES;
+        const float* rows[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            const Index token = token_of(i + lane);
+            rows[lane] = p.q + (p.query_starts[s] + token) * p.q_step + head_of(i + lane) * size;
+            state.keys_seen[v][lane] = p.keys_seen(s, token);
+        }
+        state.highest[v] = splat(-INFINITY);
+        state.total[v] = Vec{};
+        to_columns(rows, size, p.scale(), queries + column_of(i));
     }
 
     const Index end = p.keys_seen(s, token_of(count));
     for (Index key = 0; key < end; key += KEY_BLOCK) {
-        Index slots[KEY_BLOCK];
-        const Index length = std::min(KEY_BLOCK, end - key);
-        p.find(s, key, length, end - 1, slots);
+        Index slots[2 * KEY_BLOCK];
+        const Index length = std::min(KEY_BLOCK, end - key), following = std::min(KEY_BLOCK, end - key - length);
+        p.find(s, key, length + following, end - 1, slots);
         for (Index i = 0; i < length; i++) {
             read_cache(p.kind, p.k, slots[i] * p.k_step + kv_head * size, size, keys + i * size);
-            read_cache(p.kind, p.v, slots[i] * p.v_step + kv_head * size, size, values + i * wide);
+            read_cache(p.kind, p.v, slots[i] * p.v_step + kv_head * size, size, values + i * size);
         }
+        KeyFetcher next(p, kv_head, slots + length, following, panels * ceil_div(KEY_BLOCK + size, TILE_ROWS));
         for (Index n = 0; n < panels; n++) {
             const Index seen = std::min<Index>(length, states[n].keys_seen[TILE_VECTORS - 1][LANES - 1] - key);
-            if (seen <= 0) continue;
-            meet(queries + n * PANEL * size, keys, values, key, seen, size, wide, states[n], outs + n * PANEL * wide);
+            const Index at = n * PANEL * size;
+            if (seen > 0) meet(queries + at, keys, values, key, seen, size, states[n], outs + at, next);
         }
     }
 
-    for (Index i = 0; i < count; i++) {
-        const float* from = outs + i / PANEL * PANEL * wide + i % PANEL;
-        float* to = p.out + ((p.query_starts[s] + token_of(i)) * p.heads + head_of(i)) * size;
-        const float share = 1 / states[i / PANEL].total[i % PANEL / LANES][i % LANES];
-        for (Index c = 0; c < size; c++) to[c] = from[c * PANEL] * share;
+    for (Index i = 0; i < count; i += LANES) {
+        float* rows[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            rows[lane] = p.out + ((p.query_starts[s] + token_of(i + lane)) * p.heads + head_of(i + lane)) * size;
+        }
+        to_rows(outs + column_of(i), size, 1 / states[i / PANEL].total[i % PANEL / LANES], rows, count - i);
     }
 }
 
@@ -160,7 +213,7 @@ struct Reader {
     float* room;
 
     INLINE void fetch(const Index* slots) const {
-        const Index bytes = kind == FLOAT32 ? 4 : kind == BFLOAT16 ? 2 : 1;
+        const Index bytes = cache_bytes(kind);
         for (int i = 0; i < LANES; i++) {
             const char* row = cache + (first + slots[i] * step) * bytes;
             for (Index at = 0; at < size * bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
@@ -253,10 +306,12 @@ inline void run(const Problem& p, int threads) {
     std::vector<QueryBlock> blocks;
     std::vector<Span> spans;
     std::vector<Index> first_spans;  // of each token and KV head
+    const bool plenty = p.query_starts[p.sequences] * p.heads >= BLOCKS_TO_SHARE * threads * MOST_QUERIES;
+    const Index most_queries = plenty ? MOST_QUERIES : USUAL_QUERIES;
     for (Index s = 0; s < p.sequences; s++) {
         const Index queries = p.queries(s) * p.group();
         const bool few = (p.queries(s) == 1 || queries <= PANEL / 2) && p.size % LANES == 0;
-        const Index parts = std::max(ceil_div(queries, MOST_QUERIES), ceil_div(threads, p.kv_heads * p.sequences));
+        const Index parts = std::max(ceil_div(queries, most_queries), ceil_div(threads, p.kv_heads * p.sequences));
         const Index step = round_up(ceil_div(queries, parts), PANEL);
         for (Index kv_head = 0; kv_head < p.kv_heads; kv_head++) {
             for (Index first = 0; !few && first < queries; first += step) {

@@ -19,6 +19,28 @@ inline void add_rms_norm(const float* x, float* residual, const float* weight, f
     }
 }
 
+// The variance is taken about the mean, in a pass of its own, since a large mean would cancel it otherwise.
+inline void add_layer_norm(
+    const float* x, float* residual, const float* weight, const float* bias, float eps, Index width, float* out
+) {
+    Vec total = {}, squares = {};
+    for (Index c = 0; c < width; c += LANES) {
+        Vec value = load_up_to(x + c, width - c) + load_up_to(residual + c, width - c);
+        store_up_to(residual + c, value, width - c);
+        total += value;
+    }
+    const float mean = sum(total) / width;
+    for (Index c = 0; c < width; c += LANES) {
+        Vec centred = lane_numbers() < int32_t(width - c) ? load_up_to(residual + c, width - c) - mean : Vec{};
+        squares += centred * centred;
+    }
+    const float scale = 1 / std::sqrt(sum(squares) / width + eps);
+    for (Index c = 0; c < width; c += LANES) {
+        Vec normed = (load_up_to(residual + c, width - c) - mean) * scale;
+        store_up_to(out + c, normed * load_up_to(weight + c, width - c) + load_up_to(bias + c, width - c), width - c);
+    }
+}
+
 // One head. The first half of `sin` is negated.
 inline void rotate(const float* x, const float* cos, const float* sin, Index size, float* out) {
     const Index half = size / 2;

@@ -49,10 +49,10 @@ struct Float32 : InOrder<32> {
 struct BFloat16 : InOrder<16, 2> {
     using InOrder::InOrder;
     static constexpr int place(int odd, int lane) { return 2 * lane + odd; }
-    INLINE Vec part(Row row, Index column, int odd) const {
-        Words pairs = load<Words>(row.data + 2 * column);
-        return (Vec)(odd ? pairs & 0xffff0000 : pairs << 16);
+    static INLINE Vec half_of(Vec pairs, int odd) {
+        return (Vec)(odd ? (Words)pairs & 0xffff0000 : (Words)pairs << 16);
     }
+    INLINE Vec part(Row row, Index column, int odd) const { return half_of(load(row.data + 2 * column), odd); }
 };
 
 struct Float16 : InOrder<16> {
@@ -183,10 +183,12 @@ void with_format(const Matrix& w, Work work) {
     }
 }
 
+constexpr Index cache_bytes(Kind kind) { return kind == FLOAT32 ? 4 : kind == BFLOAT16 ? 2 : 1; }
+
 // `count` values of the KV cache, from number `first` on.
 inline void read_cache(Kind kind, const char* cache, Index first, Index count, float* to) {
     if (kind == FLOAT32) return (void)std::memcpy(to, cache + 4 * first, 4 * count);
-    const Index size = kind == BFLOAT16 ? 2 : 1;
+    const Index size = cache_bytes(kind);
     for (Index at = 0; at < count; at += LANES) {
         const char* from = cache + (first + at) * size;
         char last[2 * LANES] = {};

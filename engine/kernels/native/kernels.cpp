@@ -17,23 +17,13 @@ extern "C" {
 void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* y, int threads) {
     const Matrix& w = *matrix;
 #if defined(HAS_INTEGER_PRODUCTS)
-    if (w.kind == INT8 && m > UNROUNDED_ROWS) {
-        thread_local Scratch shared;
-        constexpr Index BAND = 2048;  // bounds the copy of x
-        for (Index row = 0; row < m; row += BAND) {
-            const Index count = std::min(BAND, m - row);
-            float* room = shared.floats(many::Integers::floats_needed(count, w.columns));
-            many::Integers rounded(x + row * x_step, x_step, count, w.columns, room, threads);
-            many::matmul(rounded, w, count, y + row * w.rows, threads);
-        }
-        return;
-    }
+    if (w.kind == INT8 && m > UNROUNDED_ROWS) return many::matmul(many::Integers{}, w, x, x_step, m, y, threads);
 #endif
     with_format(w, [&](auto format) {
         using Format = decltype(format);
         if (m <= 2) return few::matmul<2, 4>(format, w, x, x_step, m, y, threads);
         if (m < MANY_ROWS) return few::matmul<4, REGISTERS / 8>(format, w, x, x_step, m, y, threads);
-        many::matmul(many::Floats{x, x_step, w.columns, Format::BITS, many::lay_out_floats<Format>}, w, m, y, threads);
+        many::matmul(many::Floats{Format::BITS, many::lay_out_floats<Format>}, w, x, x_step, m, y, threads);
     });
 }
 
@@ -54,6 +44,16 @@ void add_rms_norm(
 ) {
     for_each_row(rows, width, threads, [&](Index row) {
         elementwise::add_rms_norm(x + row * width, residual + row * width, weight, eps, width, out + row * width);
+    });
+}
+
+void add_layer_norm(
+    const float* x, float* residual, const float* weight, const float* bias, float eps, Index rows, Index width,
+    float* out, int threads
+) {
+    for_each_row(rows, width, threads, [&](Index row) {
+        const Index at = row * width;
+        elementwise::add_layer_norm(x + at, residual + at, weight, bias, eps, width, out + at);
     });
 }
 

@@ -28,6 +28,7 @@ _SIGNATURES = {
     "matmul": "ppnnpt",
     "attend": "pppnnnnnnnnpppnnpt",
     "add_rms_norm": "pppfnnpt",
+    "add_layer_norm": "ppppfnnpt",
     "rotate": "pnppnnnpt",
     "rope_and_cache": "ppppppnnnnpt",
     "silu_mul": "pnnpt",

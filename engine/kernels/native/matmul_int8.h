@@ -1,15 +1,17 @@
-// The integer `Arithmetic` of many::matmul. Each row of x is rounded to 8 bits in groups of GROUP columns, each with
-// its own scale, so that an outlier coarsens only its group. The sums are exact, and the same on every processor.
+// The integer `Arithmetic` of many::matmul. Each row of x is rounded to 8 bits in groups of STEP columns, each with
+// its own scale, so that an outlier coarsens only its group. The sums are exact.
+//
+// The instructions multiply unsigned bytes by signed ones, so 128 is added to W and taken off again.
 #pragma once
 
 #include "matmul_many.h"
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if defined(__AVX2__)
 #define HAS_INTEGER_PRODUCTS
-// Four products to a lane. One side must be unsigned, so 128 is added to W and taken off again.
-using Operand = int8_t;
-constexpr int WEIGHT_OFFSET = 128;
-INLINE Ints operands(const char* weights) { return (Ints)(load<Words>(weights) ^ 0x80808080); }
+
+namespace many {
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 INLINE Ints add_products(Ints sums, Ints w, Ints x) {
 #if defined(__AVX512VNNI__)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
@@ -17,95 +19,117 @@ INLINE Ints add_products(Ints sums, Ints w, Ints x) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
 #endif
 }
-#elif defined(__AVX2__)
-#define HAS_INTEGER_PRODUCTS
-// Two products to a lane, in 16 bits. The 8-bit instruction saturates, and avoiding that makes it no faster.
-using Operand = int16_t;
-constexpr int WEIGHT_OFFSET = 0;
-#if defined(__AVX512BW__)
-INLINE Ints operands(const char* weights) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(weights)); }
-INLINE Ints add_products(Ints sums, Ints w, Ints x) { return sums + (Ints)_mm512_madd_epi16((__m512i)w, (__m512i)x); }
-#else
-INLINE Ints operands(const char* weights) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(weights)); }
-INLINE Ints add_products(Ints sums, Ints w, Ints x) {
-    // Left to itself, GCC regroups the additions and runs out of registers.
-    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)w, (__m256i)x)));
-    return sums;
-}
-#endif
-#endif
 
-#if defined(HAS_INTEGER_PRODUCTS)
-namespace many {
+// What the scale of a group must bring down to LARGEST_REACH.
+INLINE Vec reach(Vec x) { return larger(x, -x); }
+constexpr float LARGEST_REACH = 127;
+
+// Adds the products over `words` words of each row of x. Those rows are X_STEP words apart.
+template <int X_STEP, int ROWS>
+INLINE void add_products(Ints (&sums)[ROWS][TILE_VECTORS], const float* x, const float* panel, Index words) {
+    _Pragma("GCC unroll 2") for (const float* end = x + words; x < end; x++, panel += PANEL) {
+        Ints w[TILE_VECTORS];
+        prefetch_panel(panel);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = load<Ints>(panel + v * LANES);
+        FOR_TILE(ROWS) sums[r][v] = add_products(sums[r][v], w[v], Ints{} + load<int32_t>(x + r * X_STEP));
+    }
+}
+constexpr int ROWS_AT_ONCE = TILE_ROWS;
+#else
+// Eight columns, as two words. A vector of W has them for LANES rows, and one of x repeats those of one row.
+struct Octet {
+    Ints first, second;
+};
+
+// Without VNNI, four products are summed in 16 bits before they are widened: columns 0, 1, 4 and 5 of an octet, and
+// columns 2, 3, 6 and 7. That takes five instructions for an octet, where floats take eight.
+INLINE Ints add_products(Ints sums, Octet w, Octet x) {
+#if defined(__AVX512BW__)
+    const __m512i first = _mm512_maddubs_epi16((__m512i)w.first, (__m512i)x.first);
+    const __m512i second = _mm512_maddubs_epi16((__m512i)w.second, (__m512i)x.second);
+    const Ints products = (Ints)_mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+#else
+    const __m256i first = _mm256_maddubs_epi16((__m256i)w.first, (__m256i)x.first);
+    const __m256i second = _mm256_maddubs_epi16((__m256i)w.second, (__m256i)x.second);
+    const Ints products = (Ints)_mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+#endif
+    return in_register(sums + products);
+}
+
+// Such a sum cannot overflow if the positive ones among its four values of x add up to at most 128, and the negative
+// ones likewise. Rounding them adds at most 2.
+INLINE Vec reach(Vec x) {
+    auto sum_of_four = [](Vec part) {
+        part += shuffle<Swapped<1>>(part, part);
+        return part + shuffle<Swapped<4>>(part, part);
+    };
+    return larger(sum_of_four(larger(x, Vec{})), sum_of_four(larger(-x, Vec{})));
+}
+constexpr float LARGEST_REACH = 126;
+
+template <int X_STEP, int ROWS>
+INLINE void add_products(Ints (&sums)[ROWS][TILE_VECTORS], const float* x, const float* panel, Index words) {
+    for (const float* end = x + words; x < end; x += 2, panel += 2 * PANEL) {
+        Octet w[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            w[v] = {load<Ints>(panel + v * LANES), load<Ints>(panel + PANEL + v * LANES)};
+        }
+        FOR_TILE(ROWS) {
+            const Octet values = {Ints{} + load<int32_t>(x + r * X_STEP), Ints{} + load<int32_t>(x + r * X_STEP + 1)};
+            sums[r][v] = add_products(sums[r][v], w[v], values);
+        }
+    }
+}
+constexpr int ROWS_AT_ONCE = TILE_ROWS / 2;  // the registers hold two words of W
+#endif
 
 struct Integers {
-    static constexpr int bits = 8, PER_WORD = 4 / sizeof(Operand);
-    static constexpr Index GROUP = 128, MOST_DEPTH = 512 * PER_WORD, DEPTH_UNIT = GROUP;
+    static constexpr Index bits = 8, PER_WORD = 4, STEP = 128, MOST_DEPTH = 2048;
+    // A step holds each row's bytes, and then a cache line with each row's `Group`.
+    static constexpr Index ROW_WORDS = STEP / PER_WORD, STEP_WORDS = TILE_ROWS * ROW_WORDS + CACHE_LINE / 4;
     struct Group {
         float scale;
-        int32_t start;  // of the sums: it cancels WEIGHT_OFFSET
+        int32_t start;  // of the sums: it cancels the 128 that was added to W
     };
-    Index width;
-    Operand* x;
-    Group* groups;
+    static_assert(TILE_ROWS * sizeof(Group) <= CACHE_LINE);
 
-    static Index floats_needed(Index m, Index columns) {
-        return m * ceil_div(columns, GROUP) * (GROUP * sizeof(Operand) + sizeof(Group)) / 4;
-    }
-
-    Integers(const float* from, Index step, Index m, Index columns, float* room, int threads)
-        : width(round_up(columns, GROUP)), x((Operand*)room), groups((Group*)(x + m * width)) {
-        for_each_row(m, width, threads, [&](Index row) {
-            for (Index column = 0; column < columns; column += GROUP) {
-                Index at = row * width + column;
-                groups[at / GROUP] = round_group(from + row * step + column, columns - column, x + at);
-            }
-        });
-    }
-
-    static INLINE Group round_group(const float* from, Index count, Operand* to) {
-        Vec most = {}, poison = {};  // NaN if a value is not finite
-        for (int at = 0; at < GROUP; at += LANES) {
-            Vec value = load_up_to(from + at, count - at);
-            most = larger(most, larger(value, -value));
-            poison += value * 0.0f;
+    static INLINE void pack(const float* from, Index count, int r, float* to) {
+        Vec values[STEP / LANES], most = {}, poison = {};  // NaN if a value is not finite
+        UNROLL for (int i = 0; i < STEP / LANES; i++) {
+            values[i] = load_up_to(from + i * LANES, count - i * LANES);
+            most = larger(most, reach(values[i]));
+            poison += values[i] * 0.0f;
         }
-        const float scale = std::max(largest(most), 1e-30f) / 127, inverse = 1 / scale;
-        int32_t whole[GROUP], total = 0;
-        for (int at = 0; at < GROUP; at += LANES) {
-            store(whole + at, (Ints)(load_up_to(from + at, count - at) * inverse + ROUNDER) - (Ints)splat(ROUNDER));
+        const float scale = std::max(largest(most), 1e-30f) / LARGEST_REACH, inverse = 1 / scale;
+        int32_t whole[STEP], total = 0;
+        UNROLL for (int i = 0; i < STEP / LANES; i++) {
+            store(whole + i * LANES, (Ints)(values[i] * inverse + ROUNDER) - (Ints)splat(ROUNDER));
         }
-        for (int i = 0; i < GROUP; i++) total += to[i] = whole[i];
-        return {scale + sum(poison), -WEIGHT_OFFSET * total};
+        int8_t* bytes = (int8_t*)(to + r * ROW_WORDS);
+        for (int i = 0; i < STEP; i++) total += bytes[i] = whole[i];
+        ((Group*)(to + TILE_ROWS * ROW_WORDS))[r] = {scale + sum(poison), -128 * total};
     }
-
-    const void* x_at(Index row, Index column) const { return x + row * width + column; }
 
     static void lay_out(const Matrix& w, Index top, Index column, Index depth, float* to) {
+        const char* from[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) from[i] = w.row(top + i).data + column;
         for (Index k = 0; k < depth; k += PER_WORD * LANES) {
             Vec rows[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) rows[i] = (Vec)operands(w.row(top + i).data + column + k);
+            UNROLL for (int i = 0; i < LANES; i++) rows[i] = (Vec)(load<Words>(from[i] + k) ^ 0x80808080);
             transpose(rows);
             UNROLL for (int i = 0; i < LANES; i++) store(to + (k / PER_WORD + i) * PANEL, rows[i]);
         }
     }
 
-    template <int ROWS>
-    INLINE void tile(Vec (&sums)[ROWS][TILE_VECTORS], Index row, Index column, const float* panel, Index depth) const {
-        for (const Index end = column + depth; column < end; column += GROUP) {
-            const Operand* a = x + row * width + column;
-            const Group* group = groups + (row * width + column) / GROUP;
-            const Index groups_step = width / GROUP;
-            Ints whole[ROWS][TILE_VECTORS];
-            FOR_TILE(ROWS) whole[r][v] = Ints{} + (WEIGHT_OFFSET ? group[r * groups_step].start : 0);
-            const Operand* last = a + std::min(GROUP, end - column);
-            _Pragma("GCC unroll 2") for (; a < last; a += PER_WORD, panel += PANEL) {
-                Ints b[TILE_VECTORS];
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) b[v] = load<Ints>(panel + v * LANES);
-                FOR_TILE(ROWS) whole[r][v] = add_products(whole[r][v], b[v], Ints{} + load<int32_t>(a + r * width));
-            }
-            FOR_TILE(ROWS) sums[r][v] += to_float(whole[r][v]) * group[r * groups_step].scale;
-        }
+    template <int ROWS, int FIRST = 0>
+    static INLINE void step(Vec (&sums)[ROWS][TILE_VECTORS], const float* x, const float* panel, Index depth) {
+        constexpr int COUNT = std::min(ROWS - FIRST, ROWS_AT_ONCE);
+        const Group* groups = (const Group*)(x + TILE_ROWS * ROW_WORDS) + FIRST;
+        Ints whole[COUNT][TILE_VECTORS];
+        FOR_TILE(COUNT) whole[r][v] = Ints{} + groups[r].start;
+        add_products<ROW_WORDS>(whole, x + FIRST * ROW_WORDS, panel, std::min(depth, STEP) / PER_WORD);
+        FOR_TILE(COUNT) sums[FIRST + r][v] += to_float(whole[r][v]) * groups[r].scale;
+        if constexpr (FIRST + COUNT < ROWS) step<ROWS, FIRST + COUNT>(sums, x, panel, depth);
     }
 };
 

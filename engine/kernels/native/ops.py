@@ -61,6 +61,16 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Ten
     return out
 
 
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    launch(
+        library().add_layer_norm,
+        *(_address(x), _address(residual), _address(weight), _address(bias)),
+        *(eps, *x.shape, out.data_ptr(), _threads()),
+    )
+    return out
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
     launch(

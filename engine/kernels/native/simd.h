@@ -51,20 +51,29 @@ INLINE void store(void* to, V value) {
 // The first `count` floats, if that is less than a vector. The other lanes are zero.
 INLINE Vec load_up_to(const float* from, Index count) {
     if (count >= LANES) return load(from);
+#if defined(__AVX512F__)
+    return (Vec)_mm512_maskz_loadu_ps((1 << std::max<Index>(count, 0)) - 1, from);
+#else
     float lanes[LANES] = {};
     if (count > 0) std::memcpy(lanes, from, 4 * count);
     return load(lanes);
+#endif
 }
 
 INLINE void store_up_to(float* to, Vec value, Index count) {
     if (count >= LANES) return store(to, value);
+#if defined(__AVX512F__)
+    _mm512_mask_storeu_ps(to, (1 << std::max<Index>(count, 0)) - 1, (__m512)value);
+#else
     float lanes[LANES];
     store(lanes, value);
     if (count > 0) std::memcpy(to, lanes, 4 * count);
+#endif
 }
 
-// Or GCC would load it again for each use.
-INLINE Vec in_register(Vec x) {
+// Or GCC would load it again for each use, or regroup the sums that it is part of and run out of registers.
+template <class V>
+INLINE V in_register(V x) {
 #if defined(__AVX2__) && defined(__OPTIMIZE__)
     asm("" : "+v"(x));
 #endif
@@ -74,6 +83,12 @@ INLINE Vec in_register(Vec x) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+
+INLINE Ints lane_numbers() {
+    Ints numbers = {};
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
 
 // Lane i of the result is lane Pick::at(i) of a and b laid end to end.
 template <class Pick, int... I>

@@ -54,7 +54,10 @@ class Scratch {
   public:
     float* floats(Index count) {
         size_t wanted = ceil_div(4 * count, CACHE_LINE);
-        if (lines_.size() < wanted) lines_ = std::vector<Line>(wanted);
+        if (lines_.size() < wanted) {
+            lines_ = std::vector<Line>();  // or both would be held at once
+            lines_.resize(wanted);
+        }
         return reinterpret_cast<float*>(lines_.data());
     }
 };

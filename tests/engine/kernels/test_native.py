@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from deployments.verify.judge import ask_engine, judge
 from engine.checkpoint.codes import CodeKind
 from engine.errors import SetupError
-from engine.kernels import plain_attention, precision
+from engine.kernels import plain_attention, plain_ops, precision
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
@@ -29,6 +29,7 @@ CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]
 TARGETS = {
     "native": ["-march=native"],
+    "AVX2": ["-O0", "-march=x86-64-v3"],
     "four lanes": ["-O0", "-march=x86-64-v2"],
     "AVX-512 VNNI": ["-O0", "-w", "-march=x86-64-v3", "-include", str(ROOT / "tests/support/emulate_avx512.h")],
 }
@@ -64,9 +65,36 @@ def test_products_of_any_size(target, m, n, k, dtype, biased):
     torch.testing.assert_close(NativeLinear(weight, bias)(x).double(), expected, rtol=0, atol=1e-5 * k**0.5)
 
 
-def rounded_to_8_bits(values):
-    scale = values.abs().amax(dim=1, keepdim=True) / 127
-    return (values / scale).round() * scale
+@pytest.mark.parametrize(("m", "n", "k"), [(2101, 3, 4100), (31, 1100, 600), (530, 130, 70)])
+def test_products_in_several_bands_and_blocks(target, m, n, k):
+    make = seeded()
+    x, weight, bias = make.values(m, k), make.values(n, k).bfloat16(), make.values(n)
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    torch.testing.assert_close(NativeLinear(weight, bias)(x).double(), expected, rtol=0, atol=1e-5 * k**0.5)
+
+
+def int8_scale(values):
+    return values.abs().amax(dim=1, keepdim=True) / 127
+
+
+def int8_scale_without_vnni(values):
+    """Columns 0, 1, 4 and 5 of every eight are summed in 16 bits, and so are the other four."""
+    eights = F.pad(values, (0, -values.shape[1] % 8)).unflatten(1, (-1, 2, 2, 2))
+    reach = torch.maximum(*(side.clamp(min=0).sum(dim=(2, 4)) for side in (eights, -eights)))
+    return reach.flatten(1).amax(dim=1, keepdim=True) / 126
+
+
+def rounded(values, scale_of):
+    return (values / scale_of(values)).round() * scale_of(values)
+
+
+def as_int8_products_see(x, target):
+    has = torch.cpu.get_capabilities()
+    if len(x) <= SPECULATIVE_ROWS or target == "four lanes" or not has.get("avx2"):
+        return x
+    vnni = target == "AVX-512 VNNI" or (target == "native" and (has.get("avx512_vnni") or has.get("avx_vnni")))
+    scale_of = int8_scale if vnni else int8_scale_without_vnni
+    return torch.cat([rounded(group, scale_of) for group in x.split(128, dim=1)], 1)
 
 
 @pytest.mark.parametrize(
@@ -76,16 +104,20 @@ def rounded_to_8_bits(values):
 def test_int8_rounds_each_row_of_weights_and_each_group_of_many_activations(target, m, n, k):
     make = seeded()
     weight, bias = make.values(n, k), make.values(n)
-    x = make.values(m, k).mul_(20).round_().clamp_(-99, 99) + 0.25  # no value is near a tie
-    x[:, ::128] = 127
+    x = make.values(m, k).mul_(10).round_() + 0.25
+    x[:, ::128] = 127  # with the next line, either scale is a power of two, so both sides round alike
+    x[:, 1::128], x[:, 4::128], x[:, 5::128] = 125, -3, -8
     x[:, 128:256] *= 1024  # an outlier coarsens only its own group
-    has_integers = target == "AVX-512 VNNI" or (target == "native" and torch.cpu.get_capabilities().get("avx2"))
-    seen = (
-        torch.cat([rounded_to_8_bits(group) for group in x.split(128, dim=1)], 1)
-        if m > SPECULATIVE_ROWS and has_integers
-        else x
-    )
-    require_close(NativeLinear(weight, bias, int8=True)(x), F.linear(seen, rounded_to_8_bits(weight), bias), 1e-5)
+    expected = F.linear(as_int8_products_see(x, target), rounded(weight, int8_scale), bias)
+    require_close(NativeLinear(weight, bias, int8=True)(x), expected, 1e-5)
+
+
+def test_int8_sums_do_not_overflow(target):
+    """The largest weights, in every pattern of signs, meet every pattern of values that rounding raises."""
+    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 8).repeat(1, 16)
+    x = signs * torch.tensor([31.6, 31.6, 31.6, 31.6, 31.6, 31.2, 31.6, 31.2]).repeat(16)
+    expected = F.linear(as_int8_products_see(x, target), signs)
+    require_close(NativeLinear(signs, None, int8=True)(x), expected, 1e-5)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -130,6 +162,28 @@ def test_a_narrow_cache(target, dtype, head_size):
         check_kernel(
             role, ops.paged, plain_attention.paged, Shapes(0, 0, 4, 2, head_size, 0, 0, 16, dtype), CPU, torch.float32
         )
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (3, 61), (70, 1280)])
+@pytest.mark.parametrize("mean", [0, 100])
+def test_add_layer_norm(target, count, width, mean):
+    make = seeded()
+    (x, residual), (weight, bias) = make.values(2, count, width), make.values(2, width)
+    total = x.add_(mean) + residual
+    expected = F.layer_norm(total.double(), [width], weight.double(), bias.double(), 1e-2)
+    require_close(ops.add_layer_norm(x, residual, weight, bias, 1e-2), expected, 1e-4)
+    assert torch.equal(residual, total)
+
+
+@pytest.mark.parametrize("size", [80, 20])
+def test_queries_and_keys_are_rotated_together_and_attended_where_they_lie(target, size):
+    make, lengths = seeded(), [700, 4, 97]
+    qkv, (cos, sin) = make.values(sum(lengths), 6, size), make.values(2, sum(lengths), 1, size)
+    actual, expected = (
+        attention.images(lengths, CPU)(*rotation.rotate(qkv[:, :4], cos, sin).chunk(2, dim=1), qkv[:, 4:])
+        for attention, rotation in ((ops, ops), (plain_attention, plain_ops))
+    )
+    require_close(actual, expected, 1e-5)
 
 
 def test_extreme_values(target):
