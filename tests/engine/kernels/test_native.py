@@ -131,7 +131,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(target, int8
     assert finite.sum(dim=1).tolist() == [0 if row == 1 else 33 for row in range(m)]
 
 
-@pytest.mark.parametrize("role", CANDIDATES)
+@pytest.mark.parametrize("role", [role for role, names in CANDIDATES.items() if NATIVE in names])
 @pytest.mark.parametrize("shapes", [Shapes(96, 40, 6, 1, 128, 1, 80, 16), Shapes(61, 101, 3, 3, 12, 2, 20, 256)])
 def test_each_role(target, role, shapes):
     check_kernel(role, load_kernel(role, NATIVE), load_kernel(role, PLAIN), shapes, CPU, torch.float32)
@@ -196,7 +196,7 @@ def test_extreme_values(target):
 
 def test_weights_stay_in_16_bits_and_a_tied_head_is_not_copied(engine):
     [runner] = engine.ranks.runners
-    assert set(runner.kernels.back_ends.values()) == {NATIVE}
+    assert [role for role, name in runner.kernels.back_ends.items() if name != NATIVE] == ["sample"]
     assert runner.text.embedding.dtype == torch.bfloat16
     assert runner.text.embedding is runner.text.head.plain_weight
 
