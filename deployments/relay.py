@@ -3,6 +3,9 @@
 A Serve generator per request would cost milliseconds per token, and a long-lived Serve call would count as a
 request in routing and scaling. So this is a plain socket. When one closes, the scheduler drops its requests: either
 their ingress is gone, or it sends them again with the tokens that it has.
+
+Serve can lose the cancelling of a call that it has only just routed. So an ingress that hears of a request which it no
+longer wants writes back its id, as one line.
 """
 
 import asyncio
@@ -40,8 +43,8 @@ Event = Notice | Output
 class Receiver:
     """The ingress's end. `deliver` gets a request's id and its events, in order."""
 
-    def __init__(self, deliver: Callable[[str, Event], None]) -> None:
-        self._deliver = deliver
+    def __init__(self, deliver: Callable[[str, Event], None], wants: Callable[[str], bool] = lambda _: True) -> None:
+        self._deliver, self._wants = deliver, wants
         self._secret = secrets.token_bytes(32)
 
     async def listen(self, host: str) -> Address:
@@ -59,13 +62,17 @@ class Receiver:
                 for message in messages:
                     for request_id, is_output, fields in message:
                         self._deliver(request_id, Output(*fields) if is_output else Notice(*fields))
+                        if not (self._wants(request_id) or writer.is_closing()):
+                            writer.write(f"{request_id}\n".encode())
 
 
 class Sender:
     """The scheduler's end, with one connection to each ingress. It never makes a step wait."""
 
-    def __init__(self, on_closed: Callable[[Address], None]) -> None:
-        self._on_closed = on_closed
+    def __init__(
+        self, on_closed: Callable[[Address], None], on_unwanted: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._on_closed, self._on_unwanted = on_closed, on_unwanted
         self._writers: dict[Address, asyncio.StreamWriter] = {}
         self._connections: dict[Address, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
@@ -95,7 +102,8 @@ class Sender:
                 writer.write(address.secret)
                 self._writers[address] = writer
                 tried.set()
-                await reader.read()
+                async for line in reader:
+                    self._on_unwanted(line.decode().rstrip())
         tried.set()
         self._writers.pop(address, None)
         del self._connections[address]

@@ -81,8 +81,8 @@ class RemoteModel:
     def __init__(self, scheduler: DeploymentHandle, settings: Settings, config: EngineConfig) -> None:
         self._scheduler, self._model = scheduler, model_name(config)
         self._status = ModelStatus(partial(self._call, "limits"), settings)
-        self._receiver = relay.Receiver(self._deliver)
         self._attempts: dict[str, _Attempt] = {}
+        self._receiver = relay.Receiver(self._deliver, self._attempts.__contains__)
         self._own_context = contextvars.copy_context()
         self._cut = False
         self._pausing = 0

@@ -61,7 +61,7 @@ class Scheduler:
         self._observer = ReplicaObserver(self._scheduler, load_seconds=time.monotonic() - started)
         self._reporter = Reporter(metrics, self._observer.tally, self._observer.gauges)
         self._calls: dict[str, _Call] = {}
-        self._relay = relay.Sender(self._drop_calls_of)
+        self._relay = relay.Sender(self._drop_calls_of, self._drop_call)
         self._core = EngineCore(self._scheduler, self)
         watching = watchdog.watch(self._shards.ping, lambda: self._shards.running_step, settings.stuck_after(config))
         self._tasks = [asyncio.create_task(self._vital(work)) for work in (self._run(), watching)]
@@ -161,8 +161,12 @@ class Scheduler:
     def _drop_calls_of(self, ingress: relay.Address) -> None:
         for request_id, call in self._calls.items():
             if call.reply_to == ingress:
-                self._core.cancel(request_id)
-                call.ended.set()
+                self._drop_call(request_id)
+
+    def _drop_call(self, request_id: str) -> None:
+        if call := self._calls.get(request_id):
+            self._core.cancel(request_id)
+            call.ended.set()
 
     def _require(self, model: str) -> None:
         if model != self._model:

@@ -11,7 +11,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments import model_status, remote_model
 from deployments.api.errors import ApiError
-from deployments.relay import Notice
+from deployments.relay import Notice, Sender
 from deployments.remote_model import MAX_LOSSES, MAX_RESUMES, RemoteModel
 from deployments.scheduler import OtherModel
 from deployments.settings import Settings
@@ -248,3 +248,22 @@ def test_a_disconnect_at_the_moment_that_the_model_answers_is_not_lost():
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(race())
+
+
+def test_a_replica_that_missed_a_cancel_is_told_to_drop_that_request_and_no_other():
+    async def scenario():
+        addresses, unwanted = asyncio.Queue(), asyncio.Queue()
+        model = remote(generate=lambda request, address, **_: addresses.put_nowait(address) or never())
+        await model.listen("127.0.0.1")
+        readers = {
+            name: asyncio.ensure_future(anext(model.generate(replace(REQUEST, id=name), False, Record("/"))))
+            for name in ("stays", "leaves")
+        }
+        address, sender = await addresses.get(), Sender(lambda _: None, unwanted.put_nowait)
+        await sender.connect(address)
+        readers["leaves"].cancel()
+        await asyncio.wait([readers["leaves"]])
+        sender.send((address, name, Notice("r", running=True)) for name in readers)
+        return await asyncio.wait_for(unwanted.get(), 30)
+
+    assert asyncio.run(scenario()) == "leaves"
