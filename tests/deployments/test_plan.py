@@ -49,14 +49,14 @@ def test_the_parts_add_up_to_the_card(plan):
     [
         (
             "7B",
-            "--gpu-memory 21GiB --max-total-tokens 32768",
+            "--gpu-memory 20.3GiB --max-total-tokens 32768",
             ["more GPUs", "smaller images", "shorter", "8-bit"],
         ),
         ("7B", "--gpu-memory 18.6GiB --max-total-tokens 8192", ["more GPUs", "smaller images", "shorter", "8-bit"]),
         ("7B", "--gpu T4", ["more GPUs", "8-bit"]),
         ("72B", "--gpu H100 --max-total-tokens 8192", ["more GPUs", "4-bit"]),
         ("7B", "--gpu L4 --dtype float32", ["more GPUs", "16 bits", "8-bit"]),
-        ("7B", "--gpu L4 --max-batch-size 2048", ["more GPUs", "fewer requests", "8-bit"]),
+        ("7B", "--gpu L4 --max-batch-size 4096", ["more GPUs", "fewer requests", "8-bit"]),
         ("7B", "--gpu L4 --cuda-memory-fraction 0.6", ["more GPUs", "whole card", "8-bit"]),
         ("7B", "--gpu L4 --max-input-tokens 90000", ["more GPUs", "shorter", "8-bit"]),
         ("72B", "--gpu-memory 2GiB", ["No one change"]),

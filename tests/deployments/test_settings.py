@@ -131,7 +131,7 @@ def test_ray_gets_a_private_home_and_the_users_model_cache():
 
 
 def test_the_docs_list_every_setting():
-    documented = re.findall(r"^\| `(--[a-z-]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `(--[a-z0-9-]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert documented == [flag_name(name) for name in Settings.model_fields]
 
 

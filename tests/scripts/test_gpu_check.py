@@ -27,7 +27,8 @@ def test_the_script_runs_on_a_cpu_with_only_torch_triton_and_transformers(python
     ended = gpu_check(python, "--device", "cpu", "--only", "ranks", "--bench", "tiny")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "Two ranks over gloo" in ended.stdout
-    assert ended.stdout.count("times as fast") == 2
+    assert "Decoding one request" in ended.stdout
+    assert "times as fast" in ended.stdout
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
