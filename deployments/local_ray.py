@@ -19,6 +19,8 @@ _QUIETER = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
     "REPORTER_UPDATE_INTERVAL_MS": "60000",  # likewise
+    "RAY_event_stats": "0",  # timings of Ray's own event loops, for its debug files
+    "RAY_num_workers_soft_limit": "0",  # keep no spare worker: each process here is an actor, and lives long
 }
 
 

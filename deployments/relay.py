@@ -14,7 +14,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -38,6 +38,8 @@ class Notice(NamedTuple):
 
 
 Event = Notice | Output
+# A call's outputs, as plain tuples. Ray takes several microseconds for each named one, during which no step is planned.
+Returned = tuple[tuple[Any, ...], ...]
 
 
 class Receiver:
@@ -73,6 +75,7 @@ class Sender:
         self, on_closed: Callable[[Address], None], on_unwanted: Callable[[str], None] = lambda _: None
     ) -> None:
         self._on_closed, self._on_unwanted = on_closed, on_unwanted
+        self._packer = msgpack.Packer()
         self._writers: dict[Address, asyncio.StreamWriter] = {}
         self._connections: dict[Address, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
@@ -90,7 +93,7 @@ class Sender:
             messages[address].append((request_id, isinstance(event, Output), event))
         for address, message in messages.items():
             if (writer := self._writers.get(address)) and not writer.is_closing():
-                writer.write(msgpack.packb(message))
+                writer.write(self._packer.pack(message))
                 if writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
                     writer.transport.abort()
 

@@ -69,7 +69,7 @@ class _Attempt:
         if self._stream:
             self.changed.set()
 
-    def on_return(self, returned: asyncio.Future[list[Output]]) -> None:
+    def on_return(self, returned: asyncio.Future[relay.Returned]) -> None:
         if not returned.cancelled():
             returned.exception()  # marks it as seen: after a disconnect nobody reads it, and asyncio would log it
         self.changed.set()
@@ -162,13 +162,13 @@ class RemoteModel:
                 cancel(call)
                 returned.cancel()
         if not returned.exception():
-            for output in returned.result()[len(attempt.outputs) :]:
-                attempt.hear(output)
+            for fields in returned.result()[len(attempt.outputs) :]:
+                attempt.hear(Output(*fields))
         if attempt.outputs[sent:]:
             yield attempt.outputs[sent:]
         returned.result()
 
-    async def _pause(self, returned: asyncio.Future[list[Output]]) -> None:
+    async def _pause(self, returned: asyncio.Future[relay.Returned]) -> None:
         """Between two writes of one stream."""
         seconds = max(_WRITE_INTERVAL_SECONDS, self._pausing / _WRITES_PER_SECOND)
         self._pausing += 1

@@ -68,7 +68,7 @@ class Scheduler:
 
     async def generate(
         self, request: Request, reply_to: relay.Address, *, model: str, pieces: Sequence[Piece]
-    ) -> list[Output]:
+    ) -> relay.Returned:
         """All of a request's new outputs, which the relay has sent ahead but for the last. Cancelling cancels it.
 
         The call stays open throughout, since Serve routes, scales and drains by open calls.
@@ -84,7 +84,7 @@ class Scheduler:
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
                 raise ConnectionError("The model replica's connection to the ingress closed.")
-            return call.outputs
+            return tuple(map(tuple, call.outputs))
         finally:
             del self._calls[request.id]
             self._core.cancel(request.id)

@@ -97,7 +97,7 @@ class Scheduler(scheduler.Scheduler):
         while output := await queue.get():
             yield output
         del self._either.queues[request.id]
-        yield call.result()[-1]
+        yield Output(*call.result()[-1])
 
 
 class Ingress(ingress.Ingress):
