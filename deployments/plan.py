@@ -121,7 +121,7 @@ def report(plan: dict[str, Any], as_json: bool) -> str:
         return json.dumps(plan, indent=2)
     rank, step = plan["fullest_rank"], plan["largest_step"]
     rows = [
-        ("Weights", rank["weight_bytes"], f"of {plan['weight_bytes'] / GIB:.2f} in all"),
+        ("Weights", rank["weight_bytes"], f"the whole model has {plan['weight_bytes'] / GIB:.2f}"),
         ("Largest step", rank["step_bytes"], "the highest of these, and one image's features"),
         ("  vision peak", rank["vision_peak_bytes"], f"{step['image_tokens']:,} image tokens"),
         ("  prefill peak", rank["prefill_peak_bytes"], f"{step['prefill_tokens']:,} prompt tokens"),

@@ -54,6 +54,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         required = self.required_length
+        if self.fp8_activations and self.device == "cpu":
+            raise SetupError("--fp8-activations is for GPUs. On a CPU, --quantize int8 rounds activations.")
         if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
             raise SetupError(
                 f"--max-input-tokens ({self.max_input_tokens}) must be less than "

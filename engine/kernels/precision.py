@@ -97,8 +97,6 @@ class Precision:
 
 def select_precision(config: EngineConfig, device: torch.device) -> Precision:
     int8, plain = config.quantize == "int8", config.attention_backend == "torch"
-    if config.fp8_activations and device.type == "cpu":
-        raise SetupError(f"--fp8-activations cannot be used. {_FP8_NEEDS}")
     if device.type != "cpu":
         obstacle = "It is for CPUs."
     elif config.dtype not in ("auto", "float32"):

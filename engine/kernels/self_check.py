@@ -41,11 +41,14 @@ def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: tor
 
 
 def run_tuning_trials(kernels: Kernels, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
-    """Attention on inputs of a typical size. A dummy run would not do, since all its keys are on one page."""
+    """Attention on inputs of a typical size. A dummy run would not do, since all its keys are on one page.
+
+    The lengths are uneven, so that each setting's partial tiles are compared with the default's too.
+    """
     make = Inputs(dtype, device, dtype, made_on=device)
-    attention_trial([1] * 32, [2048] * 32)(kernels.decode, shapes, make)
-    attention_trial([4096], [4096])(kernels.prefill, shapes, make)
-    for lengths in ([4096], [64] * 64):
+    attention_trial([1] * 32, [1, *range(700, 3800, 100)])(kernels.decode, shapes, make)
+    attention_trial([3500, 555, 5], [3500, 2001, 259])(kernels.prefill, shapes, make)
+    for lengths in ([4004, 140, 4], [64] * 60 + [48, 16, 4]):
         images_trial(lengths)(kernels.images, shapes, make)
 
 

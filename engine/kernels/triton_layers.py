@@ -60,7 +60,8 @@ def linear_problem(kind: CodeKind, device: torch.device, dtype: torch.dtype) -> 
     def check() -> None:
         from engine.kernels.triton.matmul import MOST_FUSED_ROWS
 
-        check_quantized_linear(partial(linear, device, dtype), kind, device, dtype, (2, 40, MOST_FUSED_ROWS + 1))
+        rows = (2, 20, 40, 150, MOST_FUSED_ROWS + 1)  # each size of tile, and cuBLAS
+        check_quantized_linear(partial(linear, device, dtype), kind, device, dtype, rows)
 
     return _problem(check, f"The triton kernel for {kind} weights", "torch's is far slower.")
 

@@ -62,6 +62,7 @@ class Group:
     ) -> None:
         self.rank, self.size, self.collectives = rank, size, collectives if size > 1 else None
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
+        self.fell_back = False
         self.progress = Progress()  # each block of the model ends in a sum over ranks
 
     @classmethod
@@ -78,8 +79,10 @@ class Group:
         if device.type == "cuda" and own_gpu:
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
             world = dist.group.WORLD
-            small_sums = checked_all_reduce(world, device) if are_peers(world, device) else None
-            return cls(rank, size, Distributed(world, rank, size, small_sums))
+            small_sums = checked_all_reduce(world, device) if (peers := are_peers(world, device)) else None
+            group = cls(rank, size, Distributed(world, rank, size, small_sums))
+            group.fell_back = peers and not small_sums
+            return group
         shared = SharedMemory.connect(store, rank, size) if device.type == "cpu" else None
         return cls(rank, size, shared or Distributed.gloo(store, rank, size, host), capturable=False)
 

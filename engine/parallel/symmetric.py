@@ -1,10 +1,14 @@
-"""Small sums between GPUs that can read each other's memory, in one kernel of torch's symmetric memory.
+"""Small sums between GPUs that NVLink joins, in one kernel of torch's symmetric memory.
 
 NCCL's own latency is most of the time of such a sum, and a decode step makes two for each layer.
 """
 
+import ctypes
 import logging
+import os
 import socket
+from contextlib import suppress
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ logger = logging.getLogger(__name__)
 _MOST_BYTES = 2**18  # each rank reads all the others' tensors whole, so NCCL is faster for larger ones
 _ALIGNMENT = 16
 _DTYPES = (torch.bfloat16, torch.float32)  # those that the kernel has
+_NATIVE_ATOMIC_SUPPORTED = 3  # a CUdevice_P2PAttribute, from cuda.h
 
 
 class OneShotAllReduce:
@@ -35,36 +40,56 @@ class OneShotAllReduce:
 
 
 def are_peers(process_group: Any, device: torch.device) -> bool:
-    """Whether all ranks are on one host, number its GPUs alike, and can reach each other's. It is a collective."""
+    """Whether all ranks are on one host, number its GPUs alike, and can signal each other. It is a collective."""
     visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    wanted = os.environ.get("QWEN2VL_SYMMETRIC_MEMORY") != "0"
     places: list[Any] = [None] * process_group.size()
-    dist.all_gather_object(places, ((socket.gethostname(), visible), device.index), process_group)
-    hosts, indices = zip(*places, strict=True)
-    if any(host != hosts[0] for host in hosts) or len(set(indices)) < len(indices):
+    dist.all_gather_object(places, ((socket.gethostname(), visible), device.index, wanted), process_group)
+    hosts, indices, wishes = zip(*places, strict=True)
+    if not all(wishes) or any(host != hosts[0] for host in hosts) or len(set(indices)) < len(indices):
         return False
-    return all(torch.cuda.can_device_access_peer(a, b) for a in indices for b in indices if a != b)
+    return all(_has_peer_atomics(a, b) for a, b in permutations(indices, 2))
+
+
+def _has_peer_atomics(source: int, target: int) -> bool:
+    """The kernel's ranks meet by atomic operations on each other's memory, and could wait for ever without them.
+
+    NVLink has those. Cards on PCIe often do not, although they can read each other's memory. torch does not tell.
+    """
+    driver, supported, first, second = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    failed = (
+        driver.cuDeviceGet(ctypes.byref(first), source)
+        or driver.cuDeviceGet(ctypes.byref(second), target)
+        or driver.cuDeviceGetP2PAttribute(ctypes.byref(supported), _NATIVE_ATOMIC_SUPPORTED, first, second)
+    )
+    return not failed and bool(supported.value)
 
 
 def checked_all_reduce(process_group: Any, device: torch.device) -> OneShotAllReduce | None:
-    """None on every rank, unless on every rank it gives the group's own sum, with the same bits. It is a collective."""
+    """None on every rank, unless on every rank it gives the group's own sums. It is a collective."""
 
     def everyone(passed: bool) -> bool:
         failures = torch.tensor([not passed], dtype=torch.int32, device=device)
         dist.all_reduce(failures, group=process_group)
         return not failures.item()
 
+    def is_right(reduce: OneShotAllReduce, dtype: torch.dtype) -> bool:
+        random = torch.Generator().manual_seed(process_group.rank())
+        expected = torch.randint(-8, 8, (4, 1024), generator=random).to(device, dtype)  # whose sums are exact
+        actual = expected.clone()
+        with suppress(RuntimeError, AttributeError):  # which leaves `actual` wrong
+            reduce(actual)
+        dist.all_reduce(expected, group=process_group)
+        return torch.equal(actual, expected)
+
     try:
         reduce, problem = OneShotAllReduce(process_group, device), ""
     except (RuntimeError, ImportError, AttributeError) as error:
         reduce, problem = None, " ".join(str(error).split())[:300]
     if everyone(reduce is not None) and reduce:
-        expected = torch.randn(4, 1024, generator=torch.Generator().manual_seed(process_group.rank())).to(device)
-        reduce(actual := expected.clone())
-        dist.all_reduce(expected, group=process_group)
-        dist.broadcast(first := actual.clone(), group=process_group, group_src=0)
-        if everyone(torch.allclose(actual, expected, atol=1e-4) and torch.equal(actual, first)):
+        if all(everyone(is_right(reduce, dtype)) for dtype in _DTYPES):
             return reduce
-        problem = "its sums are wrong"
+        problem = "it does not give NCCL's sums"
     logger.warning(
         "FALLBACK: The symmetric-memory all-reduce failed: %s. Using NCCL's, which is slower.",
         problem or "it failed on another shard",

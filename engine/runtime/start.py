@@ -52,7 +52,7 @@ def start(runner: Runner) -> Limits:
 
 
 def in_use(runner: Runner) -> InUse:
-    fell_back = runner.kernels.fell_back or runner.graphs.fell_back or runner.precision.fell_back
+    fell_back = any(part.fell_back for part in (runner.kernels, runner.graphs, runner.precision, runner.group))
     return InUse(describe(runner.kernels), runner.graphs.sizes, fell_back)
 
 

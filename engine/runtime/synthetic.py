@@ -63,8 +63,8 @@ def clean_up(plan: StepPlan) -> StepPlan:
 
 
 def blank_image(tokens: int, spec: VisionSpec) -> Image:
-    """A nearly square image of at least `tokens` tokens."""
-    rows = math.isqrt(tokens)
+    """An image of at least `tokens` tokens. A power of two is met exactly, since kernels are tuned for those."""
+    rows = 1 << (tokens.bit_length() - 1) // 2
     columns = math.ceil(tokens / rows)
     pixels = np.zeros((rows * spec.token_side, columns * spec.token_side, 3), dtype=np.uint8)
     return Image("synthetic", pixels, (rows, columns))

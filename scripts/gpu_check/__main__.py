@@ -21,6 +21,7 @@ from scripts.gpu_check.checks import ALONE, all_checks
 from scripts.gpu_check.isolation import run_apart
 
 _BYTES_FOR_A_CHECK = 5 * 2**30
+_CHECK_SECONDS, _BENCHMARK_SECONDS = 240, 420
 
 
 def main() -> None:
@@ -33,6 +34,10 @@ def main() -> None:
     parser.add_argument("--no-baseline", action="store_true", help="do not time transformers")
     parser.add_argument("--photo", type=Path, help="a picture to ask about, in place of a made-up one")
     args = parser.parse_args()
+    try:
+        photo = args.photo and args.photo.read_bytes()
+    except OSError as error:
+        parser.error(f"--photo cannot be read: {error}")
     name, at_once = "CPU", 1
     if args.device == "cuda":
         try:
@@ -42,20 +47,24 @@ def main() -> None:
         name, at_once = card.name, max(1, min(os.cpu_count() or 1, card.total_memory // _BYTES_FOR_A_CHECK))
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
 
-    started, photo = time.monotonic(), args.photo and args.photo.read_bytes()
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         checkpoints.write_bases(folder)
-        checks = {name: check for name, check in all_checks(folder, args.device, photo).items() if args.only in name}
+        known = all_checks(folder, args.device, photo)
+        if not (checks := {name: check for name, check in known.items() if args.only in name}):
+            parser.error(f"no check's name contains {args.only!r}. The checks are: {', '.join(known)}.")
+        run_check = partial(run_apart, seconds=_CHECK_SECONDS)
         with ThreadPoolExecutor(at_once) as threads:
-            shared = [threads.submit(run_apart, name, check) for name, check in checks.items() if name not in ALONE]
+            shared = [threads.submit(run_check, name, check) for name, check in checks.items() if name not in ALONE]
         rows = [row for future in shared for row in future.result()]
-        rows += [row for name, check in checks.items() if name in ALONE for row in run_apart(name, check)]
+        rows += [row for name, check in checks.items() if name in ALONE for row in run_check(name, check)]
         print(f"\n{table(rows)}", flush=True)
 
         timed = []
         for model in args.bench:
-            timed += run_apart(model, partial(benchmark, model, folder, args.device, not args.no_baseline, photo))
+            work = partial(benchmark, model, folder, args.device, not args.no_baseline, photo)
+            timed += run_apart(model, work, _BENCHMARK_SECONDS)
         print(f"\n{table(timed)}" if timed else "")
     print(f"\nDone in {time.monotonic() - started:.0f} s.")
     sys.exit(any(row.result == "FAIL" for row in rows + timed))

@@ -74,13 +74,14 @@ def all_checks(folder: Path, device: str, photo: bytes | None = None) -> dict[st
         if name not in (TRITON, "native"):  # those are the defaults
             checks[f"--attention-backend {name}"] = partial(_agreement, replace(base, attention_backend=name))  # type: ignore[arg-type]
     if device == "cuda":
+        checks = {"Tuned kernels": partial(_tuned, replace(long, quantize="fp8"), folder / "tuning")} | checks
         checks["Quantized experts"] = partial(_quantized_experts, dtype)
         longest = replace(base, max_total_tokens=40960, max_batch_prefill_tokens=4096, max_pixels=10**6)
         checks["40,000 tokens"] = partial(_agreement, longest, group=[chats.digits(40_000), *MIXED[:3]])
         checks[ALONE[0]] = partial(_agreement, replace(base, max_batch_total_tokens=None), last_pages=True)
         if torch.cuda.get_device_capability() >= (8, 9):
             checks["FP8 activations"] = partial(_agreement, replace(long, quantize="fp8", fp8_activations=True))
-    return {name: partial(check, name) for name, check in checks.items()}
+    return {name: partial(_untuned, check, name) for name, check in checks.items()}
 
 
 def _kernels(back_end: str, device_name: str, dtype: torch.dtype, name: str) -> list[Row]:
@@ -113,6 +114,12 @@ def _quantized(config: EngineConfig, name: str) -> list[Row]:
         return _agreement(replace(config, model_id=f"{temporary}/model"), name)
 
 
+def _tuned(config: EngineConfig, folder: Path, name: str) -> list[Row]:
+    """The checks share the card, which spoils the timings. So only this one tunes, and its choices are not kept."""
+    os.environ.update(QWEN2VL_TUNING="1", XDG_CACHE_HOME=str(folder))
+    return _agreement(config, name)
+
+
 def _family(config: EngineConfig, tiny: Path, family: str, name: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as temporary:
         write_family(family, Path(temporary), tiny)
@@ -137,7 +144,7 @@ def _agreement(
     **options: Any,
 ) -> list[Row]:
     """On one card with Triton, the engine must also neither compile nor wait for the card while it answers."""
-    with closing(_start(config)) as engine, ExitStack() as stack:
+    with closing(Engine(config)) as engine, ExitStack() as stack:
         in_use, limits, compiled = engine.ranks.in_use, engine.limits, []
         if last_pages:  # whose offsets do not fit in 32 bits
             engine.scheduler.pool.take([], (limits.num_pages - 200) * limits.page_size)
@@ -171,7 +178,7 @@ def _seeds(config: EngineConfig, name: str) -> list[Row]:
     ]
     answers = []
     for each in (config, replace(config, device="cpu", attention_backend="torch")):
-        with closing(_start(each)) as engine:
+        with closing(Engine(each)) as engine:
             options = [
                 Options(max_tokens=40, temperature=1.1, seed=i, ignore_eos=True, **r) for i, r in enumerate(rules)
             ]
@@ -180,7 +187,6 @@ def _seeds(config: EngineConfig, name: str) -> list[Row]:
     return [Row(name, "pass" if same == len(rules) else "FAIL", f"{same} of {len(rules)} answers equal the CPU's")]
 
 
-def _start(config: EngineConfig) -> Engine:
-    """Without tuning, since the checks share the card. The benchmarks tune, which compares each setting's result."""
+def _untuned(check: Callable[[str], list[Row]], name: str) -> list[Row]:
     os.environ["QWEN2VL_TUNING"] = "0"
-    return Engine(config)
+    return check(name)

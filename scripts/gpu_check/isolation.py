@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -12,34 +14,44 @@ import transformers
 
 from deployments.verify.judge import Row
 
-_MOST_SECONDS = 420
+_GRACE_SECONDS = 30
 
 # Forks of this server need not import torch and transformers again. It has not touched CUDA, which no fork survives.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["scripts.gpu_check.checks", "scripts.gpu_check.benchmark"])
 
 
-def run_apart(name: str, part: Callable[[], list[Row]]) -> list[Row]:
+def run_apart(name: str, part: Callable[[], list[Row]], seconds: float) -> list[Row]:
     started, (results, theirs) = time.monotonic(), _processes.Pipe(duplex=False)
-    process = _processes.Process(target=_run, args=(name, part, theirs))
+    process = _processes.Process(target=_run, args=(name, part, seconds, theirs))
     process.start()
     theirs.close()
     try:
-        rows = results.recv() if results.poll(_MOST_SECONDS) else [Row(name, "FAIL", f"it took over {_MOST_SECONDS} s")]
+        rows = results.recv() if results.poll(seconds + _GRACE_SECONDS) else [Row(name, "FAIL", "its process froze")]
     except EOFError:
         rows = [Row(name, "FAIL", "its process crashed")]
     process.kill()
     process.join()
-    print(f"{time.monotonic() - started:4.0f} s  {name}: {', '.join(sorted({row.result for row in rows}))}", flush=True)
+    outcomes = sorted({f"FAIL: {row.note}" if row.result == "FAIL" else row.result for row in rows})
+    print(f"{time.monotonic() - started:4.0f} s  {name}: {', '.join(outcomes)}", flush=True)
     return rows
 
 
-def _run(name: str, part: Callable[[], list[Row]], results: Connection) -> None:
+def _run(name: str, part: Callable[[], list[Row]], seconds: float, results: Connection) -> None:
+    def end(rows: list[Row]) -> None:
+        for rank in multiprocessing.active_children():  # or they would keep their memory, and perhaps the card busy
+            rank.kill()
+        sys.stdout.flush()
+        results.send(rows)
+
+    timer = threading.Timer(seconds, end, [[Row(name, "FAIL", f"it took over {seconds:g} s")]])
+    timer.daemon = True
+    timer.start()
     logging.basicConfig(level=logging.WARNING, format=f"  {name}: %(message)s")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(2)  # several parts run at once
     try:
-        results.send(part())
+        end(part())
     except Exception as error:
         traceback.print_exc()
-        results.send([Row(name, "FAIL", f"{type(error).__name__}: {error}".splitlines()[0])])
+        end([Row(name, "FAIL", f"{type(error).__name__}: {error}".splitlines()[0])])

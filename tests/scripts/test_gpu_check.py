@@ -1,10 +1,17 @@
 import os
 import subprocess
+import time
+from functools import partial
+from multiprocessing import get_context
 
+import psutil
 import pytest
 import torch
 
+from deployments.server_process import alive
+from scripts.gpu_check.isolation import run_apart
 from tests.support.bare_python import write_bare_python
+from tests.support.http import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +36,20 @@ def test_the_script_runs_on_a_cpu_with_only_torch_triton_and_transformers(python
     assert "Two ranks over gloo" in ended.stdout
     assert "Decoding one request" in ended.stdout
     assert "times as fast" in ended.stdout
+
+
+def hang_beside_a_rank(path):
+    rank = get_context("spawn").Process(target=time.sleep, args=(600,))
+    rank.start()
+    path.write_text(str(rank.pid))
+    rank.join()
+    time.sleep(600)
+
+
+def test_a_part_that_hangs_fails_and_leaves_no_rank_behind(tmp_path):
+    [row] = run_apart("hang", partial(hang_beside_a_rank, tmp_path / "pid"), seconds=2)
+    assert (row.result, row.note) == ("FAIL", "it took over 2 s")
+    wait_for(lambda: not alive([p for p in psutil.process_iter() if p.pid == int((tmp_path / "pid").read_text())]))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

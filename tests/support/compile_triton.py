@@ -5,6 +5,7 @@ warm-up              prints the kernels that a mixed load would have compiled af
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from engine.config import EngineConfig
-from engine.kernels.triton import launch, matmul, paged_attention, weights
+from engine.kernels.triton import launch, matmul, paged_attention, tuning, weights
 from engine.runtime.start import warm_up
 from tests.support.mixed_load import add_request, run_mixed_load
 from tests.support.published import core_over, weightless_rank, write_shallow
@@ -91,15 +92,24 @@ def compiled_after_warm_up():
         return True  # which makes Triton skip the compilation
 
     triton.knobs.runtime.jit_cache_hook = note
+    # No default is chosen, so a shape that the warm-up left untuned needs a kernel that it has not compiled.
+    tuning._fastest = lambda candidates, run: len(candidates) - 1
     late = {}
-    for model in ("7b-qwen2.5", "7b-awq", "7b-fp8", "30b-a3b"):
+    models = {"7b-qwen2.5": {}, "7b-awq": {}, "7b-fp8": {"fp8_activations": True}, "30b-a3b": {}}
+    for model, flags in (models | {"7b": {"quantize": "fp8"}}).items():
         keys.clear()
-        fp8 = model == "7b-fp8"
-        rank = start(model, 90, lambda kernel, args, settings: _run(kernel, *args, **settings), fp8_activations=fp8)
-        warm_up(rank)
+        tuning._chosen.clear()
+        rank = start(model, 90, lambda kernel, args, settings: _run(kernel, *args, **settings), **flags)
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ.update(QWEN2VL_TUNING="1", XDG_CACHE_HOME=folder)
+            warm_up(rank)
         warm = set(keys)
         keys.clear()
-        run_mixed_load(core_over(rank), rank.spec)
+        run_mixed_load(core := core_over(rank), rank.spec)
+        for columns in (1, 2, 3, 5, 10, 20, 40, 80):  # each alone, so that the encoder meets each size of tile
+            add_request(core, rank.spec, f"{columns} columns", 400, [(4, columns)], max_tokens=1)
+            while core.has_work:
+                core.step()
         late[model] = {"used": len(keys), "new": sorted(keys - warm)}
     return late
 

@@ -21,7 +21,8 @@ void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* 
 #endif
     with_format(w, [&](auto format) {
         using Format = decltype(format);
-        if (m <= 2) return few::matmul<2, 4>(format, w, x, x_step, m, y, threads);
+        constexpr int STREAMS = Format::BITS >= 16 ? REGISTERS / 4 : 4;  // packed formats need registers to unpack
+        if (m <= 2) return few::matmul<2, STREAMS>(format, w, x, x_step, m, y, threads);
         if (m < MANY_ROWS) return few::matmul<4, REGISTERS / 8>(format, w, x, x_step, m, y, threads);
         many::matmul(many::Floats{Format::BITS, many::lay_out_floats<Format>}, w, x, x_step, m, y, threads);
     });

@@ -20,7 +20,7 @@ INLINE void tile(
     constexpr int STEP = std::min<int>(RUNS * RUN, PADDING);
     Vec acc[round_up(X * TILE_W, LANES)] = {};
     for (Index end = column + depth; column < end; column += STEP, ahead += ahead_step * STEP / PADDING) {
-        UNROLL for (int r = 0; r < TILE_W; r++) __builtin_prefetch(ahead + r * stream_step, 0, TILE_W == 4 ? 3 : 2);
+        UNROLL for (int r = 0; r < TILE_W; r++) __builtin_prefetch(ahead + r * stream_step, 0, TILE_W >= 4 ? 3 : 2);
         if constexpr (DOT) {
             UNROLL for (int at = 0; at < STEP; at += RUN, x += X * RUN) {
                 UNROLL for (int r = 0; r < TILE_W; r++) {

@@ -14,8 +14,8 @@ from engine.kernels.triton.tuning import tuned
 from engine.kernels.triton.weights import RUN, SPAN, Weight, dequantize, load_words
 from engine.kernels.triton.widening import widen
 
-# Past this many rows, it is faster to write the weight out in 16 bits and call cuBLAS.
-MOST_FUSED_ROWS = 512
+# Past this many rows, writing the weight out in 16 bits should cost less than cuBLAS gains on our own product.
+MOST_FUSED_ROWS = 256
 _MOST_SPLITS = 16
 _MOST_SPLIT_TILES = 4096
 

@@ -5,7 +5,7 @@ kernel, in tiles of queries. A small kernel lists that work once a step from the
 graph serves any lengths.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,11 +20,23 @@ from engine.kernels.triton.tuning import tuned
 from engine.kernels.triton.widening import from_e4m3, from_e5m2
 
 _SPLIT_UNIT = 64  # keys. A split holds a multiple of this, which every candidate's block divides.
-_PROGRAMS_PER_MULTIPROCESSOR = 2
 _FIELDS = tl.constexpr(6)  # of an item of work
 
-_FOR_FLOAT32 = (Tiles(32, 32, 4, 1),)
-_FOR_DECODE = (Tiles(0, 32, 4, 2), Tiles(0, 32, 2, 4), Tiles(0, 64, 4, 2), Tiles(0, 64, 4, 3), Tiles(0, 64, 4, 5))
+
+class Splits(NamedTuple):
+    """The decode kernel's launch settings."""
+
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # for each multiprocessor
+
+
+_FOR_FLOAT32, _FOR_FLOAT32_DECODE = (Tiles(32, 32, 4, 1),), (Splits(32, 4, 1, 2),)
+_FOR_DECODE = (
+    *(Splits(32, 4, 2, 2), Splits(32, 4, 2, 6), Splits(32, 2, 4, 6), Splits(32, 4, 5, 4)),
+    *(Splits(64, 4, 2, 2), Splits(64, 4, 2, 4), Splits(64, 4, 3, 4), Splits(64, 4, 5, 2)),
+)
 _FOR_PREFILL = (
     *(Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3)),
     *(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 5), Tiles(128, 128, 8, 2), Tiles(128, 128, 8, 3)),
@@ -52,8 +64,8 @@ def paged(layout: PagedLayout) -> PagedAttention:
         shape = _shape(q, key_pages)
         key, wide = f"{q.dtype} {key_pages.dtype} {heads}/{kv_heads}x{size} {layout.page_size}", q.element_size() > 2
 
-        def decode(tiles: Tiles) -> Tensor:
-            splits = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * card(q.device).multiprocessors, kv_heads)
+        def decode(tiles: Splits) -> Tensor:
+            splits = cdiv(tiles.programs * card(q.device).multiprocessors, kv_heads)
             listed, spans = work(splits + sequences, _SPLIT_UNIT, splits)
             parts = q.new_empty((len(listed), heads, size), dtype=torch.float32)
             log_sums = q.new_empty((len(listed), heads), dtype=torch.float32)
@@ -75,7 +87,7 @@ def paged(layout: PagedLayout) -> PagedAttention:
             return out
 
         if layout.num_decodes:
-            tuned(f"decode {key}", _FOR_FLOAT32 if wide else _FOR_DECODE, decode)
+            tuned(f"decode {key}", _FOR_FLOAT32_DECODE if wide else _FOR_DECODE, decode)
         if layout.num_prefills:
             candidates = _FOR_PREFILL_ON_SM_100 if card(q.device).capability // 10 == 10 else _FOR_PREFILL
             tuned(f"prefill {key}", _FOR_FLOAT32 if wide else candidates, prefill)

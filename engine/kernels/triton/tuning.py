@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 import torch
 import triton
-from triton.testing import do_bench
 
 from engine.kernels.triton.launch import compile_only
 
@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=tuple[int, ...])
 
-_ROUNDING = 0.02  # how far, relative to its size, one candidate's result may be from the first's
+_ROUNDING = 0.03  # how far, relative to its size, any row of a candidate's result may be from the first's
+_REPEATS = 7
+_HEAD_START_CYCLES = 5_000_000  # a few milliseconds
 
 _chosen: dict[str, int] = {}  # by key, the index of a candidate
 _timing = False
@@ -62,20 +64,32 @@ def _fastest(candidates: Sequence[Settings], run: Callable[[Settings], torch.Ten
     if len(candidates) == 1:
         return 0
     _compile_in_parallel(candidates, run)
-    expected, times = run(candidates[0]).float(), {}
+    expected, times = run(candidates[0]).to(torch.float32, copy=True), {}
     for index, settings in enumerate(candidates):
         try:
-            error = (run(settings).float() - expected).norm() / expected.norm()
+            run(settings).fill_(torch.nan)  # or a row that is never written would hold an earlier candidate's result
+            errors = (run(settings).float() - expected).norm(dim=-1)
         except Exception as problem:  # usually more shared memory than this card has
             logger.debug("%s cannot run: %s", settings, problem)
             continue
-        if error <= _ROUNDING or not index:
+        if not index or (errors <= _ROUNDING * expected.norm(dim=-1)).all():
             times[index] = _milliseconds(partial(run, settings))
     return min(times, key=times.__getitem__)
 
 
 def _milliseconds(run: Callable[[], object]) -> float:
-    return do_bench(run, warmup=1, rep=4, return_mode="median")  # it empties the L2 cache before each run
+    """The card waits while the host queues every run, or a small kernel's time would be that of Python's launch."""
+    cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    filler = torch.zeros(cache_bytes // 2, device="cuda")
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPEATS)]
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    for start, end in events:
+        filler.sum()  # a real step finds no weights in the L2 cache
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return median(start.elapsed_time(end) for start, end in events)
 
 
 def _compile_in_parallel(candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> None:

@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 from engine.kernels.triton import tuning
 
-MILLISECONDS = {(1,): 5.0, (2,): 3.0, (3,): 1.0, (4,): 0.5, (5,): 4.0}
+MILLISECONDS = {(1,): 5.0, (2,): 3.0, (3,): 1.0, (4,): 0.5, (5,): 4.0, (6,): 0.2}
 CANDIDATES = list(MILLISECONDS)
 
 
@@ -15,10 +15,15 @@ def start(monkeypatch, tmp_path):
     """Returns the settings that a new process ends up with, and how many it timed."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
+    shared = torch.zeros(2, 2)
+
     def run(settings):
         if settings == (3,):
             raise RuntimeError("out of resource: shared memory")
-        return torch.tensor([100.0 if settings != (4,) else 90.0, settings[0] / 100])  # the fastest one is wrong
+        shared[0] = torch.tensor([100.0, settings[0] / 100])
+        if settings != (6,):  # which leaves a row as it finds it
+            shared[1] = 0.1 if settings != (4,) else 0.09  # and that one is wrong in a row of small values
+        return shared
 
     def started(card="H100"):
         timed = []
@@ -28,8 +33,8 @@ def start(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
         with tuning.tuning(torch.device("cuda")):
             tuning.tuned("known", CANDIDATES, run)
-        assert round(100 * float(tuning.tuned("met only while serving", CANDIDATES, run)[1])) == 1
-        return round(100 * float(tuning.tuned("known", CANDIDATES, run)[1])), len(timed)
+        assert round(100 * float(tuning.tuned("met only while serving", CANDIDATES, run)[0, 1])) == 1
+        return round(100 * float(tuning.tuned("known", CANDIDATES, run)[0, 1])), len(timed)
 
     return started
 
