@@ -22,8 +22,6 @@ from engine.kernels.self_check import Inputs, attempt, check_quantized_linear, r
 
 logger = logging.getLogger(__name__)
 
-_FP8_NEEDS = "It needs bfloat16, Triton, and a card with FP8 tensor cores, such as an L4, an L40S or an H100."
-
 AnyLinear = Linear | NativeLinear | PackedLinear
 GroupedExperts = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (x, the router's logits) -> [T, hidden]
 
@@ -114,7 +112,10 @@ def select_precision(config: EngineConfig, device: torch.device) -> Precision:
     triton = device.type != "cpu" and not plain and bool(find_spec("triton"))
     fp8 = config.fp8_activations
     if fp8 and not (triton and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)):
-        raise SetupError(f"--fp8-activations cannot be used. {_FP8_NEEDS}")
+        raise SetupError(
+            "--fp8-activations cannot be used. "
+            "It needs bfloat16, Triton, and a card with FP8 tensor cores, such as an L4, an L40S or an H100."
+        )
     return Precision(device, dtype, _cache_dtype(config, dtype), triton=triton, fp8_activations=fp8)
 
 

@@ -43,10 +43,13 @@ class ThreadRanks:
         """A CPU runs the step only when its result is asked for, so that it does not hold up the one before."""
         if self.runners[0].synchronous:
             return _Deferred(partial(self.step, plan))
-        return _Deferred(self._on_each(lambda runner: runner.launch(plan)).result)
+        return _Deferred(self._launch(plan).result)
 
     def step(self, plan: StepPlan) -> StepResult:
-        return self._on_each(lambda runner: runner.launch(plan)).result()
+        return self._launch(plan).result()
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        return self._on_each(lambda runner: runner.launch(plan))
 
     def close(self) -> None:
         self._threads.shutdown()
