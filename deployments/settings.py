@@ -17,11 +17,19 @@ from pydantic import (
 
 from engine.config import AttentionBackend, CacheDType, Device, DType, EngineConfig, Quantize, RopeKind
 
+REQUEST_OVERHEAD_BYTES = 2**18  # what an open request costs in the ingress and in Serve's proxy, besides its content
+_DEFAULT_BATCH_SIZE = 128
+
 
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return value.replace(",", " ").split()
     return [value] if isinstance(value, int) else value
+
+
+def _as_names(value: Any) -> Any:
+    """A name may hold spaces."""
+    return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
 def _as_adapters(value: Any) -> Any:
@@ -60,6 +68,8 @@ class Settings(BaseModel):
     """A Hugging Face Hub id, or a checkpoint's folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
+    served_model_name: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
+    """The names by which clients know the model, as NAME,... Replies give the first. Default: --model-id."""
     hostname: str = "127.0.0.1"
     """The address to listen on; 0.0.0.0 for every interface."""
     port: Annotated[Count, Field(le=65535)] = 3000
@@ -99,9 +109,9 @@ class Settings(BaseModel):
     max_batch_total_tokens: Count | None = None
     """The size of the KV cache, in tokens. Default: from memory."""
     max_batch_size: Count | None = None
-    """Requests that run at once. Default: the limit on concurrent requests, up to 256."""
-    max_concurrent_requests: Count = 128
-    """Requests in progress, running or waiting, for each of --max-replicas. One more gets a 429."""
+    """Requests that run at once. Default: 128, or --max-concurrent-requests up to 256."""
+    max_concurrent_requests: Count | None = None
+    """Requests running or waiting, for each of --max-replicas. One more gets a 429. Default: as memory allows."""
     speculate: Annotated[CountOrZero, Field(le=16)] = 0
     """Tokens to guess from the context and check in each step. Answers stay the same."""
     prefix_caching: bool = True
@@ -130,6 +140,14 @@ class Settings(BaseModel):
     """Frames taken from each second of a video, unless the request says otherwise."""
     payload_limit: Count = 64 * 2**20
     """The largest body, in bytes."""
+    max_json_values: Count = 2**19
+    """Objects, lists, strings and numbers in one body. They are counted before it is parsed."""
+    max_messages: Count = 2**14
+    """Messages in one chat."""
+    max_content_parts: Count = 2**15
+    """Content parts and past tool calls in one chat, over all its messages."""
+    max_tools: CountOrZero = 1024
+    """Tools in one chat."""
     max_images: Count = 64
     """Images in one request."""
     max_file_pixels: Count = 256_000_000
@@ -149,9 +167,9 @@ class Settings(BaseModel):
     max_decoding_seconds: Annotated[Seconds, Field(gt=0)] = 120
     """The time to decode one video."""
     max_held_bytes: Count = 4 * 2**30
-    """Bodies and resized pixels that the open requests of one ingress may hold together. One more gets a 429."""
+    """Memory that the open requests of one ingress may hold together. A request that does not fit gets a 429."""
     max_schema_bytes: Count = 2**16
-    """The size of a request's JSON schema, regex or list of choices, or of all its tools."""
+    """The size of a request's JSON schema, regex or list of choices, or of all its strict tools."""
     max_schema_depth: Count = 64
     """How deeply the JSON of a schema may nest."""
     max_stop_sequences: CountOrZero = 32
@@ -205,8 +223,35 @@ class Settings(BaseModel):
 
     @property
     def requests_per_ingress(self) -> int:
-        """With the most copies of both, the ingresses together admit what the model replicas may hold."""
-        return self.max_concurrent_requests * math.ceil(self.replicas[1] / self.ingress_replicas[1])
+        """How many may be open. Without --max-concurrent-requests, that is as many empty ones as memory holds."""
+        if self.max_concurrent_requests is None:
+            return max(1, self.max_held_bytes // REQUEST_OVERHEAD_BYTES)
+        return self.max_concurrent_requests * self.replicas_per_ingress
+
+    @property
+    def max_open_requests(self) -> int:
+        """Over the whole service, at its largest."""
+        if self.max_concurrent_requests is None:
+            return self.requests_per_ingress * self.ingress_replicas[1]
+        return self.max_concurrent_requests * self.replicas[1]
+
+    @property
+    def replicas_per_ingress(self) -> int:
+        """With the most copies of both."""
+        return math.ceil(self.replicas[1] / self.ingress_replicas[1])
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_batch_size or min(self.max_concurrent_requests or _DEFAULT_BATCH_SIZE, 256)
+
+    @property
+    def requests_per_replica(self) -> int:
+        """How many go on to the model: a batch, and enough more to refill it and to show the autoscaler a queue."""
+        return max(self.batch_size, _DEFAULT_BATCH_SIZE) + 32
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model_id,)
 
     def stuck_after(self, config: EngineConfig) -> float:
         return self.step_timeout or (60 if config.device == "cuda" else 600)
@@ -229,8 +274,7 @@ class Settings(BaseModel):
 
 def to_engine_config(settings: Settings, device: Device, num_shard: int) -> EngineConfig:
     given = settings.model_dump(include={field.name for field in fields(EngineConfig)})
-    batch_size = settings.max_batch_size or min(settings.max_concurrent_requests, 256)
-    given.update(device=device, num_shard=num_shard, max_batch_size=batch_size)
+    given.update(device=device, num_shard=num_shard, max_batch_size=settings.batch_size)
     return EngineConfig(**given)
 
 

@@ -38,8 +38,8 @@ class Tokenizer:
         self._added = self.backend.get_added_tokens_decoder()
         # The processor's template comes first: some tokenizers keep a text-only one.
         processor_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
-        self._template = processor_template or self._pretrained.chat_template
-        if not self._template:
+        self.template = processor_template or self._pretrained.chat_template
+        if not self.template:
             raise SetupError(f"{folder} has no chat template.")
 
     @cached_property
@@ -51,14 +51,17 @@ class Tokenizer:
                 return found[1]
         return ""
 
-    def render(self, messages: list[dict[str, Any]], open_answer: bool = True, continue_last: bool = False) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], open_answer: bool = True, continue_last: bool = False, **variables: Any
+    ) -> str:
         try:
             return self._pretrained.apply_chat_template(
                 messages,
-                chat_template=self._template,
+                chat_template=self.template,
                 add_generation_prompt=open_answer,
                 continue_final_message=continue_last,
                 tokenize=False,
+                **variables,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The model's chat template refused the messages: {error!s:.300}", "messages") from None

@@ -38,7 +38,7 @@ def simulate(configs: Sequence[AutoscalingConfig], traffic: Iterable[Array], war
     now = 0
     with mock.patch.object(autoscaling_policy, "time", SimpleNamespace(time=lambda: now + 1)):
         for now, requests in enumerate(traffic):
-            routed = fleets.route(now, requests, most * DEFAULTS.max_concurrent_requests)
+            routed = fleets.route(now, requests, most * DEFAULTS.batch_size)
             admitted = fleets.advance(now)
             meters.record(now + 1, routed, admitted)
             fleets.scale(now + 1, targets)  # before the decision, which so takes a second to act

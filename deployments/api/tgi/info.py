@@ -17,7 +17,7 @@ async def describe(service: Service) -> Info:
         "model_id": settings.model_id,
         "model_sha": settings.revision if re.fullmatch("[0-9a-f]{40}", settings.revision or "") else None,
         "model_pipeline_tag": "image-text-to-text",
-        "max_concurrent_requests": settings.max_concurrent_requests * settings.replicas[1],
+        "max_concurrent_requests": settings.max_open_requests,
         "max_best_of": settings.max_best_of,
         "max_stop_sequences": settings.max_stop_sequences,
         "max_input_tokens": limits.max_input_tokens if limits else settings.max_input_tokens or total - 1,
