@@ -1,6 +1,6 @@
 """Errors in TGI's shape. Its clients choose an exception by `error_type`."""
 
-from deployments.api.errors import ApiError
+from deployments.api.errors import ApiError, Dialect
 from deployments.api.wire import Json
 
 STATUSES = {400: 422, 500: 424}  # where TGI's differ from OpenAI's
@@ -16,3 +16,8 @@ def in_tgi_terms(error: ApiError) -> tuple[int, Json]:
 
 def error_event(error: ApiError) -> Json:
     return in_tgi_terms(error)[1]
+
+
+DIALECTS: dict[str, Dialect] = dict.fromkeys(
+    "/ /generate /generate_stream /invocations /tokenize /chat_tokenize /info /ping".split(), in_tgi_terms
+)

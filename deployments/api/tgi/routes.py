@@ -8,9 +8,8 @@ from deployments.api.chat import answer_chat
 from deployments.api.chat_request import ChatRequest
 from deployments.api.completions.answer import answer_completion
 from deployments.api.completions.request import CompletionRequest
-from deployments.api.errors import Dialect
 from deployments.api.service import Service
-from deployments.api.tgi.errors import in_tgi_terms
+from deployments.api.tgi.errors import DIALECTS as DIALECTS
 from deployments.api.tgi.generate import answer_generate
 from deployments.api.tgi.info import describe
 from deployments.api.tgi.replies import Info
@@ -18,10 +17,6 @@ from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest, 
 from deployments.api.tgi.tokenize import answer_chat_tokenize, answer_tokenize
 from deployments.api.wire import ApiObject
 from engine.errors import RequestError
-
-DIALECTS: dict[str, Dialect] = dict.fromkeys(
-    "/ /generate /generate_stream /invocations /tokenize /chat_tokenize /info /ping".split(), in_tgi_terms
-)
 
 _INVOCATIONS: dict[str, type[ApiObject]] = {
     "inputs": CompatGenerateRequest,
