@@ -2,6 +2,16 @@
 
 export const CHAT_URL = new URL("v1/chat/completions", location.href);
 
+/** `status` is that of the response, if it had one that was not a success. `param` is the field at fault. */
+class ApiError extends Error {
+  constructor({ message, param }, status, sentKey) {
+    super(message);
+    Object.assign(this, { param, status, sentKey });
+    this.needsKey = status === 401;
+    this.isRefusal = status === 400 || status === 413;
+  }
+}
+
 export async function modelName(key) {
   const response = await call(new URL("v1/models", location.href), key);
   return (await response.json()).data[0].id;
@@ -15,7 +25,7 @@ export async function* streamChat(body, key, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw new ApiError(chunk.error);
     yield chunk;
   }
   throw new Error("The connection closed before the answer was complete.");
@@ -23,19 +33,21 @@ export async function* streamChat(body, key, signal) {
 
 async function call(url, key, options = {}) {
   const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
-  if (key) headers.set("Authorization", `Bearer ${key}`);
+  // A header is made of bytes, and the server compares them with its key's UTF-8.
+  if (key) headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
   const response = await fetch(url, { ...options, headers }).catch(() => {
     throw new Error("The server could not be reached, or it closed the connection.");
   });
-  if (!response.ok) throw new Error(`${response.status}: ${explanation(await response.text())}`);
+  if (!response.ok) throw new ApiError(problem(await response.text()), response.status, key !== "");
   return response;
 }
 
-function explanation(body) {
+function problem(body) {
   try {
-    return JSON.parse(body).error.message ?? body;
+    const { message, param } = JSON.parse(body).error;
+    return { message: message ?? body, param };
   } catch {
-    return body.slice(0, 500); // a proxy's page, perhaps
+    return { message: body.slice(0, 500) }; // a proxy's page, perhaps
   }
 }
 

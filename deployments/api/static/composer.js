@@ -2,17 +2,21 @@
 
 import { Attachment } from "./attachment.js";
 import { element } from "./dom.js";
+import { saveFile } from "./storage.js";
 
 export class Composer {
   #attachments = [];
   #reading = Promise.resolve();
+  #onRemove;
 
-  constructor(form) {
+  /** `onRemove` is given the attachments that the user takes out. */
+  constructor(form, onRemove) {
+    this.#onRemove = onRemove;
     [this.text, this.tray, this.notice] = ["#text", "#tray", "#notice"].map((id) => form.querySelector(id));
     this.text.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
-      form.requestSubmit();
+      if (!event.repeat) form.requestSubmit(); // a held key would send a refused message over and over
     };
 
     const picker = form.querySelector("#picker");
@@ -44,7 +48,10 @@ export class Composer {
     for (const file of files) {
       this.#reading = this.#reading
         .then(() => Attachment.read(file))
-        .then((attachment) => this.#show([...this.#attachments, attachment]))
+        .then((attachment) => {
+          this.#show([...this.#attachments, attachment]);
+          saveFile(attachment.id, file);
+        })
         .catch((error) => this.notice.append(`${error.message} `));
     }
     this.text.focus();
@@ -54,7 +61,7 @@ export class Composer {
   async take() {
     await this.#reading;
     if (this.#isEmpty) return null;
-    const draft = { text: this.text.value, attachments: this.#attachments };
+    const { draft } = this;
     this.text.value = this.notice.textContent = "";
     this.#show([]);
     return draft;
@@ -67,8 +74,22 @@ export class Composer {
     this.#show(attachments);
   }
 
-  holds(attachment) {
-    return this.#attachments.includes(attachment);
+  /** Adds the draft of an earlier visit to whatever the browser has refilled, or the user has added since. */
+  resume({ text, attachments }) {
+    this.text.value ||= text;
+    this.#show([...attachments, ...this.#attachments]);
+  }
+
+  /** Takes out a draft that was put back, unless the user has changed it. */
+  withdraw({ text, attachments }) {
+    const ids = (files) => files.map(({ id }) => id).join();
+    if (text !== this.text.value || ids(attachments) !== ids(this.#attachments)) return;
+    this.text.value = "";
+    this.#show([]);
+  }
+
+  get draft() {
+    return { text: this.text.value, attachments: this.#attachments };
   }
 
   get #isEmpty() {
@@ -83,6 +104,7 @@ export class Composer {
   #chip(attachment) {
     const onclick = () => {
       this.#show(this.#attachments.filter((other) => other !== attachment));
+      this.#onRemove([attachment]);
       this.text.focus();
     };
     const remove = element("button", { type: "button", ariaLabel: `Remove ${attachment.name}`, onclick }, "×");

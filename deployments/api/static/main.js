@@ -4,69 +4,88 @@ import { CHAT_URL, modelName, streamChat } from "./api.js";
 import { Composer } from "./composer.js";
 import { curlCommand } from "./curl.js";
 import { Reply } from "./reply.js";
+import { explain, requestBody } from "./request.js";
 import { sample } from "./sample.js";
+import { pack, unpack } from "./session.js";
+import { Settings } from "./settings.js";
+import { deleteOldFiles, loadState, saveState } from "./storage.js";
 import { Turn } from "./turn.js";
 
 const $ = (id) => document.getElementById(id);
-const apiKey = () => $("key").value.trim();
-const composer = new Composer($("composer"));
+const saved = loadState();
+const settings = new Settings(saved?.settings);
+const composer = new Composer($("composer"), releaseUnused);
 let turns = [];
 let running = null; // the AbortController of the request in progress
+let serverWantsKey = false;
 
-function userMessage({ text, attachments }) {
-  const parts = [...attachments.map(({ part }) => part), ...(text ? [{ type: "text", text }] : [])];
-  return { role: "user", content: attachments.length ? parts : text };
-}
+const turnControls = {
+  curl: (turn) => curlCommand(CHAT_URL, requestBody(turn), serverWantsKey || settings.key !== ""),
+  units: () => settings.units,
+  retry: (turn) =>
+    run((signal) => {
+      composer.withdraw(turn.draft);
+      return ask(turn.draft, signal, turn);
+    }),
+};
 
-function requestBody(history, draft) {
-  const number = (id) => ($(id).value ? $(id).valueAsNumber : undefined);
-  const earlier = history.flatMap((turn) => [userMessage(turn.draft), { role: "assistant", content: turn.reply.text }]);
-  return {
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-    skip_special_tokens: false, // boxes are written with them
-    stream: true,
-    stream_options: { include_usage: true },
-    messages: [...earlier, userMessage(draft)],
-  };
-}
-
-async function ask(draft, signal) {
-  const history = turns.filter((turn) => turn.counts);
-  const body = requestBody(history, draft);
-  const files = [...history.flatMap((turn) => turn.draft.attachments), ...draft.attachments];
-  const pictures = files.filter(({ kind }) => kind === "image");
+/** A retry takes the place of the turn that it repeats, and so sees only the turns before that one. */
+async function ask(draft, signal, repeated) {
+  const place = repeated ? turns.indexOf(repeated) : turns.length;
+  const history = turns.slice(0, place).filter((turn) => turn.counts);
   const reply = new Reply();
-  const turn = new Turn(draft, reply, pictures, {
-    curl: () => curlCommand(CHAT_URL, body, apiKey() !== ""),
-    units: () => $("units").value,
-  });
-  turns.push(turn);
-  $("log").append(turn.element);
-  turn.render();
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+  const turn = new Turn({ draft, history, options: settings.options() }, reply, turnControls);
+  turns[place] = turn;
+  if (repeated) repeated.element.replaceWith(turn.element);
+  else $("log").append(turn.element);
+  if (turn === turns.at(-1)) $("scroller").scrollTop = $("scroller").scrollHeight;
 
   let frame;
+  let failure;
   try {
-    for await (const chunk of streamChat(body, apiKey(), signal)) {
-      chunk.media?.forEach((size, index) => (files[index].size = size));
+    for await (const chunk of streamChat(requestBody(turn), settings.key, signal)) {
+      chunk.media?.forEach((size, index) => (turn.files[index].size = size));
       reply.add(chunk);
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(() => turn.render());
     }
   } catch (error) {
-    Object.assign(reply, signal.aborted ? { ending: "stopped" } : { ending: "failed", error: error.message });
+    failure = signal.aborted ? null : error;
+    Object.assign(reply, failure ? { ending: "failed", error: explain(failure, turn) } : { ending: "stopped" });
   }
   turn.render();
   if (reply.model) showModel(reply.model);
-  if (!turn.counts && turns.includes(turn)) composer.restore(draft);
+  if (failure?.needsKey) {
+    serverWantsKey = true;
+    settings.askForKey();
+  }
+  // A message that was refused, or stopped before its answer, is likely to be changed before it is sent again.
+  if ((failure?.isRefusal || signal.aborted) && !turn.counts && turns.includes(turn)) composer.restore(draft);
+}
+
+/** Runs one request at a time. */
+async function run(request) {
+  await restored;
+  if (running || !settings.check()) return;
+  settings.show(false);
+  setRunning(new AbortController());
+  try {
+    await request(running.signal);
+  } finally {
+    setRunning(null);
+  }
 }
 
 function setRunning(controller) {
-  if ([$("send"), $("stop")].includes(document.activeElement)) composer.text.focus(); // it is about to be hidden
+  if (document.activeElement.matches("#send, #stop, .retry")) composer.text.focus(); // it is about to be out of use
   running = controller;
-  $("send").hidden = Boolean(running);
+  $("send").disabled = Boolean(running);
   $("stop").hidden = !running;
+}
+
+function releaseUnused(files) {
+  const used = new Set([composer, ...turns].flatMap(({ draft }) => draft.attachments));
+  for (const file of files) if (!used.has(file)) file.release();
 }
 
 /** A Hub id is shown whole, and a folder by its end. */
@@ -74,29 +93,44 @@ function showModel(name) {
   Object.assign($("model"), { textContent: name.split("/").slice(-2).join("/"), title: name });
 }
 
-function findModel() {
-  modelName(apiKey()).then(showModel, (error) => ($("model").textContent = error.message));
+async function findModel() {
+  const key = settings.key;
+  const found = await modelName(key).catch((error) => error);
+  if (key !== settings.key) return; // the answer about the newer key is on its way
+  serverWantsKey ||= Boolean(found.needsKey);
+  settings.markKey(Boolean(found.needsKey));
+  if (found instanceof Error) $("model").textContent = found.needsKey ? "Enter the API key" : found.message;
+  else showModel(found);
 }
 
-/** Keeps the end of the conversation in view as it grows, unless the user has scrolled up. */
+/** Keeps the end of the conversation in view as it grows or its room shrinks, unless the user has scrolled up. */
 function followGrowth(scroller, content) {
-  let height = 0;
-  new ResizeObserver(() => {
-    if (scroller.scrollTop + scroller.clientHeight >= height - 40) scroller.scrollTop = scroller.scrollHeight;
-    height = scroller.scrollHeight;
-  }).observe(content);
+  let end = 0;
+  const observer = new ResizeObserver(() => {
+    if (scroller.scrollTop >= end - 40) scroller.scrollTop = scroller.scrollHeight;
+    end = scroller.scrollHeight - scroller.clientHeight;
+  });
+  observer.observe(content);
+  observer.observe(scroller);
 }
 
-$("composer").onsubmit = async (event) => {
-  event.preventDefault();
-  if (running) return;
-  setRunning(new AbortController());
-  try {
-    const draft = await composer.take();
-    if (draft) await ask(draft, running.signal);
-  } finally {
-    setRunning(null);
+async function restore() {
+  if (saved) {
+    const found = await unpack(saved, turnControls);
+    turns = found.turns;
+    $("log").append(...turns.map((turn) => turn.element));
+    composer.resume(found.draft);
+    if (found.lost.length) composer.notice.append(`The browser no longer has these files: ${found.lost.join(", ")}.`);
   }
+  deleteOldFiles();
+}
+
+$("composer").onsubmit = (event) => {
+  event.preventDefault();
+  run(async (signal) => {
+    const draft = await composer.take();
+    if (draft) await ask(draft, signal);
+  });
 };
 
 $("stop").onclick = () => running?.abort();
@@ -104,10 +138,18 @@ document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.abort();
 };
 
-$("clear").onclick = () => {
+// A double click acts once. Its second click would repeat the action, or hit a button that has moved under the pointer.
+const ignoreSecondClick = (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+};
+document.addEventListener("click", ignoreSecondClick, { capture: true });
+
+$("clear").onclick = async () => {
+  await restored;
   running?.abort();
-  for (const file of turns.flatMap((turn) => turn.draft.attachments)) if (!composer.holds(file)) file.release();
-  turns = [];
+  releaseUnused(turns.splice(0).flatMap((turn) => turn.draft.attachments));
   $("log").replaceChildren();
   composer.text.focus();
 };
@@ -122,3 +164,10 @@ $("units").onchange = () => turns.forEach((turn) => turn.render());
 $("key").onchange = findModel;
 followGrowth($("scroller"), $("log"));
 findModel();
+
+const restored = restore()
+  .catch((error) => console.warn("The saved chat could not be read.", error))
+  .then(() => {
+    // Not earlier, or an empty page would replace the chat. A phone may discard a hidden tab with no further event.
+    window.onpagehide = document.onvisibilitychange = () => saveState({ ...pack(turns, composer.draft), settings });
+  });

@@ -2,36 +2,40 @@
 
 export class Reply {
   text = "";
+  reasoning = "";
   model = "";
   usage = null;
   ending = null; // a finish reason, "stopped" or "failed"
   error = "";
+  firstTokenMs = null; // since the request began
+  lastTokenMs = null;
   #began = performance.now();
-  #firstToken = null;
-  #lastToken = null;
 
   add(chunk) {
     this.model = chunk.model;
     this.usage = chunk.usage ?? this.usage;
     const [choice] = chunk.choices;
-    if (!choice?.delta.content && !choice?.finish_reason) return;
-    this.text += choice.delta.content;
+    const text = choice?.delta.content ?? "";
+    const reasoning = choice?.delta.reasoning ?? choice?.delta.reasoning_content ?? ""; // two names for one text
+    if (!text && !reasoning && !choice?.finish_reason) return;
+    this.text += text;
+    this.reasoning += reasoning;
     this.ending = choice.finish_reason;
-    this.#lastToken = performance.now();
-    this.#firstToken ??= this.#lastToken;
+    this.lastTokenMs = performance.now() - this.#began;
+    this.firstTokenMs ??= this.lastTokenMs;
   }
 
   /** Pairs of a value and its name. The times are the browser's, so they include the upload and the network. */
   figures() {
     const { prompt_tokens: prompt, completion_tokens: answer } = this.usage ?? {};
-    const writing = this.#lastToken - this.#firstToken;
+    const writing = this.lastTokenMs - this.firstTokenMs;
     return [
       this.usage && [prompt.toLocaleString("en"), "tokens in"],
       this.usage && [answer.toLocaleString("en"), "out"],
-      this.#firstToken && [duration(this.#firstToken - this.#began), "to first token"],
+      this.firstTokenMs && [duration(this.firstTokenMs), "to first token"],
       // Tokens that came in one burst say nothing of the rate.
       answer > 1 && writing >= 20 && [((1000 * (answer - 1)) / writing).toFixed(1), "tokens/s"],
-      this.ending && this.#lastToken && [duration(this.#lastToken - this.#began), "in all"],
+      this.ending && this.lastTokenMs && [duration(this.lastTokenMs), "in all"],
     ].filter(Boolean);
   }
 }

@@ -7,10 +7,14 @@ import { overlay } from "./overlay.js";
 
 const SPECIAL_TOKEN = /(<\|\w+\|>)/;
 const ENDINGS = { length: "Cut off at the token limit", stopped: "Stopped" };
+const LEFT_OUT = "The model does not see this turn until a retry succeeds.";
 
 export class Turn {
   #captions;
   #pictures;
+  #thoughts = element("p");
+  #reasoning = element("details", { className: "reasoning", open: true }, element("summary", {}, "Reasoning"));
+  #retry = element("button", { type: "button", className: "retry" }, "Retry");
   #text = element("p", { className: "text" });
   #error = element("p", { className: "error", role: "alert" });
   #figures = element("ul", { className: "figures" });
@@ -20,9 +24,15 @@ export class Turn {
   #drawing = element("figure", { className: "drawing", hidden: true }, this.#canvas, this.#choice);
   #drawnOn = null;
 
-  /** `pictures` are the conversation's so far. An answer does not say which it means, so the last is assumed. */
-  constructor(draft, reply, pictures, { curl, units }) {
-    Object.assign(this, { draft, reply, units });
+  /** `history` holds the earlier turns that the request includes, and `options` its other fields. */
+  constructor({ draft, history, options }, reply, { curl, units, retry }) {
+    Object.assign(this, { draft, history, options, reply, units });
+    this.files = [...history, this].flatMap((turn) => turn.draft.attachments);
+    this.#retry.onclick = () => retry(this);
+    this.#reasoning.append(this.#thoughts);
+
+    // An answer does not say which picture it means, so the last is assumed.
+    const pictures = this.files.filter(({ kind }) => kind === "image");
     this.#pictures = pictures;
     this.#choice.append(...pictures.map(({ name }, index) => new Option(`${index + 1}. ${name}`)));
     Object.assign(this.#choice, { selectedIndex: pictures.length - 1, hidden: pictures.length < 2 });
@@ -36,8 +46,10 @@ export class Turn {
     const question = element("section", { className: "question", ariaLabel: "You" });
     question.append(element("div", { className: "files" }, ...files), element("p", { className: "text" }, draft.text));
     const answer = element("section", { className: "answer", ariaLabel: "The model" });
-    answer.append(this.#text, this.#drawing, this.#error, element("footer", {}, this.#figures, copyButton(curl)));
+    const footer = element("footer", {}, this.#figures, this.#retry, copyButton(() => curl(this)));
+    answer.append(this.#reasoning, this.#text, this.#drawing, this.#error, footer);
     this.element = element("article", {}, question, answer);
+    this.render();
   }
 
   /** Whether later requests include this turn. */
@@ -46,15 +58,20 @@ export class Turn {
   }
 
   render() {
-    const { text, ending, error } = this.reply;
+    const { text, reasoning, ending, error } = this.reply;
+    const leftOut = Boolean(ending) && !this.counts;
     this.element.ariaBusy = String(!ending);
-    this.element.classList.toggle("left-out", Boolean(ending) && !this.counts);
+    this.element.classList.toggle("left-out", leftOut);
+    this.#retry.hidden = !leftOut;
+    this.#reasoning.hidden = !reasoning;
+    this.#thoughts.textContent = reasoning;
     const pieces = text.split(SPECIAL_TOKEN).map((piece, index) => (index % 2 ? element("code", {}, piece) : piece));
     this.#text.replaceChildren(...pieces.filter(Boolean));
     this.#error.textContent = error;
 
     const items = this.reply.figures().map(([value, name]) => element("li", {}, element("b", {}, value), ` ${name}`));
     if (ending in ENDINGS) items.push(element("li", { className: "ending" }, ENDINGS[ending]));
+    if (leftOut) items.push(element("li", {}, LEFT_OUT));
     this.#figures.replaceChildren(...items);
     for (const [index, { size }] of this.draft.attachments.entries()) {
       if (size) this.#captions[index].textContent = describe(size);

@@ -24,6 +24,7 @@ KEY = "a-secret-key"
 CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 HANG = object()
+DESKTOP = {"width": 1280, "height": 720}
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
@@ -73,7 +74,7 @@ def tab(site):
         pytest.skip("there is no chromium or google-chrome on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), "--disable-sync"])
-        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        page = browser.new_page(viewport=DESKTOP, permissions=["clipboard-read", "clipboard-write"])
         page.set_default_timeout(20_000)
         expect.set_options(timeout=20_000)
         page.goto(site.url)
@@ -86,11 +87,13 @@ def page(tab, model):
     """Fails the test on a script error, or on anything that the content policy blocks."""
     script = """(key) => {
         for (const button of document.querySelectorAll("#clear, #tray button")) button.click();
-        document.querySelector("#composer").reset();
+        for (const field of document.querySelectorAll("#text, aside input")) field.value = field.defaultValue;
+        document.querySelector("#units").value = "auto";
         document.querySelector("#key").value = key;
     }"""
     tab.evaluate(script, KEY)
     yield tab
+    tab.set_viewport_size(DESKTOP)
     assert tab.page_errors() == []
     assert [message.text for message in tab.console_messages() if "Content Security Policy" in message.text] == []
 
@@ -128,6 +131,28 @@ def ask(page, text):
     body = send(page, text)
     page.wait_for_function("() => document.querySelector('#stop').hidden")
     return body
+
+
+def retry(page):
+    with page.expect_request(CHAT) as sent:
+        page.get_by_role("button", name="Retry").last.click()
+    page.wait_for_function("() => document.querySelector('#stop').hidden")
+    return sent.value.post_data_json
+
+
+def copied_command(page):
+    last(page, "footer").get_by_role("button", name="Copy as curl").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def stored_files(page):
+    script = """async () => {
+        const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+        const database = await result(indexedDB.open("playground /"));
+        return (await result(database.transaction("files").objectStore("files").getAll())).map(({file}) => file.name);
+    }"""
+    return page.evaluate(script)
 
 
 def last(page, selector):
@@ -281,10 +306,6 @@ def test_errors_are_shown(page, model):
     ask(page, "Hi")
     expect(last(page, ".error")).to_have_text(f"The replica was lost. {MARKUP}")
 
-    page.get_by_label("API key").fill("wrong")
-    ask(page, "Hi")
-    expect(last(page, ".error")).to_contain_text("401: Send the server's key")
-
     page.route(CHAT, lambda route: route.fulfill(status=502, body="Bad Gateway"), times=1)
     ask(page, "Hi")
     expect(last(page, ".error")).to_have_text("502: Bad Gateway")
@@ -296,9 +317,202 @@ def test_errors_are_shown(page, model):
     expect(last(page, ".error")).to_contain_text("closed before the answer was complete")
 
 
+def test_a_failed_turn_stays_and_a_retry_puts_it_back_in_the_conversation(page, model):
+    ask(page, "One")
+    page.route(CHAT, lambda route: route.abort("connectionrefused"), times=1)
+    pick(page, "kept.png", picture(56, 56))
+    failed = ask(page, "Two")
+    expect(page.get_by_label("Message")).to_have_value("")
+    assert len(ask(page, "Three")["messages"]) == 3
+    expect(page.locator(".question .text")).to_have_text(["One", "Two", "Three"])
+    expect(page.locator(".left-out")).to_contain_text("The model does not see this turn")
+
+    model.script = ["Back."]
+    assert retry(page)["messages"] == failed["messages"]
+    expect(page.locator(".answer .text")).to_have_text(["Fine.", "Back.", "Fine."])
+    expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+    contents = [message["content"] for message in ask(page, "Four")["messages"]]
+    assert contents == ["One", "Fine.", failed["messages"][2]["content"], "Back.", "Three", "Fine.", "Four"]
+
+
+@pytest.mark.parametrize("script", [["Half", unavailable("Lost.")], []], ids=["broken off", "empty"])
+def test_any_turn_that_is_left_out_can_be_retried_with_other_settings(page, model, script):
+    model.script = script
+    ask(page, "Hi")
+    model.script = ["Whole."]
+    page.get_by_label("Max tokens").fill("9")
+    assert retry(page)["max_tokens"] == 9
+    expect(page.locator(".answer .text")).to_have_text(["Whole."])
+
+
+def test_the_chat_outlasts_a_visit_to_the_docs_and_a_reload(page, model):
+    pick(page, "sent.png", picture(56, 56))
+    page.get_by_label("Temperature").fill("0.5")
+    model.script = [f"{MARKUP}<|box_start|>(100,200),(500,900)<|box_end|>"]
+    [first] = ask(page, "Find it.")["messages"]
+    page.route(CHAT, lambda route: route.abort(), times=1)
+    ask(page, "Lost")
+    pick(page, "unsent.png", picture(28, 28) + bytes(4 * 2**20))  # in base64, more than sessionStorage holds
+    page.get_by_label("Message").fill("Unsent")
+    expect(page.locator("#tray span")).to_have_text("unsent.png")
+    shown, command = page.locator("#log").text_content(), copied_command(page)
+
+    page.get_by_role("link", name="API docs").click()
+    page.go_back()
+    expect(page.locator("#log")).to_have_text(shown)
+    page.reload()
+    expect(page.locator("#log")).to_have_text(shown)
+    expect(page.locator(".drawing img")).to_have_js_property("naturalWidth", 56)
+    expect(page.locator("#tray span")).to_have_text("unsent.png")
+    expect(page.get_by_label("Message")).to_have_value("Unsent")
+    assert KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    page.get_by_label("API key").fill(KEY)
+    assert copied_command(page) == command
+    page.get_by_label("Remove unsent.png").click()
+    body = ask(page, "And?")
+    assert body["messages"][:2] == [first, {"role": "assistant", "content": model.script[0]}]
+    assert (len(body["messages"]), body["temperature"]) == (3, 0.5)
+
+
+def test_files_leave_the_browsers_storage_with_the_chat_or_after_a_day(page):
+    for name in ("sent.png", "removed.png"):
+        pick(page, name, picture(28, 28))
+    page.get_by_label("Remove removed.png").click()
+    ask(page, "Hi")
+    assert stored_files(page) == ["sent.png"]
+    page.get_by_role("button", name="New chat").click()
+    assert stored_files(page) == []
+
+    pick(page, "old.png", picture(28, 28))
+    ask(page, "Hi")
+    two_days_on = """async () => {
+        const [storage, now] = [await import("./playground/storage.js"), Date.now];
+        Date.now = () => now() + 48 * 3600 * 1000;
+        await storage.deleteOldFiles();
+        Date.now = now;
+    }"""
+    page.evaluate(two_days_on)
+    page.reload()
+    expect(page.locator("#notice")).to_have_text("The browser no longer has these files: old.png.")
+    expect(last(page, ".text")).to_have_text(["Hi", "Fine."])
+
+
+def test_the_page_works_where_the_browser_denies_storage(tab, site, model):
+    deny = """for (const name of ["sessionStorage", "indexedDB"]) {
+        Object.defineProperty(window, name, {get() { throw new DOMException("Denied.", "SecurityError"); }});
+    }"""
+    with tab.context.browser.new_page() as page:
+        page.add_init_script(deny)
+        page.goto(site.url)
+        page.get_by_label("API key").fill(KEY)
+        pick(page, "a.png", picture(28, 28))
+        ask(page, "Hi")
+        expect(last(page, ".answer .text")).to_have_text("Fine.")
+        assert page.page_errors() == []
+
+
+def test_a_second_click_neither_cancels_nor_repeats(page, model):
+    model.script = ["So far", HANG]
+    page.get_by_role("button", name="Try a sample").dblclick()
+    expect(page.locator("#tray li")).to_have_count(1)
+    box = page.get_by_role("button", name="Send").bounding_box()
+    spot = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.dblclick(*spot)
+    expect(last(page, ".answer .text")).to_have_text("So far")
+    page.mouse.click(*spot)  # too late to count as a double click
+    expect(page.locator("article")).to_have_attribute("aria-busy", "true")
+    assert model.running == 1
+
+
+def test_enter_in_a_setting_keeps_the_value_and_sends_nothing(page):
+    page.get_by_label("Message").fill("Not yet")
+    for label, value in [("Temperature", "0.25"), ("Max tokens", "7"), ("API key", KEY)]:
+        page.get_by_label(label).fill(value)
+        page.keyboard.press("Enter")
+    expect(page.get_by_label("Message")).to_have_value("Not yet")
+    body = ask(page, "Now")
+    assert (body["temperature"], body["max_tokens"], len(body["messages"])) == (0.25, 7, 1)
+
+
+def test_an_error_names_the_file_at_fault(page):
+    good, odd_name = picture(56, 56), f"$& {MARKUP}.png"
+    pick(page, "first.png", good)
+    ask(page, "One")
+    for name, data, kind, expected in [
+        (odd_name, good[:-200], "image/png", f"“{odd_name}”"),  # its header is sound
+        ("clip.mp4", b"not a video", "video/mp4", "“clip.mp4”"),
+        ("good.png", b"not a picture", "image/png", "“good.png” (file 2)"),
+    ]:
+        pick(page, "good.png", good)
+        pick(page, name, data, kind)
+        ask(page, "Two")
+        expect(last(page, ".error")).to_contain_text(expected)
+        expect(last(page, ".error")).not_to_contain_text("messages[")
+        for _ in range(2):
+            page.locator("#tray button").first.press("Enter")
+
+    error = {"message": "Too large.", "param": "messages[0].content[0].image_url"}
+    page.route(CHAT, lambda route: route.fulfill(status=400, json={"error": error}), times=1)
+    ask(page, "Three")
+    expect(last(page, ".error")).to_have_text("400: “first.png” in an earlier message: Too large.")
+    retry(page)
+    expect(page.get_by_label("Message")).to_have_value("")  # or it would be sent twice
+
+
+@pytest.mark.parametrize(("key", "problem"), [("", "needs a key"), ("wrong 猫", "did not accept the key")])
+def test_a_missing_or_wrong_key_leads_to_its_field(page, key, problem):
+    page.get_by_label("API key").fill(key)
+    page.set_viewport_size({"width": 390, "height": 664})  # where the field is folded away
+    ask(page, "Hi")
+    expect(last(page, ".error")).to_contain_text(f"{problem}. Enter it in the API key field")
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.press("ControlOrMeta+A")
+    page.keyboard.insert_text(KEY)
+    retry(page)
+    expect(page.locator(".answer .text")).to_have_text(["Fine."])
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 664), (320, 568), (844, 340), (568, 320)])
+def test_on_a_phone_the_chat_has_the_room_and_the_settings_fold_away(page, model, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    model.script = ["A long answer. " * 200]
+    ask(page, "Hi")
+    room = page.locator("#scroller").bounding_box()
+    assert room["width"] == width
+    assert room["height"] > 0.65 * height
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    expect(page.get_by_label("Temperature")).to_be_hidden()
+
+    fold = page.get_by_role("button", name="Settings")
+    fold.click()
+    for control in (page.get_by_label("API key"), page.get_by_role("button", name="Send"), last(page, "footer")):
+        expect(control).to_be_in_viewport(ratio=0.99)
+    assert page.locator("#scroller").bounding_box()["width"] > 0.6 * width
+    page.get_by_label("Max tokens").fill("0")
+    fold.click()
+    expect(page.get_by_label("Max tokens")).to_be_hidden()
+    page.get_by_label("Message").fill("Again")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Max tokens")).to_be_focused()  # a value that cannot be sent unfolds them
+    expect(page.locator("article")).to_have_count(1)
+
+
+@pytest.mark.parametrize("names", [["reasoning", "reasoning_content"], ["reasoning_content"]], ids="+".join)
+def test_reasoning_is_shown_once_and_apart_from_the_answer(page, names):
+    deltas = [*(dict.fromkeys(names, piece) | {"content": ""} for piece in ("Hm. ", MARKUP)), {"content": "Yes."}]
+    choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
+    stream = "".join(f"data: {json.dumps({'model': 'm', 'choices': [choice]})}\n\n" for choice in choices)
+    page.route(CHAT, lambda route: route.fulfill(body=f"{stream}data: [DONE]\n\n"), times=1)
+    ask(page, "Is it?")
+    expect(last(page, ".reasoning p")).to_have_text(f"Hm. {MARKUP}")
+    expect(last(page, ".reasoning p")).to_be_visible()
+    expect(last(page, ".answer .text")).to_have_text("Yes.")
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl on PATH")
 @pytest.mark.parametrize(("shell", "plain_http"), [("sh", False), ("bash", True)])
 def test_the_copied_command_repeats_the_request(page, model, shell, plain_http):
+    page.get_by_label("Temperature").fill("1" if plain_http else "")  # a checkpoint's default may sample too
     if plain_http:  # loopback counts as secure, so the API has to be hidden
         page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined, configurable: true}) && null")
     pick(page, "large.png", picture(224, 224))
@@ -315,5 +529,6 @@ def test_the_copied_command_repeats_the_request(page, model, shell, plain_http):
     assert ran.stdout.endswith("data: [DONE]\n\n"), ran.stderr
     repeated = model.requests[-1]
     assert repeated is not sent
+    assert repeated.sampling == sent.sampling  # the seed among them
     assert repeated.token_ids.tolist() == sent.token_ids.tolist()
     assert repeated.spans[0].image.key == sent.spans[0].image.key
