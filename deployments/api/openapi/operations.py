@@ -23,7 +23,14 @@ class Operation:
     needs_key: bool = True
 
 
-_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+# A red square of 28 by 28 pixels. It is inline, so that the example also works on a server with no network.
+_PICTURE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAABwAAAAcAQMAAABIw03XAAAAA1BMVEX/AAAZ4gk3"
+    "AAAADElEQVR42mNgGDwAAACMAAG8DKgnAAAAAElFTkSuQmCC"
+)
+_CONTENT = [{"type": "image_url", "image_url": {"url": _PICTURE}}, {"type": "text", "text": "What colour is this?"}]
+_CHAT = {"messages": [{"role": "user", "content": _CONTENT}], "max_tokens": 16}
 _GENERATE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 16}}
 
 OPERATIONS = {

@@ -17,6 +17,12 @@ pre { background: var(--faint); padding: 0.75rem; white-space: pre-wrap; overflo
 table { border-collapse: collapse; width: 100%; }
 td { padding: 0.25rem 1rem 0.25rem 0; vertical-align: top; }
 td:first-child { width: 14rem; }
+td:nth-child(2):not(:last-child) { width: 28%; }
+@media (max-width: 40rem) {
+  tr { display: block; padding: 0.25rem 0.5rem; overflow-wrap: anywhere; }
+  td { display: inline; padding-right: 0.5rem; }
+  td:last-child { display: block; padding: 0; }
+}
 tr:nth-child(odd) { background: var(--faint); }
 a { color: light-dark(#0b57d0, #8ab4f8); text-decoration: none; }
 """
@@ -36,42 +42,55 @@ def render_page(spec: Json) -> str:
     for tag in dict.fromkeys(o["tags"][0] for _, o in operations):
         listed = [(name, o) for name, o in operations if o["tags"][0] == tag]
         parts += [f"<h2>{escape(tag)}</h2>", _table([[_link(name), _prose(o["summary"])] for name, o in listed])]
-    parts += ["<h2>Routes</h2>", *(_operation(name, o) for name, o in operations)]
-    parts += ["<h2>Objects</h2>", *(_object(name, schema) for name, schema in spec["components"]["schemas"].items())]
+    schemas = spec["components"]["schemas"]
+    parts += ["<h2>Routes</h2>", *(_operation(name, o, schemas) for name, o in operations)]
+    parts += ["<h2>Objects</h2>", *(_object(name, schema) for name, schema in schemas.items())]
     return "\n".join(parts)
 
 
-def _operation(name: str, operation: Json) -> str:
-    rows, example = [], ""
+def _operation(name: str, operation: Json, schemas: Json) -> str:
+    rows, example, fields = [], "", ""
     if "requestBody" in operation:
         body = operation["requestBody"]["content"]["application/json"]
         rows.append(["Body", _type(body["schema"]), ""])
-        example = f"<pre>{escape(json.dumps(body['example']))}</pre>"
+        example = f"<pre>{escape(json.dumps(body['example'], indent=2))}</pre>"
+        if "$ref" in body["schema"]:
+            fields = f"<h4>The body's fields</h4>{_fields(schemas[_referred(body['schema'])])}"
     for status, response in operation["responses"].items():
         for media_type, content in response["content"].items():
             streams, schema = media_type == "text/event-stream", content["schema"]
             kind = f"stream of {_type(schema['properties']['data'])}" if streams else _type(schema)
             rows.append([status, kind, _prose(response["description"])])
     key = " Needs <code>Authorization: Bearer KEY</code>." if "security" in operation else ""
-    return _section(name, f"<p>{_prose(operation['summary'])}{key}</p>{example}{_table(rows)}")
+    return _section(name, f"<p>{_prose(operation['summary'])}{key}</p>{example}{_table(rows)}{fields}")
 
 
 def _object(name: str, schema: Json) -> str:
-    rows = []
-    for key, field in schema.get("properties", {}).items():
+    content = _fields(schema) if schema.get("properties") else _type(schema)
+    return _section(name, f"<p>{_prose(schema.get('description', ''))}</p>{content}")
+
+
+def _fields(schema: Json) -> str:
+    """The required ones come first, since pydantic lists inherited fields before a class's own."""
+    rows, required = [], schema.get("required", ())
+    for key, field in sorted(schema["properties"].items(), key=lambda item: item[0] not in required):
         notes = [_prose(field.get("description", ""))]
-        if key in schema.get("required", ()):
+        if key in required:
             notes.insert(0, "<b>Required.</b>")
         elif isinstance(field.get("default"), str | int | float):
             notes.append(f"Default: {_value(field['default'])}.")
         rows.append([f"<code>{escape(key)}</code>", _type(field), " ".join(notes)])
-    return _section(name, f"<p>{_prose(schema.get('description', ''))}</p>{_table(rows) if rows else _type(schema)}")
+    return _table(rows)
+
+
+def _referred(schema: Json) -> str:
+    return schema["$ref"].rpartition("/")[2]
 
 
 def _type(schema: Json) -> str:
     schema = schema.get("contentSchema", schema)
     if "$ref" in schema:
-        return _link(schema["$ref"].rpartition("/")[2])
+        return _link(_referred(schema))
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return " or ".join(map(_type, options))
     if "const" in schema or "enum" in schema:

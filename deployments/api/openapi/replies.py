@@ -2,12 +2,14 @@
 
 from typing import Literal, NotRequired
 
+from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
 from deployments.api.tgi.replies import MediaSizes
 from deployments.api.usage import Usage
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
+_described = with_config(ConfigDict(use_attribute_docstrings=True))
 
 
 class TopLogprob(TypedDict):
@@ -38,10 +40,15 @@ class WrittenToolCall(TypedDict):
     function: CalledFunction
 
 
+@_described
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    """The answer. It is null if the model only calls tools."""
+    reasoning: NotRequired[str]
+    """What a thinking model wrote before its answer."""
     reasoning_content: NotRequired[str]
+    """The same text as `reasoning`, under the name that other clients read."""
     tool_calls: NotRequired[list[WrittenToolCall]]
 
 
@@ -66,10 +73,16 @@ class ChatCompletion(_Head):
     usage: Usage
 
 
+@_described
 class Delta(TypedDict):
     role: NotRequired[Literal["assistant"]]
+    """Only a choice's first chunk has it."""
     content: str
+    """The next piece of the answer, which may be empty."""
+    reasoning: NotRequired[str]
+    """The next piece of what a thinking model writes before its answer."""
     reasoning_content: NotRequired[str]
+    """The same text as `reasoning`, under the name that other clients read."""
     tool_calls: NotRequired[list[WrittenToolCall]]
 
 

@@ -1,5 +1,6 @@
 """For a longer run: FUZZ_EXAMPLES=500 FUZZ_SEED=1 pytest tests/deployments/api/test_openapi.py"""
 
+import html
 import os
 import re
 import socket
@@ -138,6 +139,22 @@ def test_the_page_shows_everything_and_needs_nothing_else(api):
     links = set(re.findall(r'(?:href|src)="(.*?)"', page))
     assert links - {f"#{anchor}" for anchor in anchors} == {"openapi.json", "./"}
     assert "<code>max_new_tokens</code></td><td>integer ≥ 1" in page
+
+
+def section(name):
+    return re.search(rf'<section id="{name}">(.*?)</section>', render_page(SPEC), re.DOTALL)[1]
+
+
+def test_the_chat_routes_example_has_a_picture_and_works_as_shown(api):
+    shown = html.unescape(re.search("<pre>(.*?)</pre>", section("POST/v1/chat/completions"), re.DOTALL)[1])
+    reply = http.post(f"{api.url}/v1/chat/completions", content=shown).raise_for_status().json()
+    assert [(item["type"], item["width"], item["height"]) for item in reply["media"]] == [("image", 28, 28)]
+
+
+def test_a_route_shows_the_description_of_each_of_its_fields():
+    rows = re.findall(r"<tr><td><code>(\w+)</code></td><td>.*?</td><td>(.*?)</td>", section("POST/generate"), re.DOTALL)
+    assert [name for name, _ in rows] == ["inputs", "parameters"]
+    assert rows[0][1].startswith("<b>Required.</b> The prompt, which gets no chat template. <code>![](url)</code>")
 
 
 def test_the_page_escapes_the_specs_text():
