@@ -15,3 +15,7 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class ContextOverflow(RequestError):
+    """The prompt, or the prompt and the answer that it asks for, are longer than the model can hold."""

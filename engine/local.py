@@ -56,6 +56,9 @@ class _PacedScheduler(Scheduler):
         super().__init__(limits)
         self.unread: dict[str, deque[Output]] = {}
 
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self.unread or super().__contains__(request_id)
+
     @property
     def has_work(self) -> bool:
         return bool(self.unread) or super().has_work
@@ -86,7 +89,9 @@ class Engine:
         for i, message in enumerate(messages):
             content = [message["content"]] if isinstance(message["content"], str) else message["content"]
             parts = [self._part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(content)]
-            parsed.append(Message(message["role"], parts))
+            role = "system" if message["role"] == "developer" else message["role"]
+            reasoning = message.get("reasoning_content") or message.get("reasoning")
+            parsed.append(Message(role, parts, reasoning, f"messages[{i}]"))
         return self._builder.build(parsed, options or Options(), self.limits)
 
     def _part(self, part: Any, name: str) -> str | Media:

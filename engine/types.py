@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import RequestError
+from engine.errors import ContextOverflow
 
 IntArray = NDArray[np.int32]
 FinishReason = Literal["stop", "length", "error"]
@@ -33,13 +33,16 @@ class Sampling:
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
     grammar: str | None = None  # in llguidance's form. Only tokens that it allows are drawn.
     skip_special_tokens: bool = True
+    no_repeat_ngram_size: int = 0  # no run of so many tokens comes twice in the answer; 0 for off
+    fallback_grammar: str | None = None  # a looser one, which takes over if `grammar` cannot be followed
+    clip_max_tokens: bool = False  # whether a replica with less room lowers `max_tokens`, where it would refuse
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
     """A picture, or the frames of a video that share tokens, resized to a whole number of tokens."""
 
-    key: str  # a hash of the pixels and their shape, and the adapter's name
+    key: str  # a hash of the pixels and their shape, then the adapter's name and the cache salt
     pixels: NDArray[np.uint8]  # [height, width, 3], or [frames, height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
     adapter: str | None = None  # which changes its features
@@ -70,6 +73,8 @@ class Request:
     output_ids: tuple[int, ...] = ()  # the start of the answer, if another copy of the model wrote one
     alone: bool = False  # whether the steps up to its next token hold nothing else, so that a crash points to it
     adapter: str | None = None
+    cache_salt: str | None = None  # a hash of the caller's. Only requests with the same one share cached work.
+    priority: int = 0  # lower is served sooner, and preempted later
 
 
 class Placement(NamedTuple):
@@ -184,17 +189,22 @@ class Limits:
 
     def check(self, prompt_tokens: int, max_tokens: int) -> None:
         if prompt_tokens > self.max_input_tokens:
-            raise RequestError(
+            raise self.overflow(
                 f"The prompt has {prompt_tokens} tokens, images included, "
-                f"but the limit is {self.max_input_tokens} (--max-input-tokens).",
-                "messages",
+                f"but the limit is {self.max_input_tokens} (--max-input-tokens)."
             )
         if prompt_tokens + max_tokens > self.max_total_tokens:
-            raise RequestError(
+            raise self.overflow(
                 f"The prompt's {prompt_tokens} tokens and max_tokens of {max_tokens} make "
                 f"{prompt_tokens + max_tokens}, but the limit is {self.max_total_tokens} (--max-total-tokens).",
                 "max_tokens",
             )
+
+    def overflow(self, problem: str, param: str = "messages") -> ContextOverflow:
+        """LiteLLM knows an overflow by the words of the first sentence, and LangChain by those of the second."""
+        purpose = " for the answer that it asks for" if param == "max_tokens" else ""
+        opening = f"This model's maximum context length is {self.max_total_tokens} tokens."
+        return ContextOverflow(f"{opening} The prompt is too long{purpose}. {problem}", param)
 
 
 class Occupancy(NamedTuple):

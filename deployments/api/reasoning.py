@@ -1,6 +1,6 @@
 """Splitting a thinking model's answer, as it arrives, into its reasoning and what follows."""
 
-from engine.inputs.prompt import THINKING_ENDS
+from engine.inputs.template import THINKING_ENDS
 
 
 class ReasoningReader:

@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 def footprint(request: Request) -> list[Piece]:
     pieces: list[Piece] = []
-    so_far = hashlib.blake2b((request.adapter or "").encode(), digest_size=8)
+    so_far = hashlib.blake2b(repr((request.adapter, request.cache_salt)).encode(), digest_size=8)
 
     def text(start: int, end: int) -> None:
         for first in range(start, end, _BLOCK_TOKENS):

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from hashlib import sha256
 
 from engine.checkpoint.spec import GenerationDefaults, ModelSpec
 from engine.errors import RequestError
@@ -16,6 +17,8 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "top_logprobs": (0, 20),
+    "no_repeat_ngram_size": (0, 256),  # each step compares so many tokens with every place in the answer
+    "priority": (-(2**63), 2**63 - 1),
 }
 
 
@@ -39,6 +42,9 @@ class Options:
     skip_special_tokens: bool | None = None
     grammar: str | None = None  # from `engine.inputs.grammar`
     adapter_id: str | None = None
+    no_repeat_ngram_size: int | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
 
     def check(self, spec: ModelSpec) -> None:
         for name, (low, high) in _RANGES.items():
@@ -79,7 +85,14 @@ class Options:
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             grammar=self.grammar,
             skip_special_tokens=self.skip_special_tokens is not False,
+            no_repeat_ngram_size=self.no_repeat_ngram_size or 0,
+            clip_max_tokens=self.max_tokens is None,
         )
+
+    @property
+    def hashed_salt(self) -> str | None:
+        """A salt is a secret of any length, so only its hash travels."""
+        return None if self.cache_salt is None else sha256(ascii(self.cache_salt).encode()).hexdigest()
 
     @property
     def stops(self) -> tuple[str, ...]:

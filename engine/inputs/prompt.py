@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ from engine.errors import RequestError
 from engine.inputs.media import Media
 from engine.inputs.options import Options
 from engine.inputs.positions import mrope_positions, span_times
+from engine.inputs.template import THINKING_BEGINS, THINKING_ENDS, ChatTemplate
 from engine.inputs.tokenizer import Tokenizer
 from engine.types import Image, IntArray, Limits, Request, Sampling, Span
 
@@ -21,7 +22,6 @@ from engine.types import Image, IntArray, Limits, Request, Sampling, Span
 # closed: without the answer's opening. continued: with the last turn left open. raw: no template, only the parts.
 Form = Literal["generation", "direct", "closed", "continued", "raw"]
 
-THINKING_BEGINS, THINKING_ENDS = "<think>\n", "</think>"
 _VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 # Just inside a media marker that a user typed. Qwen's tokenizer splits ordinary text at this point anyway, so
 # tokenizing the two sides apart gives the marker's tokens as plain text.
@@ -34,6 +34,8 @@ _TAIL_MARGIN = 1024  # tokens after a cut in the text, which may differ from tho
 class Message(NamedTuple):
     role: str
     parts: Sequence[str | Media]
+    reasoning: str | None = None  # what the assistant thought before this turn
+    where: str = "messages"  # its place in the request, by which errors name it
 
 
 class Tokenized(NamedTuple):
@@ -61,6 +63,8 @@ class Draft(NamedTuple):
     sampling: Sampling
     adapter: str | None
     thinking: bool  # whether the template has opened the model's reasoning
+    cache_salt: str | None = None
+    priority: int = 0
 
     @property
     def media(self) -> list[Media]:
@@ -76,17 +80,18 @@ class Draft(NamedTuple):
         for start, (item, indices) in self.slots:
             for i, index in enumerate(indices):
                 image = decoded[item][index]
-                if self.adapter:
-                    image = replace(image, key=f"{image.key}:{self.adapter}", adapter=self.adapter)
+                if self.adapter or self.cache_salt:
+                    image = replace(image, key=f"{image.key}:{self.adapter!r}:{self.cache_salt}", adapter=self.adapter)
                 spans.append(Span(start + i * image.num_tokens, image))
                 times.append(times_of[item][index])
         positions = mrope_positions(len(self.token_ids), spans, times)
-        return Request(uuid.uuid4().hex, self.token_ids, positions, tuple(spans), self.sampling, adapter=self.adapter)
+        request = Request(uuid.uuid4().hex, self.token_ids, positions, tuple(spans), self.sampling)
+        return replace(request, adapter=self.adapter, cache_salt=self.cache_salt, priority=self.priority)
 
 
 class RequestBuilder:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
+        self._spec, self._tokenizer, self._template = spec, tokenizer, ChatTemplate(tokenizer)
         self._marker_ids = {"image": spec.image_token_id, "video": spec.video_token_id}
         self._end_id = tokenizer.backend.token_to_id("<|vision_end|>")
 
@@ -101,14 +106,15 @@ class RequestBuilder:
         limits: Limits,
         form: Form = "generation",
         truncate: int | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> Draft:
-        """`truncate` keeps only the last so many tokens."""
+        """`truncate` keeps only the last so many tokens. `variables` are for the chat template."""
         options.check(self._spec)
-        text, media = self._render(messages, form)
+        text, media = self._render(messages, form, variables or {})
         if truncate is not None and truncate <= limits.max_input_tokens:
             ids, whole = self._encode_tail(text, truncate)
         else:
-            self._refuse_if_far_too_long(text, limits.max_input_tokens, "--max-input-tokens")
+            self._refuse_if_far_too_long(text, limits.max_input_tokens, "--max-input-tokens", limits.overflow)
             ids, whole = self._encode(text), True
         markers = self._markers(ids)
         if not whole:
@@ -124,12 +130,15 @@ class RequestBuilder:
         limits.check(length, sampling.max_tokens)
         starts = (repeats.cumsum() - repeats)[self._markers(ids)].tolist()
         thinking = form == "generation" and text.endswith(THINKING_BEGINS)
-        return Draft(ids.repeat(repeats), list(zip(starts, media, strict=True)), sampling, options.adapter_id, thinking)
+        slots, salt = list(zip(starts, media, strict=True)), options.hashed_salt
+        return Draft(ids.repeat(repeats), slots, sampling, options.adapter_id, thinking, salt, options.priority or 0)
 
-    def tokenize(self, messages: list[Message], form: Form, limit: int) -> Tokenized:
-        text, media = self._render(messages, form)
+    def tokenize(
+        self, messages: list[Message], form: Form, limit: int, variables: Mapping[str, Any] | None = None
+    ) -> Tokenized:
+        text, media = self._render(messages, form, variables or {})
         name = "the most that are listed"
-        self._refuse_if_far_too_long(text, limit, name)
+        self._refuse_if_far_too_long(text, limit, name, RequestError)
         ids: list[int] = []
         offsets: list[tuple[int, int]] = []
         done = 0
@@ -140,11 +149,11 @@ class RequestBuilder:
             done += len(piece)
         repeats = self._repeats(np.array(ids, np.int32), media)
         if repeats.sum() > limit:
-            raise _too_long(limit, name)
+            raise RequestError(_too_long(limit, name), "messages")
         rows = np.arange(len(ids)).repeat(repeats).tolist()
         return Tokenized(text.replace(_CUT, ""), [ids[row] for row in rows], [offsets[row] for row in rows])
 
-    def _render(self, messages: list[Message], form: Form) -> tuple[str, list[_Slot]]:
+    def _render(self, messages: list[Message], form: Form, variables: Mapping[str, Any]) -> tuple[str, list[_Slot]]:
         if form == "raw":
             text = "".join(
                 part.get("text", f"<|vision_start|><|{part['type']}_pad|><|vision_end|>")
@@ -154,7 +163,10 @@ class RequestBuilder:
             chat = [_for_template(message) for message in messages]
             if form == "continued" and not isinstance(last := chat[-1]["content"], str) and "text" not in last[-1]:
                 last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
-            text = self._tokenizer.render(chat, form in ("generation", "direct"), form == "continued")
+            if form == "direct":
+                variables = {**variables, "enable_thinking": False}
+            places = [message.where for message in messages]
+            text = self._template.render(chat, places, form in ("generation", "direct"), form == "continued", variables)
             if form == "direct" and text.endswith(THINKING_BEGINS):
                 text += f"\n{THINKING_ENDS}\n\n"
         try:
@@ -176,7 +188,9 @@ class RequestBuilder:
             size *= 2
         return ids, size >= len(text)
 
-    def _refuse_if_far_too_long(self, text: str, limit: int, name: str) -> None:
+    def _refuse_if_far_too_long(
+        self, text: str, limit: int, name: str, error: Callable[[str, str], RequestError]
+    ) -> None:
         """Counts slice by slice, so that megabytes of text are refused without tokenizing them all."""
         if len(text) <= 8 * limit + _COUNTING_SLICE:
             return
@@ -184,7 +198,7 @@ class RequestBuilder:
         for start in range(0, len(text), _COUNTING_SLICE):
             count += len(self._tokenizer.encode(text[start : start + _COUNTING_SLICE]))
             if count > 2 * limit:  # far more than cutting at the slices' ends can add
-                raise _too_long(limit, name)
+                raise error(_too_long(limit, name), "messages")
 
     def _markers(self, ids: IntArray) -> np.ndarray:
         return np.flatnonzero(np.isin(ids, list(self._marker_ids.values())))
@@ -238,8 +252,8 @@ def _timestamp(seconds: float) -> str:
     return f"<{seconds:.1f} seconds>"
 
 
-def _too_long(limit: int, name: str) -> RequestError:
-    return RequestError(f"The prompt has more than {limit} tokens ({name}).", "messages")
+def _too_long(limit: int, name: str) -> str:
+    return f"The prompt has more than {limit} tokens ({name})."
 
 
 def _content(parts: Sequence[str | Media]) -> list[dict[str, str]]:
@@ -254,6 +268,9 @@ def _content(parts: Sequence[str | Media]) -> list[dict[str, str]]:
 
 def _for_template(message: Message) -> dict[str, Any]:
     content = _content(message.parts)
+    turn: dict[str, Any] = {"role": message.role, "content": content}
     if all(part["type"] == "text" for part in content):
-        return {"role": message.role, "content": "".join(part["text"] for part in content)}
-    return {"role": message.role, "content": content}
+        turn["content"] = "".join(part["text"] for part in content)
+    if message.reasoning:
+        turn["reasoning_content"] = _INSIDE_MARKER.sub(_CUT, message.reasoning)
+    return turn

@@ -1,7 +1,7 @@
 """Which tokens each request's grammar allows next. Runs on rank 0, in threads, while the model computes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -65,19 +65,26 @@ class Constraints:
             self._matchers.pop(request_id, None)
         for new in admitted:
             if new.sampling.grammar is not None:
-                matcher = self._matchers[new.request_id] = _Matcher(self._tokenizer, new.sampling.grammar)
-                matcher.next_mask = self._threads.submit(matcher.mask_after, new.output_ids)
+                self._start(new.request_id, new.sampling.grammar, new.sampling.fallback_grammar, new.output_ids)
+
+    def _start(self, request_id: str, grammar: str, fallback: str | None, token_ids: list[int]) -> "_Matcher":
+        matcher = self._matchers[request_id] = _Matcher(self._tokenizer, grammar, fallback)
+        matcher.advance(token_ids, self._threads)
+        return matcher
 
     def masks(self, request_ids: list[str]) -> Masks:
         """A mask follows from the last token, so on a GPU this waits for the last step, while this one computes."""
         self._catch_up()
         masks = Masks([], [], {}, [])
         matchers = {row: self._matchers[i] for row, i in enumerate(request_ids) if i in self._matchers}
-        late = wait([matcher.next_mask for matcher in matchers.values()], _PATIENCE_SECONDS).not_done
-        for row, matcher in matchers.items():
-            if matcher.next_mask in late:  # a thread cannot be stopped, but no later step need wait for it
-                matcher.next_mask = Future()
-                matcher.next_mask.set_exception(RequestError(_TOO_COSTLY))
+        _wait_for(matchers.values())
+        if loosened := {
+            row: self._start(request_ids[row], matcher.fallback, None, matcher.token_ids)
+            for row, matcher in matchers.items()
+            if matcher.fallback and matcher.next_mask.exception()
+        }:
+            _wait_for(loosened.values())
+        for row, matcher in (matchers | loosened).items():
             if problem := matcher.next_mask.exception():
                 masks.problems[request_ids[row]] = f"The answer's format cannot be enforced: {problem}."
             else:
@@ -98,7 +105,7 @@ class Constraints:
             tokens = read_tokens()
             for row, matcher in zip(masks.rows, masks.matchers, strict=True):
                 if tokens[row] != NOT_FINITE and tokens[row] not in self._spec.eos_token_ids:
-                    matcher.next_mask = self._threads.submit(matcher.mask_after, [tokens[row]])
+                    matcher.advance([tokens[row]], self._threads)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer | str":
@@ -113,15 +120,28 @@ class Constraints:
             return f"llguidance cannot be set up for this model ({error})"
 
 
+def _wait_for(matchers: Collection["_Matcher"]) -> None:
+    late = wait([matcher.next_mask for matcher in matchers], _PATIENCE_SECONDS).not_done
+    for matcher in matchers:
+        if matcher.next_mask in late:  # a thread cannot be stopped, but no later step need wait for it
+            matcher.next_mask = Future()
+            matcher.next_mask.set_exception(RequestError(_TOO_COSTLY))
+
+
 class _Matcher:
     """One request's place in its grammar. llguidance releases the GIL while it works."""
 
     next_mask: Future[bytes]
 
-    def __init__(self, tokenizer: "LLTokenizer | str", grammar: str) -> None:
-        self._tokenizer, self._grammar = tokenizer, grammar
+    def __init__(self, tokenizer: "LLTokenizer | str", grammar: str, fallback: str | None) -> None:
+        self._tokenizer, self._grammar, self.fallback = tokenizer, grammar, fallback
+        self.token_ids: list[int] = []  # of the answer so far
         self._state: LLMatcher | None = None
         self._seconds_left = _CPU_SECONDS
+
+    def advance(self, token_ids: list[int], threads: ThreadPoolExecutor) -> None:
+        self.token_ids += token_ids
+        self.next_mask = threads.submit(self.mask_after, token_ids)
 
     def mask_after(self, token_ids: list[int]) -> bytes:
         started = time.thread_time()

@@ -1,6 +1,6 @@
-"""Repetition, presence and frequency penalties, from each sequence's tokens as the device holds them."""
+"""Penalties and the ban on repeated n-grams, from each sequence's tokens as the device holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from engine.kernels.transfer import upload, upload_into
 from engine.types import Limits, Sampling
 
 _AT_ONCE = 2**22  # tokens of history, which bounds the memory that this takes
+_BAN = -1e4  # off a logit. It is finite, so that a token still comes when a grammar allows only banned ones.
 
 
 class PenalizedRow(NamedTuple):
@@ -19,6 +20,14 @@ class PenalizedRow(NamedTuple):
     prompt_length: int
     length: int  # of the prompt and the answer so far
     rules: Sampling
+
+    @property
+    def answered(self) -> int:
+        return self.length - self.prompt_length
+
+
+def has_penalty(rules: Sampling) -> bool:
+    return bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
 
 
 class Penalties:
@@ -33,9 +42,14 @@ class Penalties:
 
     def apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         """To float32 logits, in place."""
-        step = max(1, _AT_ONCE // max(logits.shape[1], *(row.length for row in rows)))
-        for first in range(0, len(rows), step):
-            self._apply(logits, rows[first : first + step])
+        if penalized := [row for row in rows if has_penalty(row.rules)]:
+            for group in _groups(penalized, max(logits.shape[1], *(row.length for row in penalized))):
+                self._apply(logits, group)
+        for size in {row.rules.no_repeat_ngram_size for row in rows} - {0}:
+            if banning := [row for row in rows if row.rules.no_repeat_ngram_size == size <= row.answered]:
+                # A comparison takes a byte, a quarter of what a token of history does.
+                for group in _groups(banning, max(row.answered for row in banning) * max(1, size // 4)):
+                    self._ban_repeats(logits, group, size)
 
     def record(self, tokens: Tensor, rows: list[PenalizedRow]) -> None:
         """`tokens` has one for each row of the logits. What follows a rejected draft is overwritten later."""
@@ -63,3 +77,19 @@ class Penalties:
             counts = logits.new_zeros(len(rows), vocab).scatter_add_(1, seen, answered).gather(1, seen)
             values -= presence * counts.sign() + frequency * counts
         logits.put_(where, values)
+
+    def _ban_repeats(self, logits: Tensor, rows: list[PenalizedRow], size: int) -> None:
+        """Bans each token that has followed the answer's last `size - 1` tokens before, within the answer."""
+        longest = max(row.answered for row in rows)
+        starts = longest - size + 1  # how many n-grams the longest answer has
+        index, seats, prompt_lengths, lengths = upload([row[:4] for row in rows], self._device).split(1, dim=1)
+        places = lengths - longest + torch.arange(longest, device=self._device)  # so that all rows end together
+        seen = self._tokens.take(seats * self._tokens.shape[1] + places.clamp(min=0))  # [rows, longest]
+        ngrams = seen.unfold(1, size, 1)  # [rows, starts, size]
+        repeats = (ngrams[..., :-1] == seen[:, None, starts:]).all(dim=2) & (places[:, :starts] >= prompt_lengths)
+        logits.view(-1).index_add_(0, (index * logits.shape[1] + ngrams[..., -1]).flatten(), repeats.flatten() * _BAN)
+
+
+def _groups(rows: list[PenalizedRow], cost_of_one: int) -> Iterator[list[PenalizedRow]]:
+    step = max(1, _AT_ONCE // cost_of_one)
+    return (rows[first : first + step] for first in range(0, len(rows), step))

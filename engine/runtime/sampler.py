@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.kernels.contract import NOT_FINITE, SAMPLING_ROW, SamplingRows
 from engine.kernels.transfer import Download, upload
 from engine.runtime.constraints import Constraints
-from engine.runtime.penalties import PenalizedRow, Penalties
+from engine.runtime.penalties import PenalizedRow, Penalties, has_penalty
 from engine.types import LENGTH, SEAT, START, Admission, IntArray, Limits, Sampling, StepResult
 
 _GREEDY_BELOW = 1e-5  # a temperature this low only risks overflow
@@ -80,7 +80,7 @@ class Sampler:
             self._seated.pop(self._seat_of.pop(request_id, -1), None)
         for new in admitted:
             rules, seat, prompt_length = new.sampling, new.seat, len(new.prompt_ids)
-            penalized = bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
+            penalized = has_penalty(rules) or rules.no_repeat_ngram_size > 0
             plain = not (penalized or rules.logit_bias or rules.grammar is not None)
             self._seat_of[new.request_id] = seat
             self._seated[seat] = _Seated(new.request_id, rules, prompt_length, penalized, plain)

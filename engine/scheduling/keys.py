@@ -5,9 +5,9 @@ from hashlib import sha256
 from engine.types import IntArray, Span
 
 
-def root_key(adapter: str | None) -> bytes:
+def root_key(adapter: str | None, cache_salt: str | None = None) -> bytes:
     """What comes before the first page. A replica's adapters never change, so there a name stands for its weights."""
-    return sha256(repr(adapter).encode()).digest()
+    return sha256(repr((adapter, cache_salt)).encode()).digest()
 
 
 def page_key(previous: bytes, start: int, token_ids: IntArray, positions: IntArray, spans: tuple[Span, ...]) -> bytes:

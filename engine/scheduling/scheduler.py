@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from engine.errors import RequestError
 from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import Sequence, TextDecoder
@@ -37,8 +38,9 @@ class Scheduler:
 
     While a step is in flight, `plan_ahead` may give the one after it.
 
-    Sequences are served in order of arrival, and planning stops at the first one that a budget cuts short. So
-    only the youngest running sequence can be more than one token behind, and only it can be inside an image.
+    Sequences are admitted in order of priority, and then of arrival. They are served in order of admission, and
+    planning stops at the first one that a budget cuts short. So only the youngest running sequence can be more than
+    one token behind, and only it can be inside an image.
 
     Shards run plans in order. So whatever a plan in flight still uses can be given away by the next one, and a
     page can be shared as soon as a plan computes it.
@@ -56,6 +58,9 @@ class Scheduler:
         self._lost_images: list[str] = []  # likewise
         self._in_flight: deque[_InFlight] = deque()
         self._no_room = False  # whether the first waiting sequence is known not to fit
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self.running or request_id in self.waiting
 
     @property
     def has_work(self) -> bool:
@@ -78,7 +83,14 @@ class Scheduler:
 
     def add(self, request: Request, decoder: TextDecoder) -> Work:
         """Returns what the request will cost, if the caches stay as they are."""
-        self.limits.check(len(request.token_ids), request.sampling.max_tokens)
+        if request.id in self:
+            raise RequestError(f"A request with the id {request.id!r} is already in progress.")
+        rules, prompt_length = request.sampling, len(request.token_ids)
+        if rules.clip_max_tokens:
+            room = max(self.limits.max_total_tokens - prompt_length, len(request.output_ids) + 1)
+            if rules.max_tokens > room:
+                request = replace(request, sampling=replace(rules, max_tokens=room))
+        self.limits.check(prompt_length, request.sampling.max_tokens)
         return self._enqueue(Sequence(request, decoder, self.limits.page_size))
 
     def cancel(self, request_id: str) -> None:
@@ -228,6 +240,7 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:
         work = self._work(sequence, len(self._find_prefix(sequence)) * self.limits.page_size)
         self.waiting.add(sequence, work, in_front)
+        self._no_room &= self.waiting.first is not sequence
         return work
 
     def _work(self, sequence: Sequence, done: int) -> Work:
@@ -280,11 +293,12 @@ class Scheduler:
         self.counts.accepted_tokens += accepted
 
     def _grow_or_preempt(self) -> None:
-        """Give each running sequence a slot for its newest token, at the cost of the youngest ones."""
+        """Give each running sequence a slot for its newest token, at the cost of the youngest of the least urgent."""
         size = self.limits.page_size
         for sequence in [s for s in self.running.values() if s.known > len(s.pages) * size]:
             while sequence.id in self.running and not self.pool.grow(sequence.pages, sequence.known):
-                self._enqueue(self._release(next(reversed(self.running))), in_front=True)
+                victim = max(reversed(self.running.values()), key=lambda running: running.request.priority)
+                self._enqueue(self._release(victim.id), in_front=True)
                 self.counts.preemptions += 1
 
     def _release(self, request_id: str) -> Sequence:

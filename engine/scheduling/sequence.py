@@ -33,7 +33,7 @@ class Sequence:
         self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # from an answer token's index
         self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
         self._decoder, self._page_size = decoder, page_size
-        self._page_keys = [keys.root_key(request.adapter)]
+        self._page_keys = [keys.root_key(request.adapter, request.cache_salt)]
         self.start(seat=-1, pages=[], found=0)
         for token_id in self.output_ids:  # their text has been sent, except what the decoder holds back
             decoder.push(token_id)

@@ -1,6 +1,8 @@
 """The queue of sequences that hold no pages."""
 
-from collections import Counter, OrderedDict
+from bisect import bisect_left, insort
+from collections import Counter
+from itertools import count
 from typing import NamedTuple
 
 from engine.scheduling.sequence import Sequence
@@ -14,31 +16,43 @@ class Work(NamedTuple):
     images: dict[str, int]  # tokens by key
 
 
+_Place = tuple[int, int, str]  # a priority, a number in the order of arrival, and a request's id
+
+
 class Queue:
-    """It keeps running totals, so that nothing has to walk it."""
+    """In order of priority, and then of arrival. It keeps running totals, so that nothing has to walk it."""
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._entries: OrderedDict[str, tuple[Sequence, Work]] = OrderedDict()
+        self._entries: dict[str, tuple[Sequence, Work, _Place]] = {}
+        self._order: list[_Place] = []
+        self._arrivals = count(1)
         self._wanted_images: Counter[str] = Counter()
         self.tokens = self.image_tokens = self.pages = 0
 
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._entries
+
     @property
     def first(self) -> Sequence:
-        return next(iter(self._entries.values()))[0]
+        return self._entries[self._order[0][2]][0]
 
     def add(self, sequence: Sequence, work: Work, in_front: bool = False) -> None:
-        self.discard(sequence.id)
-        self._entries[sequence.id] = sequence, work
-        self._entries.move_to_end(sequence.id, last=not in_front)
+        """`in_front` puts it before the others of its priority."""
+        arrival = next(self._arrivals)
+        place = sequence.request.priority, -arrival if in_front else arrival, sequence.id
+        self._entries[sequence.id] = sequence, work, place
+        insort(self._order, place)
         self._count(sequence, work, 1)
 
     def discard(self, request_id: str) -> None:
         if entry := self._entries.pop(request_id, None):
-            self._count(*entry, -1)
+            sequence, work, place = entry
+            del self._order[bisect_left(self._order, place)]
+            self._count(sequence, work, -1)
 
     def _count(self, sequence: Sequence, work: Work, sign: int) -> None:
         self.tokens += sign * work.tokens

@@ -20,7 +20,7 @@ class NoText:
         return ""
 
 
-def make_request(name, parts, max_tokens, answered=0, alone=False, ends_at=-1):
+def make_request(name, parts, max_tokens, answered=0, alone=False, ends_at=-1, priority=0):
     """An int is that many text tokens, and a list is those tokens. A tuple is an image: its grid, and any label."""
     spans, ids = [], []
     for part in parts:
@@ -32,7 +32,7 @@ def make_request(name, parts, max_tokens, answered=0, alone=False, ends_at=-1):
     sampling = Sampling(max_tokens, seed=ends_at, stop_token_ids=frozenset([END]))
     output_ids = tuple(answer(sampling)[:-1][:answered])
     positions = mrope_positions(len(ids), spans, [0] * len(spans))
-    return Request(name, np.array(ids, np.int32), positions, tuple(spans), sampling, output_ids, alone)
+    return Request(name, np.array(ids, np.int32), positions, tuple(spans), sampling, output_ids, alone, priority=priority)
 
 
 def answer(sampling):

@@ -1,12 +1,14 @@
 """The scheduler against pretend shards, which check every plan."""
 
 from collections import deque
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from engine.errors import ContextOverflow, RequestError
 from engine.scheduling import keys
 from engine.types import LENGTH, Occupancy, StepResult
 from tests.support.pretend_shards import NoText, PretendShards, answer, make_request
@@ -62,6 +64,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         answered=st.just(0) | st.integers(0, 19),
         alone=st.sampled_from([False, False, True]),
         ends_at=st.integers(-1, 19),
+        priority=st.sampled_from([0, 0, -1, 1]),
     )
     def add(self, parts, **request):
         name = f"r{len(self.answers)}"
@@ -269,3 +272,53 @@ def test_drafts_shrink_as_the_batch_grows(sequences, longest):
         driver.add(str(n), [[2, 0, 1, 2, 0, 1, 2]], max_tokens=9)
     driver.step()
     assert max(map(len, driver.step().drafts.values()), default=0) == longest
+
+
+def test_requests_are_admitted_by_priority_and_then_by_arrival():
+    driver = Driver(batch=1)
+    for name, priority in {"d": 5, "b": 0, "c": 0, "a": -2}.items():
+        driver.add(name, [3], priority=priority)
+    assert [new.request_id for _ in range(4) for new in driver.step().admitted] == list("abcd")
+
+
+def test_an_urgent_request_passes_one_that_does_not_fit():
+    driver = Driver(budget=99, pages=4)
+    driver.add("running", [5], max_tokens=3)
+    driver.add("too large", [12])
+    driver.step()
+    assert not driver.scheduler.may_admit
+    driver.add("urgent", [3], priority=-1)
+    assert driver.scheduler.may_admit
+    assert [new.request_id for new in driver.step().admitted] == ["urgent"]
+
+
+@pytest.mark.parametrize(("priority", "victim"), [(0, "younger"), (-1, "older")])
+def test_the_least_urgent_request_is_preempted(priority, victim):
+    driver = Driver(budget=99, pages=4)
+    driver.add("older", [7], max_tokens=6)
+    driver.step()
+    driver.add("younger", [7], max_tokens=6, priority=priority)
+    while not driver.counts.preemptions:
+        driver.step()
+    assert driver.scheduler.waiting.first.id == victim
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_an_id_that_is_in_progress_is_refused(steps):
+    driver = Driver()
+    driver.add("a", [5], max_tokens=8)
+    for _ in range(steps):
+        driver.step()
+    with pytest.raises(RequestError, match="already in progress"):
+        driver.add("a", [5], max_tokens=8)
+    driver.run([1])
+    assert not any(driver.scheduler.occupancy())
+
+
+def test_a_default_length_that_was_worked_out_for_a_larger_replica_is_cut_to_this_ones():
+    scheduler = make_scheduler()
+    request = make_request("a", [5], max_tokens=scheduler.limits.max_total_tokens)
+    with pytest.raises(ContextOverflow):
+        scheduler.add(request, NoText())
+    scheduler.add(replace(request, sampling=replace(request.sampling, clip_max_tokens=True)), NoText())
+    assert scheduler.waiting.first.max_length == scheduler.limits.max_total_tokens
