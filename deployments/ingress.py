@@ -38,14 +38,16 @@ class Ingress:
             self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name)
         tally = Tally()
         self._observer = observer = RequestObserver(tally, self._tracer)
-        self._reporter = Reporter(
-            metrics, tally, lambda: {"qwen2vl_ingress_replicas": 1, "qwen2vl_requests_open": observer.open}
-        )
         self._service = Service(settings, spec, tokenizer, model, observer)
+        self._reporter = Reporter(metrics, tally, self._gauges)
         self._api = create_api(self._service, self._reporter.scrape)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
+
+    def _gauges(self) -> dict[str, float]:
+        waiting = self._service.admission.waiting
+        return {"qwen2vl_ingress_replicas": 1, "qwen2vl_requests_open": self._observer.open, "tgi_queue_size": waiting}
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new requests, and give the open ones this long. True if all of them ended."""

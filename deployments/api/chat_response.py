@@ -21,6 +21,8 @@ FINGERPRINT = f"qwen2vl-serve-{version('qwen2vl-serve')}"
 class Expected(NamedTuple):
     calls: bool  # whether the answer may call tools
     fixed_form: bool  # whether it is of use only if its grammar ends it
+    reasoning: bool = True  # whether the reply shows it
+    token_ids: bool = False  # whether log-probabilities name tokens by their ids
 
 
 class _Choice:
@@ -28,15 +30,15 @@ class _Choice:
 
     def __init__(self, expected: Expected, eos_token_ids: frozenset[int], thinking: bool) -> None:
         self._reasoning = ReasoningReader() if thinking else None
-        self._fixed_form, self._eos_token_ids = expected.fixed_form, eos_token_ids
+        self._expected, self._eos_token_ids = expected, eos_token_ids
         self._reader = CallReader() if expected.calls else None
 
     def delta(self, text: str, last: bool) -> Json:
         reasoning, text = self._reasoning.push(text, last) if self._reasoning else ("", text)
         content, calls = self._reader.push(text, last) if self._reader else (text, [])
         delta: Json = {"content": content}
-        if reasoning:
-            delta["reasoning_content"] = reasoning
+        if reasoning and self._expected.reasoning:
+            delta["reasoning"] = delta["reasoning_content"] = reasoning  # vLLM's name, and DeepSeek's
         return delta | {"tool_calls": calls} if calls else delta
 
     def message(self, text: str) -> Json:
@@ -53,23 +55,28 @@ class _Choice:
             return "length"
         if self._reader and self._reader.calls:
             return "tool_calls"
-        return "length" if self._fixed_form and output.token_id not in self._eos_token_ids else "stop"
+        return "length" if self._expected.fixed_form and output.token_id not in self._eos_token_ids else "stop"
 
 
 class ChatResponse:
-    def __init__(self, prepared: Prepared, n: int, expected: Expected, model_name: str, tokenizer: Tokenizer) -> None:
-        request = prepared.request
+    def __init__(
+        self, request_id: str, prepared: Prepared, n: int, expected: Expected, model_name: str, tokenizer: Tokenizer
+    ) -> None:
+        sampling, self._prepared, self._by_id = prepared.sampling, prepared, expected.token_ids
         self._head = {
-            "id": f"chatcmpl-{request.id}",
+            "id": f"chatcmpl-{request_id}",
             "created": int(time.time()),
             "model": model_name,
             "system_fingerprint": FINGERPRINT,
         }
-        self._media = {"media": prepared.media} if prepared.media else {}
-        self._choices = [_Choice(expected, request.sampling.stop_token_ids, prepared.thinking) for _ in range(n)]
-        self._usage = UsageCounter(len(request.token_ids), n)
-        self._wants_logprobs = request.sampling.top_logprobs is not None
+        self._choices = [_Choice(expected, sampling.stop_token_ids, prepared.thinking) for _ in range(n)]
+        self._usage = UsageCounter(prepared.prompt_tokens, n)
+        self._wants_logprobs = sampling.top_logprobs is not None
         self._tokenizer = tokenizer
+
+    @property
+    def _media(self) -> Json:
+        return {"media": self._prepared.media} if self._prepared.media else {}
 
     def whole(self, answers: list[list[Output]]) -> Json:
         choices = [
@@ -90,11 +97,15 @@ class ChatResponse:
         """Every choice has a string as its `delta.content`, because clients concatenate it unchecked."""
         head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
 
+        opened: set[int] = set()
+
         def opening(index: int) -> str:
-            # The role comes once: OpenAI's client would concatenate it too.
+            """It waits for the first token, since benchmark tools time the first chunk that has a choice."""
+            media = {} if opened else self._media
+            opened.add(index)  # the role comes once: OpenAI's client would concatenate it too
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            return event(head | {"choices": [choice]} | ({} if index else self._media))
+            return event(head | {"choices": [choice]} | media)
 
         def around_content(index: int) -> tuple[str, str]:
             choice = {"index": index, "delta": {"content": ""}, "logprobs": None, "finish_reason": None}
@@ -113,10 +124,10 @@ class ChatResponse:
             choice = {"index": index, "delta": delta, "logprobs": self._logprobs([output]), "finish_reason": reason}
             return event(head | {"choices": [choice]})
 
-        yield "".join(map(opening, range(len(self._choices))))
         async for index, outputs in batches:
             self._usage.add(index, outputs)
-            yield "".join(chunk(index, output) for output in outputs)  # one write for all of them
+            first = opening(index) if outputs and index not in opened else ""
+            yield first + "".join(chunk(index, output) for output in outputs)  # one write for all of them
         usage = event(head | {"choices": [], "usage": self._usage.total()}) if include_usage else ""
         yield usage + "data: [DONE]\n\n"
 
@@ -134,5 +145,6 @@ class ChatResponse:
 
     def _token(self, token_id: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token_id)
+        name = f"token_id:{token_id}" if self._by_id else data.decode(errors="replace")
         # JSON has no infinity. -9999 is what OpenAI sends for a token that is out of the question.
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(data)}
+        return {"token": name, "logprob": max(logprob, -9999.0), "bytes": list(data)}

@@ -1,7 +1,7 @@
 """A prompt as the wire formats give it: text, and media that is still to be fetched."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -30,9 +30,13 @@ Rates = Annotated[list[Rate], Field(fail_fast=True), BeforeValidator(_listed, js
 
 class PixelOptions(ApiObject):
     min_pixels: Pixels | None = None
+    """A smaller picture is enlarged to this area."""
     max_pixels: Pixels | None = None
+    """A larger picture is reduced to this area."""
     resized_height: Pixels | None = None
+    """The height to resize to, in place of those two limits."""
     resized_width: Pixels | None = None
+    """The width that goes with `resized_height`."""
 
     @model_validator(mode="after")
     def _both_sides(self) -> Self:
@@ -43,14 +47,23 @@ class PixelOptions(ApiObject):
 
 class VideoOptions(PixelOptions):
     total_pixels: Pixels | None = None
+    """The area of a video's pairs of frames together."""
     fps: Rates = []
+    """Frames to take from each second. A list has a rate for each video."""
     nframes: Frames | None = None
-    num_frames: Frames | None = None  # transformers' name for nframes
+    """How many frames to take, in place of `fps`."""
+    num_frames: Frames | None = None
+    """The same, as transformers spells it."""
     min_frames: Frames | None = None
+    """The fewest frames to take."""
     max_frames: Annotated[Frames, Field(ge=2)] | None = None
+    """The most frames to take."""
     video_start: Annotated[float, Field(ge=0)] | None = None
+    """The second from which frames are taken."""
     video_end: Annotated[float, Field(ge=0)] | None = None
+    """The second up to which frames are taken."""
     do_sample_frames: bool | None = None
+    """false takes every frame."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -66,7 +79,9 @@ class PixelRange(ApiObject):
 
     model_config = ConfigDict(extra="forbid")
     shortest_edge: Pixels | None = None
+    """The same as `min_pixels`."""
     longest_edge: Pixels | None = None
+    """The same as `max_pixels`."""
 
 
 class MediaOptions(VideoOptions):
@@ -74,6 +89,7 @@ class MediaOptions(VideoOptions):
 
     model_config = ConfigDict(extra="forbid")  # whatever a processor takes is likely to change the answer
     size: PixelRange = PixelRange()
+    """The two limits on area, as transformers spells them."""
 
     @model_validator(mode="after")
     def _from_size(self) -> Self:
@@ -84,36 +100,56 @@ class MediaOptions(VideoOptions):
 
 class TextPart(ApiObject):
     type: Literal["text"]
+    """The kind of part."""
     text: str
+    """The text."""
+
+
+class RefusalPart(ApiObject):
+    type: Literal["refusal"]
+    """The kind of part."""
+    text: str = Field(alias="refusal")
+    """The words with which the assistant refused. They are read as text."""
 
 
 class ImageUrl(PixelOptions):
     url: str
+    """An http, https, data or file URL."""
     detail: Literal["auto", "low", "high", "original"] = "auto"
+    """low reduces the picture to the area of 512 by 512 pixels."""
 
 
 class ImagePart(PixelOptions):
     type: Literal["image_url"]
+    """The kind of part."""
     image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | ImageUrl)]
+    """The picture's URL, or an object that holds it."""
 
 
 class QwenImagePart(PixelOptions):
     type: Literal["image"]
+    """The kind of part."""
     image: str
+    """The picture's URL."""
 
 
 class VideoUrl(VideoOptions):
     url: str
+    """An http, https, data or file URL."""
 
 
 class VideoPart(VideoOptions):
     type: Literal["video_url"]
+    """The kind of part."""
     video_url: Annotated[VideoUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | VideoUrl)]
+    """The video's URL, or an object that holds it."""
 
 
 class QwenVideoPart(VideoOptions):
     type: Literal["video"]
-    video: str | list[str]  # a file's URL, or its frames'
+    """The kind of part."""
+    video: str | list[str]
+    """The URL of a video file, or the URLs of its frames."""
 
     @field_validator("video", mode="before")
     @classmethod
@@ -125,7 +161,7 @@ class QwenVideoPart(VideoOptions):
 
 
 MediaPart = ImagePart | QwenImagePart | VideoPart | QwenVideoPart
-Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
+Part = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]
 
 
 class Placed(NamedTuple):
@@ -138,6 +174,8 @@ class Placed(NamedTuple):
 class Turn(NamedTuple):
     role: str  # system, user or assistant
     parts: Sequence[str | Placed]
+    reasoning: str | None = None  # what the assistant thought before this turn
+    where: str = "messages"  # its place in the body
 
 
 @dataclass(frozen=True)
@@ -146,3 +184,4 @@ class Prompt:
     form: Form = "generation"
     media: MediaOptions | None = None
     truncate: int | None = None  # keep only the last so many tokens
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template

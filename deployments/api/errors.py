@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from engine.errors import RequestError
+from engine.errors import ContextOverflow, RequestError
 
 
 class ApiError(Exception):
@@ -42,7 +42,9 @@ def unavailable(message: str, retry: bool = True) -> ApiError:
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestError):
-        return ApiError(400, str(error), error.param)
+        return ApiError(
+            400, str(error), error.param, "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        )
     if isinstance(error, ApiError):
         return error
     return ApiError(500, "The server failed on this request. Its log has the cause.")

@@ -12,9 +12,13 @@ from engine.errors import RequestError
 
 class ResponseFormat(ApiObject):
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
-    json_schema: Json | None = None  # OpenAI's, with the schema under "schema"
-    value: Any = None  # TGI's
-    schema_: Any = Field(None, alias="schema")  # llama.cpp's
+    """json_object is any JSON object, json_schema and json follow a schema, and regex follows a pattern."""
+    json_schema: Json | None = None
+    """OpenAI's form: an object with the schema under `schema`."""
+    value: Any = None
+    """TGI's form: the schema or the pattern."""
+    schema_: Any = Field(None, alias="schema")
+    """llama.cpp's form: the schema."""
 
     def constraints(self) -> Iterator[Constraint]:
         if self.type == "regex":
@@ -40,9 +44,13 @@ class StructuredOutputs(ApiObject):
         **{name: [False] for name in ("disable_any_whitespace", "disable_additional_properties")},
     }
     json_: Any = Field(None, alias="json")
+    """A JSON schema, or its text."""
     regex: Any = None
+    """A pattern that the whole answer matches."""
     choice: Any = None
+    """A list of strings, of which the answer is one."""
     json_object: bool = False
+    """Whether the answer is any JSON object."""
 
     def constraints(self) -> Iterator[Constraint]:
         yield from _given("structured_outputs.", self.json_, self.regex, self.choice)
@@ -52,10 +60,15 @@ class StructuredOutputs(ApiObject):
 
 class FormatFields(ApiObject):
     response_format: ResponseFormat | None = None
+    """The form that the answer must have."""
     structured_outputs: StructuredOutputs | None = None
+    """The same, as vLLM spells it."""
     guided_json: Any = None
+    """The older name of `structured_outputs.json`."""
     guided_regex: Any = None
+    """The older name of `structured_outputs.regex`."""
     guided_choice: Any = None
+    """The older name of `structured_outputs.choice`."""
 
     def constraint(self) -> Constraint | None:
         given = [c for field in (self.response_format, self.structured_outputs) if field for c in field.constraints()]

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from typing import NamedTuple
 
 from deployments.api.content import Prompt
 from deployments.api.decoding import Decoder
@@ -17,11 +16,10 @@ from deployments.fetch import Fetcher, is_inline
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
-from engine.errors import RequestError
 from engine.inputs.images import ImageFile
 from engine.inputs.media import Media, MediaPolicy
 from engine.inputs.options import Options
-from engine.inputs.prompt import Message, RequestBuilder, Tokenized
+from engine.inputs.prompt import Draft, Message, RequestBuilder, Tokenized
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.video import FrameList
 from engine.inputs.video_file import VideoFile
@@ -35,10 +33,15 @@ _MARKUP_CHARACTERS = 64  # roughly what the template puts around a message or an
 _MIN_TOKENS_LISTED = 2**17  # a client may tokenize a prompt to learn by how much it is too long
 
 
-class Prepared(NamedTuple):
-    request: Request
-    media: list[Json]  # the original and processed size of each image and video, in order
-    thinking: bool = False  # whether the answer begins inside the model's reasoning
+class Prepared:
+    """A prompt that is within every limit. It holds its files as they came, until `Preparer.finish` decodes them."""
+
+    def __init__(self, draft: Draft, file_bytes: int) -> None:
+        self.draft: Draft | None = draft
+        self.sampling, self.prompt_tokens, self.priority = draft.sampling, len(draft.token_ids), draft.priority
+        self.thinking = draft.thinking  # whether the answer begins inside the model's reasoning
+        self.file_bytes, self.pixel_bytes = file_bytes, sum(map(_pixel_bytes, draft.distinct_media))
+        self.media: list[Json] = []  # the sizes of each image and video, in order, once they are decoded
 
 
 class Preparer:
@@ -54,7 +57,7 @@ class Preparer:
         self.decoder = Decoder(settings.max_decoding_bytes, settings.max_cached_pixel_bytes)
 
     async def prepare(self, prompt: Prompt, options: Options, limits: Limits, record: Record) -> Prepared:
-        """Adds to `record`, which may be that of several prompts. The result holds none of the files' bytes."""
+        """Adds to `record`, which may be that of several prompts."""
         options.check(self._spec)
         if (
             prompt.truncate is None
@@ -62,29 +65,39 @@ class Preparer:
             and prompt.form != "raw"
         ):
             # Each takes a token and a marker on either side, at least.
-            raise RequestError(f"The messages take more than {most} tokens (--max-input-tokens).", "messages")
-        async with self._messages(prompt, record) as messages:
-            drafting = partial(self._builder.draft, messages, options, limits, prompt.form, prompt.truncate)
-            draft = await aside_if_large(sum(map(_weight, messages)), drafting)
-            decoded = await self.decoder.decode_all(draft.distinct_media)
-        request = draft.finish({item: result.spans for item, result in decoded.items()})
+            raise limits.overflow(f"The messages take more than {most} tokens (--max-input-tokens).")
+        async with self._messages(prompt, record) as (messages, file_bytes):
+            how = prompt.form, prompt.truncate, prompt.variables
+            drafting = partial(self._builder.draft, messages, options, limits, *how)
+            draft = await aside_if_large(sum(map(_weight, messages)) + len(str(prompt.variables)), drafting)
+        self.decoder.check(draft.distinct_media)
         record.images += len(draft.media)
-        record.prompt_tokens += len(request.token_ids)
-        record.max_tokens = max(record.max_tokens, request.sampling.max_tokens)
+        record.prompt_tokens += len(draft.token_ids)
+        record.max_tokens = max(record.max_tokens, draft.sampling.max_tokens)
+        return Prepared(draft, file_bytes)
+
+    async def finish(self, prepared: Prepared, record: Record) -> Request:
+        """Afterwards nothing holds the files' bytes."""
+        draft, prepared.draft = prepared.draft, None
+        assert draft is not None
+        decoded = await self.decoder.decode_all(draft.distinct_media, draft.cache_salt) if draft.slots else {}
         record.image_decode_seconds += sum(result.seconds for result in decoded.values())
-        return Prepared(replace(request, id=record.id), [item.describe() for item in draft.media], draft.thinking)
+        prepared.media = [item.describe() for item in draft.media]
+        request = draft.finish({item: result.spans for item, result in decoded.items()})
+        return replace(request, sampling=prepared.sampling)
 
     async def tokenize(self, prompt: Prompt) -> Tokenized:
         """The whole prompt, whatever its `truncate`. Only headers are read, and no model is needed."""
         limit = max(_MIN_TOKENS_LISTED, 2 * self._policy.context_tokens)
-        async with self._messages(prompt, Record("")) as messages:
-            return await asyncio.to_thread(self._builder.tokenize, messages, prompt.form, limit)
+        async with self._messages(prompt, Record("")) as (messages, _):
+            return await asyncio.to_thread(self._builder.tokenize, messages, prompt.form, limit, prompt.variables)
 
     @asynccontextmanager
-    async def _messages(self, prompt: Prompt, record: Record) -> AsyncIterator[list[Message]]:
+    async def _messages(self, prompt: Prompt, record: Record) -> AsyncIterator[tuple[list[Message], int]]:
+        """Also the size of their files."""
         if all(isinstance(part, str) for turn in prompt.turns for part in turn.parts):
             record.enter("prepare")
-            yield [Message(turn.role, list(map(str, turn.parts))) for turn in prompt.turns]
+            yield self._with_media(prompt, [], {}), 0
             return
         record.enter("fetch")
         loop = asyncio.get_running_loop()
@@ -96,7 +109,8 @@ class Preparer:
         async with nullcontext() if all(map(is_inline, urls)) else self._downloading:
             files = await self._fetcher.fetch_all(urls)
             record.enter("prepare")
-            yield await loop.run_in_executor(self._headers, self._with_media, prompt, sources, files)
+            messages = await loop.run_in_executor(self._headers, self._with_media, prompt, sources, files)
+            yield messages, sum(map(len, files.values()))
 
     def _with_media(self, prompt: Prompt, sources: list[tuple[Source, str]], files: dict[str, bytes]) -> list[Message]:
         opened: dict[Source, Media] = {}
@@ -104,7 +118,10 @@ class Preparer:
             if source not in opened:
                 opened[source] = self._open(source, [files[url] for url in source.urls], where)
         media = (opened[source] for source, _ in sources)
-        return [Message(t.role, [p if isinstance(p, str) else next(media) for p in t.parts]) for t in prompt.turns]
+        return [
+            Message(role, [part if isinstance(part, str) else next(media) for part in parts], reasoning, where)
+            for role, parts, reasoning, where in prompt.turns
+        ]
 
     def _open(self, source: Source, files: list[bytes], where: str) -> Media:
         vision, policy = self._spec.vision, self._policy
@@ -117,4 +134,10 @@ class Preparer:
 
 def _weight(message: Message) -> int:
     """About how many characters the message renders to."""
-    return _MARKUP_CHARACTERS + sum(len(p) if isinstance(p, str) else _MARKUP_CHARACTERS for p in message.parts)
+    parts = sum(len(part) if isinstance(part, str) else _MARKUP_CHARACTERS for part in message.parts)
+    return _MARKUP_CHARACTERS + parts + len(message.reasoning or "")
+
+
+def _pixel_bytes(item: Media) -> int:
+    frames = item.spec.temporal_patch_size if item.kind == "video" else 1
+    return 3 * frames * item.num_tokens * item.spec.token_side**2

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import fastapi
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 
 from deployments.api.chat import answer_chat
 from deployments.api.chat_request import ChatRequest
@@ -27,7 +28,7 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
         )
     started = int(time.time())
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
     async def health() -> dict[str, str]:
         await service.probe()
         return {"status": "ok"}
@@ -45,16 +46,15 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
     @app.get("/v1/models/{name:path}", include_in_schema=False)
     async def model(http: fastapi.Request, name: str) -> Json:
         found = await cards(http)
-        return found.get(name) or found[settings.model_id]
+        return found.get(name) or found[settings.model_names[0]]
 
     async def cards(http: fastapi.Request) -> dict[str, Json]:
         service.authorize(http)
         limits = await service.probe()  # clients poll this route to learn that the server is up
         card = {"object": "model", "created": started, "owned_by": "qwen2vl-serve"}
         length = limits.max_total_tokens if limits else settings.max_total_tokens
-        return {
-            name: card | {"id": name, "max_model_len": length} for name in (settings.model_id, *service.spec.adapters)
-        }
+        names = settings.model_names + service.spec.adapters
+        return {name: card | {"id": name, "max_model_len": length} for name in names}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: fastapi.Request) -> fastapi.Response:
@@ -69,4 +69,7 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
     add_tgi_routes(app, service)
     add_openapi_routes(app, has_key=bool(settings.api_key))
     add_playground(app)
+    for route in app.routes:
+        if isinstance(route, APIRoute) and route.methods == {"GET"}:
+            route.methods = {"GET", "HEAD"}  # as HTTP requires, and as probes and link checkers expect
     return app

@@ -4,29 +4,33 @@ import asyncio
 import hmac
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import fastapi
 
+from deployments.api.admission import Admission
+from deployments.api.budget import Budget, Rank
 from deployments.api.content import Prompt
+from deployments.api.counts import check_counts
 from deployments.api.errors import ApiError, as_api_error, unavailable
 from deployments.api.prepare import Prepared, Preparer
-from deployments.api.streaming import Batch, EventStream, kept_alive, merged, prepend
+from deployments.api.streaming import QUIET_SECONDS, Batch, EventStream, kept_alive, merged, prepend
 from deployments.api.threads import aside_if_large
 from deployments.api.wire import Body, Json, parse_json, read_body, validate
-from deployments.settings import Settings
+from deployments.settings import REQUEST_OVERHEAD_BYTES, Settings
 from deployments.telemetry.record import Record
 from deployments.telemetry.requests import RequestObserver
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.inputs.options import Options
 from engine.inputs.tokenizer import Tokenizer
-from engine.types import Limits, Output, Request
+from engine.types import Limits, Output, Request, Sampling
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
+_BYTES_PER_TOKEN = 16  # an id and three positions
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -50,7 +54,7 @@ class Service:
         self.settings, self.spec, self.tokenizer, self.model = settings, spec, tokenizer, model
         self.preparer = Preparer(spec, tokenizer, settings)
         self._observer = observer
-        self._slots_taken = self._bytes_held = 0
+        self.admission = Admission(settings)
         self._grammar_threads = ThreadPoolExecutor(2, "grammar")
         self.stopping = False
 
@@ -61,10 +65,8 @@ class Service:
             held.enter_context(_noting_errors(record))
             self.authorize(http)
             self._refuse_if_stopping()
-            held.enter_context(self._slot())
-            exchange = Exchange(self, http, record, held)
-            held.callback(exchange.hold, 0)
-            yield exchange
+            held.enter_context(self.admission.slot())
+            yield Exchange(self, http, record, held)
 
     async def probe(self) -> Limits | None:
         """As `Model.probe`."""
@@ -86,25 +88,6 @@ class Service:
             if scheme.lower() != "bearer" or not right:
                 raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-    def trade_bytes(self, before: int, after: int) -> None:
-        """Change what one request holds. A request that is alone may hold any amount."""
-        others, limit = self._bytes_held - before, self.settings.max_held_bytes
-        if after > before and others and others + after > limit:
-            message = f"Other requests hold the server's {limit} bytes for bodies and pixels (--max-held-bytes)."
-            raise ApiError(429, message, code="overloaded")
-        self._bytes_held = others + after
-
-    @contextmanager
-    def _slot(self) -> Iterator[None]:
-        if self._slots_taken >= (limit := self.settings.requests_per_ingress):
-            message = f"The server is at its limit of {limit} requests (--max-concurrent-requests)."
-            raise ApiError(429, message, code="overloaded")
-        self._slots_taken += 1
-        try:
-            yield
-        finally:
-            self._slots_taken -= 1
-
 
 class Exchange:
     """One HTTP request that holds a slot."""
@@ -112,19 +95,25 @@ class Exchange:
     def __init__(self, service: Service, http: fastapi.Request, record: Record, held: AsyncExitStack) -> None:
         self.service, self.record, self._http, self._held = service, record, http, held
         self._bytes = self._body_bytes = 0
+        held.callback(self._hold, 0)
+        self._hold(REQUEST_OVERHEAD_BYTES)
 
-    def hold(self, size: int) -> None:
-        self.service.trade_bytes(self._bytes, size)
+    def _hold(self, size: int) -> None:
+        self.service.admission.trade_bytes(self._bytes, size)
         self._bytes = size
 
     async def body(self, kind: type[Body] | Callable[[Any], type[Body]]) -> Body:
         """`kind` may be a function of the JSON. Drop the result once it is prepared: it can hold megabytes."""
+        settings = self.service.settings
 
         def parse(body: bytes) -> Body:
-            data = parse_json(body)
+            data = parse_json(body, settings.max_json_values)
+            check_counts(data, settings)
             return validate(kind if isinstance(kind, type) else kind(data), data)
 
-        body = await read_body(self._http, self.service.settings.payload_limit, self.hold)
+        body = await read_body(
+            self._http, settings.payload_limit, lambda size: self._hold(REQUEST_OVERHEAD_BYTES + size)
+        )
         self._body_bytes = len(body)  # Serve keeps what arrived last, which may be all of it, until the request ends
         return await self.reading_body(partial(parse, body))
 
@@ -142,41 +131,79 @@ class Exchange:
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec)
         self.record.enter("wait")
+        grammar_bytes = 2 * len(options.grammar or "")
         prepared = await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
-        self.hold(self._bytes + _pixel_bytes(prepared.request))
+        self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * prepared.prompt_tokens + grammar_bytes)
         return prepared
 
-    async def whole(self, requests: Sequence[Request]) -> list[list[Output]]:
-        """Each request's outputs."""
-        answers: list[list[Output]] = [[] for _ in requests]
-        async with aclosing(self._generate(requests, stream=False)) as batches:
+    async def whole(self, prompts: Sequence[Prepared], n: int) -> list[list[Output]]:
+        """The outputs of `n` answers to each prompt, numbered prompt by prompt."""
+        answers: list[list[Output]] = [[] for _ in range(len(prompts) * n)]
+        async with aclosing(self._generate(prompts, n, stream=False)) as batches:
             async for index, outputs in batches:
                 answers[index] += outputs
         return answers
 
     async def stream(
         self,
-        requests: Sequence[Request],
+        prompts: Sequence[Prepared],
+        n: int,
         events: Callable[[AsyncIterator[Batch]], AsyncIterator[str]],
         error_body: Callable[[ApiError], Json] = ApiError.body,
         headers: Mapping[str, str] | None = None,
     ) -> fastapi.Response:
         """`events` yields text for each batch, if only "". An error ends the stream with `error_body` as an event."""
-        batches = await self._held.enter_async_context(aclosing(self._generate(requests, stream=True)))
+        batches = await self._held.enter_async_context(aclosing(self._generate(prompts, n, stream=True)))
         first = await anext(batches)  # once the stream has begun, its status can no longer change
         return EventStream(kept_alive(events(prepend(first, batches)), error_body), self._held.pop_all(), headers)
 
-    async def _generate(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
-        record, unfinished = self.record, len(requests)
+    async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[Batch, None]:
+        """While the request waits its turn, this yields empty batches, which keep a stream alive."""
+        admission = self.service.admission
+        rank = admission.rank(prompts[0].priority)
+        with _noting_errors(self.record), ExitStack() as claims:  # errors here too, since a stream makes them events
+            if pixels := admission.pixel_claim(n * sum(prompt.pixel_bytes for prompt in prompts)):  # Ray copies them
+                async with aclosing(self._wait(claims, admission.pixels, pixels, rank)) as waiting:
+                    async for batch in waiting:
+                        yield batch
+            requests = await self._decode(prompts, n)
+            async with aclosing(self._wait(claims, admission.places, len(requests), rank)) as waiting:
+                async for batch in waiting:
+                    yield batch
+            async with aclosing(self._answer(requests, stream)) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def _wait(self, claims: ExitStack, budget: Budget, amount: int, rank: Rank) -> AsyncGenerator[Batch, None]:
+        admission, granted = self.service.admission, claims.enter_context(budget.claim(amount, rank))
+        admission.waiting += 1
+        try:
+            while not granted.done():
+                self.record.enter("queue")
+                yield 0, []
+                await asyncio.wait([granted], timeout=QUIET_SECONDS + 0.1)
+        finally:
+            admission.waiting -= 1
+        granted.result()
+
+    async def _decode(self, prompts: Sequence[Prepared], n: int) -> list[Request]:
+        self.record.enter("prepare")
+        finished = [await self.service.preparer.finish(prompt, self.record) for prompt in prompts]
+        self._hold(self._bytes - sum(prompt.file_bytes for prompt in prompts))
+        return [replace(request, sampling=rules) for request in finished for rules in choices(request.sampling, n)]
+
+    async def _answer(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
+        record, unfinished, lengths = self.record, len(requests), [0] * len(requests)
         record.enter("queue")
-        self.hold(self._body_bytes + sum(map(_pixel_bytes, requests)))  # Ray copies each choice's pixels
         answers = [
             self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
             for index, request in enumerate(requests)
         ]
-        with _noting_errors(record):  # here too, since a stream turns its error into an event
+        try:
             async with aclosing(merged(answers)) as batches:
                 async for index, outputs in batches:
+                    lengths[index] += len(outputs)
+                    record.longest_answer = max(record.longest_answer, lengths[index])
                     reason = outputs[-1].finish_reason if outputs else None
                     if reason == "error":
                         yield index, outputs[:-1]
@@ -184,16 +211,15 @@ class Exchange:
                     if reason and not (unfinished := unfinished - 1):
                         record.status, record.finish_reason = 200, reason
                     yield index, outputs
+        except ApiError as error:
+            if error.status == 503 and error.retry:  # it is not about this request
+                self.service.admission.turn_away(str(error))
+            raise
 
 
-def choices(request: Request, count: int) -> list[Request]:
-    """Copies that sample differently. The first is what the request alone would give."""
-    sampling = request.sampling
-    return [replace(request, sampling=replace(sampling, seed=sampling.seed + i * _SEED_STEP)) for i in range(count)]
-
-
-def _pixel_bytes(request: Request) -> int:
-    return sum({image.key: image.pixels.nbytes for _, image in request.spans}.values())
+def choices(sampling: Sampling, count: int) -> list[Sampling]:
+    """Copies that sample differently. The first is what a request for one answer would have."""
+    return [replace(sampling, seed=sampling.seed + i * _SEED_STEP) for i in range(count)]
 
 
 def _failure(output: Output) -> ApiError:

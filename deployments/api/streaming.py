@@ -13,7 +13,7 @@ from deployments.api.wire import Json, event
 from engine.errors import RequestError
 from engine.types import Output
 
-_QUIET_SECONDS = 10
+QUIET_SECONDS = 10
 
 Batch = tuple[int, list[Output]]  # a request's index, and its new outputs, of which there may be none
 
@@ -52,7 +52,7 @@ async def kept_alive(events: AsyncIterator[str], error_body: Callable[[ApiError]
     written = time.monotonic()
     try:
         async for text in events:
-            if text or time.monotonic() - written > _QUIET_SECONDS:
+            if text or time.monotonic() - written > QUIET_SECONDS:
                 yield text or ": waiting\n\n"  # a comment, or a load balancer may close the connection
                 written = time.monotonic()
     except (ApiError, RequestError) as error:  # the status has been sent; clients raise on this event

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -13,6 +14,9 @@ from deployments.api.errors import ApiError
 from engine.errors import RequestError
 
 MAX_BODY_SECONDS = 120.0
+# Some clients put a character set in this header, and those bodies are plain.
+_COMPRESSIONS = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b")
+_COUNTING_SLICE = 2**18  # characters
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -21,7 +25,7 @@ Body = TypeVar("Body", bound=BaseModel)
 class ApiObject(BaseModel):
     """Null means unset. Unknown fields are ignored, except those that are known to change an answer."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its values that ask for nothing
 
     @model_validator(mode="before")
@@ -39,6 +43,8 @@ class ApiObject(BaseModel):
 
 async def read_body(http: fastapi.Request, limit: int, hold: Callable[[int], None]) -> bytes:
     """`hold` is told the size as it grows, and may refuse."""
+    if packed := _COMPRESSIONS.search(http.headers.get("content-encoding", "").lower()):
+        raise ApiError(415, f"The body has the Content-Encoding {packed[0]}, which is not read. Send it uncompressed.")
     too_large = ApiError(413, f"The request's body is larger than the limit of {limit} bytes (--payload-limit).")
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -59,11 +65,37 @@ async def read_body(http: fastapi.Request, limit: int, hold: Callable[[int], Non
     return bytes(body)
 
 
-def parse_json(body: bytes) -> Any:
+def parse_json(body: bytes, max_values: int) -> Any:
     try:
-        return json.loads(body)  # from bytes, so that a byte-order mark and UTF-16 are understood
+        text = body.decode(json.detect_encoding(body), "surrogatepass")  # as `json.loads` would
+        if _holds_more_values(text, max_values):
+            raise RequestError(
+                f"The body holds more JSON values than the limit of {max_values} (--max-json-values). "
+                "Send fewer messages, parts or tools."
+            )
+        return json.loads(text)
+    except RequestError:
+        raise
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
+
+
+def _holds_more_values(text: str, limit: int) -> bool:
+    """The parser takes up to 30 bytes for each byte of a small value, and holds up every stream until it is done.
+
+    Each value but the outermost follows a comma or an opening bracket that is outside the strings.
+    """
+    if len(text) <= limit:
+        return False
+    count, in_string, carried = 1, False, ""
+    for start in range(0, len(text), _COUNTING_SLICE):
+        piece = (carried + text[start : start + _COUNTING_SLICE]).replace("\\\\", "").replace('\\"', "")
+        carried, stretches = "\\" * piece.endswith("\\"), piece.split('"')
+        count += sum(map("".join(stretches[in_string::2]).count, ",[{"))
+        in_string ^= len(stretches) % 2 == 0
+        if count > limit:
+            return True
+    return False
 
 
 def validate(kind: type[Body], data: Any) -> Body:

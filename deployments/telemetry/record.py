@@ -31,7 +31,8 @@ class Record:
     images: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    output_tokens: int = 0
+    output_tokens: int = 0  # of all its answers
+    longest_answer: int = 0  # in tokens. Answers are written side by side, so this many steps took the time.
     image_decode_seconds: float = 0.0
     replica: str | None = None
     resumes: int = 0

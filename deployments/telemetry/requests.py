@@ -63,17 +63,17 @@ def _count(record: Record, tally: Tally) -> None:
         tally.add("tgi_request_failure", label=_outcome(record))
         return
     tally.add("tgi_request_success")
-    if not record.output_tokens:  # it only counted tokens
+    if not record.longest_answer:  # it only counted tokens
         return
     inference = record.seconds("prefill", "generate", "resume")
     tally.add("tgi_request_duration", record.duration)
     tally.add("tgi_request_validation_duration", record.seconds("fetch", "prepare"))
     tally.add("tgi_request_queue_duration", record.seconds("wait", "queue"))
     tally.add("tgi_request_inference_duration", inference)
-    tally.add("tgi_request_mean_time_per_token_duration", inference / record.output_tokens)
+    tally.add("tgi_request_mean_time_per_token_duration", inference / record.longest_answer)
     tally.add("tgi_request_input_length", record.prompt_tokens)
     tally.add("tgi_request_max_new_tokens", record.max_tokens)
     tally.add("tgi_request_generated_tokens", record.output_tokens)
-    if record.first_token is not None and record.output_tokens > 1:
+    if record.first_token is not None and record.longest_answer > 1:
         writing = record.duration - record.first_token
-        tally.add("qwen2vl_time_per_output_token_seconds", writing / (record.output_tokens - 1))
+        tally.add("qwen2vl_time_per_output_token_seconds", writing / (record.longest_answer - 1))

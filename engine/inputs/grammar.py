@@ -6,17 +6,21 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
-from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from engine.errors import RequestError
 from engine.inputs.schema import mixes_keys
+from engine.inputs.template import THINKING_ENDS
+from engine.inputs.tokenizer import Tokenizer
 
 # The special tokens that a grammar may name: those with which Qwen points at things in a picture.
 MARKS = tuple(f"<|{kind}_{side}|>" for kind in ("object_ref", "box", "quad") for side in ("start", "end"))
 
 _TRIAL_CPU_SECONDS = 0.5
+_REMEMBERED_TRIALS = 1024
+_verdicts: dict[bytes, tuple[str, ...]] = {}  # by a hash of the grammars, which may be large
 # Otherwise fixed text must come as the tokenizer would split it, which fails for text that the tokenizer normalizes.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 # A space, or a new line and its indent. Without a bound a model can write whitespace until max_tokens.
@@ -28,10 +32,14 @@ _ALL_ESCAPES: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
 _NO_U_ESCAPES: dict[str, Any] = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-def json_rule(schema: dict[str, Any], one_line: bool = False) -> str:
-    """A rule's body: the JSON that `schema` accepts. Its own `x-guidance`, which could turn checks off, is replaced."""
+def json_rule(schema: dict[str, Any], one_line: bool = False, lenient: bool = False) -> str:
+    """A rule's body: the JSON that `schema` accepts. Its own `x-guidance`, which could turn checks off, is replaced.
+
+    With `lenient`, llguidance skips the keywords and formats that it lacks, and reads `oneOf` as `anyOf`.
+    """
     escapes = _NO_U_ESCAPES if mixes_keys(schema) else _ALL_ESCAPES
-    return "%json " + json.dumps(schema | {"x-guidance": escapes | (_ONE_LINE if one_line else _INDENTED)})
+    options = escapes | (_ONE_LINE if one_line else _INDENTED) | ({"lenient": True} if lenient else {})
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def regex_rule(pattern: str) -> str:
@@ -45,22 +53,62 @@ def choice_rule(choices: Iterable[str]) -> str:
     return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))
 
 
+def text_until(name: str, tag: str, then: str, tokenizer: Tokenizer, may_end: bool) -> list[str]:
+    """The rule `name`: any text, with Qwen's marks for boxes, up to the first `tag`, and after that `then`."""
+    marks = [mark for mark in MARKS if tokenizer.is_special(tokenizer.encode(mark)[0])]
+    text, opening = f"{name.upper()}_TEXT", f"{name}_opening"
+    marked = f"({text}? ({' | '.join(marks)}))*" if marks else ""
+    return [
+        f"{name}: {marked} ({f'{text}? | ' if may_end else ''}{opening} {then})",
+        f"{opening}[lazy]: {text} {json.dumps(tag)}",
+        f"{text}: /(?s:.*)/",
+    ]
+
+
+def after_reasoning(grammar: str, tokenizer: Tokenizer, free_text: bool) -> str:
+    """The same grammar, for an answer that begins inside the model's reasoning. The reasoning may say anything.
+
+    `free_text` says that the grammar allows any text, and so also none: the answer may then end with the reasoning.
+    """
+    rules = grammar.removeprefix(_HEADER).replace("start:", "reply:", 1)
+    reply = "reply" if free_text else r"/\n\n?/? reply"
+    return as_grammar(
+        "\n".join(["start: thought", *text_until("thought", THINKING_ENDS, reply, tokenizer, free_text), rules])
+    )
+
+
+def as_grammar(rules: str) -> str:
+    """For rules that are known to compile. The first must be `start`."""
+    return _HEADER + rules
+
+
 def compile_rules(rules: str, where: str) -> str:
-    """The grammar for `Options.grammar`, from rules that include `start`. `where` names their field. This blocks."""
-    if problem := _problem_of(grammar := _HEADER + rules):
+    """The grammar for `Options.grammar`, from rules that begin with `start`. `where` names their field. This blocks."""
+    if problem := try_rules((rules,))[0]:
         raise RequestError(f"{where} cannot be enforced: {problem}.", where)
-    return grammar
+    return as_grammar(rules)
 
 
-@lru_cache(maxsize=128)
-def _problem_of(grammar: str) -> str:
+def try_rules(each: tuple[str, ...]) -> tuple[str, ...]:
+    """What is wrong with each grammar's rules, or "". It stops after one that is too complex. This blocks."""
+    key = sha256(request := json.dumps(list(map(as_grammar, each))).encode()).digest()
+    if (problems := _verdicts.get(key)) is None:
+        problems = _try(request)[: len(each)]
+        if len(_verdicts) >= _REMEMBERED_TRIALS:
+            _verdicts.clear()
+        _verdicts[key] = problems
+    return problems
+
+
+def _try(request: bytes) -> tuple[str, ...]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py")), str(_TRIAL_CPU_SECONDS), *MARKS]
-    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=60)
+    trial = subprocess.run(command, input=request, capture_output=True, timeout=60)
+    problems = tuple(_readable(json.loads(line)) for line in trial.stdout.split(b"\n")[:-1])
     if -trial.returncode in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        return "it is too complex"
+        return (*problems, "it is too complex")
     if trial.returncode:
         raise RuntimeError(f"Trying a grammar ended with status {trial.returncode}: {trial.stderr.decode()[-500:]}")
-    return _readable(trial.stdout.decode())
+    return problems
 
 
 def _readable(error: str) -> str:

@@ -1,9 +1,10 @@
-"""A program that compiles the grammar on its input, and prints what is wrong with it, if anything.
+"""A program that compiles a JSON list of grammars, and prints a line of JSON for each: what is wrong with it.
 
 It is a process of its own because a few kilobytes of schema can keep llguidance busy for minutes, or overflow its
 stack. Its arguments are the CPU seconds that it may take, and the special tokens that the grammar may name.
 """
 
+import json
 import resource
 import signal
 import sys
@@ -26,8 +27,8 @@ class _Bytes:
         return list(text)
 
 
-def problem_of(grammar: str, special: list[str]) -> str:
-    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(_Bytes(special))), grammar, log_level=0)
+def problem_of(grammar: str, tokenizer: LLTokenizer) -> str:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
     matcher.compute_bitmask()
     return matcher.get_error()
 
@@ -36,5 +37,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # its signal ends the process
     threading.stack_size(_STACK_BYTES)
-    problem = ThreadPoolExecutor(1).submit(problem_of, sys.stdin.buffer.read().decode(), sys.argv[2:]).result()
-    sys.stdout.buffer.write(problem.encode())
+    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(sys.argv[2:])))
+    with ThreadPoolExecutor(1) as thread:
+        for grammar in json.load(sys.stdin.buffer):
+            print(json.dumps(thread.submit(problem_of, grammar, tokenizer).result()), flush=True)

@@ -1,6 +1,8 @@
 """A JSON schema, made ready for llguidance."""
 
 import copy
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +14,9 @@ _HOLD_DATA = ("const", "enum", "default", "examples")  # under any other keyword
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ABOUT_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 _LARGEST_EXACT = 2**53  # llguidance holds numbers as doubles
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_CONDITIONS = {"if", "dependencies", "dependentSchemas"}  # under which an object may have more properties
+_BEYOND_AUTOMATA = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # look-around, back-references and word boundaries
 
 
 def tightened(schema: Schema, where: str) -> Schema:
@@ -22,12 +27,49 @@ def tightened(schema: Schema, where: str) -> Schema:
     schema = copy.deepcopy(schema)
     parts = list(_parts(schema))
     for part in parts:
-        _refuse_if_inexact(part, where)
+        for problem in _inexact(part).values():
+            raise RequestError(f"{where} cannot be enforced: {problem}.", where)
     if not any(map(_combines, parts)):
         for part in parts:
             if _lists_its_keys(part):
                 part["additionalProperties"] = False
     return schema
+
+
+def without_unenforceable(schema: Schema) -> Schema:
+    """A copy without what llguidance refuses even when it is lenient."""
+    schema = copy.deepcopy(schema)
+    for part in list(_parts(schema)):
+        for keyword in _inexact(part):
+            del part[keyword]
+        if isinstance(pattern := part.get("pattern"), str) and _BEYOND_AUTOMATA.search(pattern):
+            del part["pattern"]
+        if isinstance(target := part.get("$ref"), str) and not target.startswith("#"):
+            del part["$ref"]
+        for keyword in [k for k, value in part.items() if isinstance(value, float) and not math.isfinite(value)]:
+            del part[keyword]
+    return schema
+
+
+def outline(schema: Any) -> Schema:
+    """Only the types, the keys and the listed values, and only where they are well formed."""
+    if not isinstance(schema, dict):
+        return {}
+    kept: Schema = {}
+    if (types := _list(schema, "type") or [schema.get("type")]) and all(name in _TYPES for name in types):
+        kept["type"] = types
+    if (values := _list(schema, "enum")) and all(isinstance(value, str) for value in values):
+        return {"enum": values}
+    if isinstance(listed := schema.get("properties"), dict):
+        kept["properties"] = {name: outline(value) for name, value in listed.items()}
+        kept["required"] = [name for name in _list(schema, "required") if isinstance(name, str)]
+    if isinstance(schema.get("items"), dict) and "prefixItems" not in schema:
+        kept["items"] = outline(schema["items"])
+    if not kept and (branches := _list(schema, "anyOf") or _list(schema, "oneOf")):
+        return {"anyOf": list(map(outline, branches))}
+    if schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "additionalProperties", "patternProperties", *_CONDITIONS}:
+        kept["additionalProperties"] = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    return kept
 
 
 def mixes_keys(schema: Schema) -> bool:
@@ -54,7 +96,7 @@ def _parts(schema: Any) -> Iterator[Schema]:
 def _combines(part: Schema) -> bool:
     """Whether several schemas may describe one object, so that closing each would change what they mean together."""
     applied = len(_list(part, "allOf")) + ("anyOf" in part) + ("$ref" in part) + bool(_ABOUT_KEYS & part.keys())
-    return applied > 1 or "oneOf" in part
+    return applied > 1 or bool(part.keys() & {"oneOf", *_CONDITIONS})
 
 
 def _lists_its_keys(part: Schema) -> bool:
@@ -64,12 +106,16 @@ def _lists_its_keys(part: Schema) -> bool:
     return all(isinstance(name, str) and name in listed for name in _list(part, "required"))
 
 
-def _refuse_if_inexact(part: Schema, where: str) -> None:
+def _inexact(part: Schema) -> dict[str, str]:
+    """The keywords that llguidance would accept and then not keep to, each with the reason."""
+    found = {}
     fewest = part.get("minProperties")
     if isinstance(fewest, int | float) and fewest > len(_list(part, "required")) + 1:
-        raise RequestError(f"{where} cannot be enforced: keys could repeat, and so fall short of minProperties.", where)
-    if any(isinstance(v, int) and abs(v) > _LARGEST_EXACT for v in (part.get("const"), *_list(part, "enum"))):
-        raise RequestError(f"{where} cannot be enforced: a const or enum holds an integer beyond 2^53.", where)
+        found["minProperties"] = "keys could repeat, and so fall short of minProperties"
+    for keyword, values in (("const", [part.get("const")]), ("enum", _list(part, "enum"))):
+        if any(isinstance(value, int) and abs(value) > _LARGEST_EXACT for value in values):
+            found[keyword] = "a const or enum holds an integer beyond 2^53"
+    return found
 
 
 def _list(part: Schema, keyword: str) -> list[Any]:

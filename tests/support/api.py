@@ -78,8 +78,10 @@ class Api:
         return self.service.model.requests[-1]
 
     def assert_nothing_is_held(self):
+        admission = self.service.admission
         wait_for(lambda: not self.engine.scheduler.has_work, 10, every=0.01)
-        wait_for(lambda: self.service._bytes_held == self.service._slots_taken == 0, 10, every=0.01)
+        wait_for(lambda: admission.bytes_held == admission.open == admission.waiting == 0, 10, every=0.01)
+        assert all(budget.free == budget.size for budget in (admission.places, admission.pixels))
         assert self.engine.scheduler.pool.num_free == self.engine.limits.num_pages
 
 

@@ -14,7 +14,7 @@ from deployments.api.completions.choice import ChoiceWriter
 from deployments.api.completions.replies import Completion, CompletionChoice
 from deployments.api.completions.request import CompletionRequest
 from deployments.api.prepare import Prepared
-from deployments.api.service import Exchange, choices
+from deployments.api.service import Exchange
 from deployments.api.streaming import Batch
 from deployments.api.structured import compile_constraint
 from deployments.api.tgi.headers import closing_headers, opening_headers
@@ -26,14 +26,15 @@ from engine.types import Output
 
 
 async def answer_completion(exchange: Exchange, body: CompletionRequest) -> fastapi.Response:
-    body.choose_adapter(exchange.service.spec.adapters, exchange.service.settings.model_id)
-    reply = _Reply(exchange, body, await _prepare(exchange, body))
+    model_name = body.choose_model(exchange.service.spec.adapters, exchange.service.settings)
+    prepared = await _prepare(exchange, body)
+    reply = _Reply(exchange, body, prepared, model_name)
     characters = sum(map(len, body.prompt))
     body.prompt = []  # they may hold megabytes of base64, and the request may wait long
     if body.stream:
         events = partial(reply.events, include_usage=body.stream_options.include_usage)
-        return await exchange.stream(reply.requests, events, headers=opening_headers(exchange, characters))
-    answers = await exchange.whole(reply.requests)
+        return await exchange.stream(prepared, body.n, events, headers=opening_headers(exchange, characters))
+    answers = await exchange.whole(prepared, body.n)
     headers = closing_headers(exchange, characters, sum(map(len, answers)))
     text = await asyncio.to_thread(lambda: json.dumps(reply.whole(answers)))
     return fastapi.Response(text, 200, headers, "application/json")
@@ -52,21 +53,21 @@ async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared
     try:
         return [await exchange.prepare(replace(prompt, media=body.mm_processor_kwargs), options) for prompt in prompts]
     except RequestError as error:
-        raise RequestError(str(error), "prompt" if error.param == "messages" else error.param) from None
+        raise type(error)(str(error), "prompt" if error.param == "messages" else error.param) from None
 
 
 class _Reply:
     """Choices are numbered prompt by prompt."""
 
-    def __init__(self, exchange: Exchange, body: CompletionRequest, prepared: list[Prepared]) -> None:
+    def __init__(self, exchange: Exchange, body: CompletionRequest, prepared: list[Prepared], model_name: str) -> None:
         self._record, self._created = exchange.record, int(time.time())
-        self._model = body.adapter_id or exchange.service.settings.model_id
-        self._media = [item for each in prepared for item in each.media]
-        self.requests = [choice for each in prepared for choice in choices(each.request, body.n)]
+        self._model, self._undescribed = model_name, prepared
         self._usage = UsageCounter(self._record.prompt_tokens, body.n)
+        tokenizer, by_id = exchange.service.tokenizer, body.return_tokens_as_token_ids
         self._writers = [
-            ChoiceWriter(i, body.prompt[i // body.n] if body.echo else "", request.sampling, exchange.service.tokenizer)
-            for i, request in enumerate(self.requests)
+            ChoiceWriter(i * body.n + j, text if body.echo else "", each.sampling, tokenizer, by_id)
+            for i, (text, each) in enumerate(zip(body.prompt, prepared, strict=True))
+            for j in range(body.n)
         ]
 
     def whole(self, answers: list[list[Output]]) -> Completion:
@@ -94,6 +95,7 @@ class _Reply:
             "system_fingerprint": FINGERPRINT,
             "choices": parts,
         }
-        if self._media:
-            completion["media"], self._media = self._media, []
+        if media := [item for each in self._undescribed for item in each.media]:
+            completion["media"] = media
+        self._undescribed = []
         return completion

@@ -9,7 +9,8 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ChoiceWriter:
-    def __init__(self, index: int, echoed: str, sampling: Sampling, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, echoed: str, sampling: Sampling, tokenizer: Tokenizer, by_id: bool) -> None:
+        self._by_id = by_id
         self._index, self._echoed, self._sampling, self._tokenizer = index, echoed, sampling, tokenizer
         # Without stop strings, which delay the engine's text and would shift the offsets.
         self._decoder = TextStream(tokenizer, skip_special_tokens=sampling.skip_special_tokens)
@@ -42,6 +43,8 @@ class ChoiceWriter:
 
     def _name(self, token_id: int) -> str:
         """Names are keys, so parts of characters must differ from each other. They are spelt as OpenAI does."""
+        if self._by_id:
+            return f"token_id:{token_id}"
         data = self._tokenizer.token_bytes(token_id)
         try:
             return data.decode()

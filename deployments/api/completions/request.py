@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from deployments.api.formats import FormatFields
 from deployments.api.openai_fields import FOREIGN_FIELDS, GenerationFields, OneOrMore
@@ -10,7 +10,6 @@ from engine.inputs.options import Options
 
 
 class CompletionRequest(FormatFields, GenerationFields):
-    model_config = ConfigDict(use_attribute_docstrings=True)
     unsupported = FOREIGN_FIELDS | {"suffix": [""], "prompt_embeds": [], "max_completion_tokens": []}
 
     prompt: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, fail_fast=True), OneOrMore]

@@ -17,10 +17,10 @@ from deployments.api.tgi.headers import closing_headers, opening_headers
 from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.tgi.replies import GenerateResponse, StreamResponse
 from deployments.api.tgi.request import GenerateRequest
-from deployments.api.wire import Json, event
+from deployments.api.wire import event
 from engine.errors import RequestError
 from engine.inputs.tokenizer import Tokenizer
-from engine.types import Output, Request
+from engine.types import Output
 
 # TGI checks only so much of max_new_tokens against the context, and past that writes until the context is full.
 _PROMISED_TOKENS = 1024
@@ -34,13 +34,13 @@ async def answer_generate(
         raise RequestError(f"best_of is {parameters.best_of}; the limit is {most} (--max-best-of).", "best_of")
     if parameters.best_of > 1 and stream:
         raise RequestError("best_of above 1 cannot be streamed.", "best_of")
-    request, media, _ = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
+    prepared = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
     prefix = body.inputs if parameters.return_full_text else ""
     body.inputs = ""  # it may hold megabytes of base64, and the request may wait long
-    reply = _Reply(service.tokenizer, choices(request, parameters.best_of), media, prefix, parameters.details)
+    reply = _Reply(service.tokenizer, prepared, prefix, parameters.details)
     if stream:
-        return await exchange.stream(reply.requests, reply.events, error_event, opening_headers(exchange, characters))
-    answers = await exchange.whole(reply.requests)
+        return await exchange.stream([prepared], 1, reply.events, error_event, opening_headers(exchange, characters))
+    answers = await exchange.whole([prepared], parameters.best_of)
 
     def respond() -> fastapi.Response:
         whole, generated_tokens = reply.whole(answers)
@@ -60,27 +60,26 @@ async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) ->
         grammar=await service.compiling(compile_constraint, grammar.constraint()) if grammar else None,
     )
     try:
-        request, media, _ = await exchange.prepare(prompt, options)
+        prepared = await exchange.prepare(prompt, options)
     except RequestError as error:
-        raise RequestError(str(error).replace("max_tokens", "max_new_tokens"), error.param) from None
+        raise type(error)(str(error).replace("max_tokens", "max_new_tokens"), error.param) from None
     if wanted and wanted > _PROMISED_TOKENS:
-        room = (await service.model.limits()).max_total_tokens - len(request.token_ids)
-        request = replace(request, sampling=replace(request.sampling, max_tokens=min(wanted, room)))
-        exchange.record.max_tokens = request.sampling.max_tokens
-    return Prepared(request, media)
+        room = (await service.model.limits()).max_total_tokens - prepared.prompt_tokens
+        prepared.sampling = replace(prepared.sampling, max_tokens=min(wanted, room), clip_max_tokens=True)
+        exchange.record.max_tokens = prepared.sampling.max_tokens
+    return prepared
 
 
 @dataclass(frozen=True)
 class _Reply:
     tokenizer: Tokenizer
-    requests: list[Request]
-    media: list[Json]
+    prepared: Prepared
     prefix: str
     with_details: bool
 
     def whole(self, all_outputs: list[list[Output]]) -> tuple[GenerateResponse, int]:
         """Also the number of tokens in the answer that it chose."""
-        answers = [Answer(request.sampling, self.tokenizer) for request in self.requests]
+        answers = [Answer(rules, self.tokenizer) for rules in choices(self.prepared.sampling, len(all_outputs))]
         for answer, outputs in zip(answers, all_outputs, strict=True):
             for output in outputs:
                 answer.add(output)
@@ -92,12 +91,12 @@ class _Reply:
                 response["details"]["best_of_sequences"] = [
                     {"generated_text": self.prefix + other.text, **other.details()} for other in others
                 ]
-        if self.media:
-            response["media"] = self.media
+        if self.prepared.media:
+            response["media"] = self.prepared.media
         return response, len(best.tokens)
 
     async def events(self, batches: AsyncIterator[Batch]) -> AsyncIterator[str]:
-        answer = Answer(self.requests[0].sampling, self.tokenizer)
+        answer = Answer(self.prepared.sampling, self.tokenizer)
         async for _, outputs in batches:
             yield "".join(event({**self._step(answer, output)}) for output in outputs)
 
@@ -107,10 +106,10 @@ class _Reply:
         step: StreamResponse = {"index": index, "token": answer.tokens[-1], "generated_text": None, "details": None}
         if output.top_logprobs:
             step["top_tokens"] = answer.top_tokens.pop()
-        if index == 1 and self.media:
-            step["media"] = self.media
+        if index == 1 and self.prepared.media:
+            step["media"] = self.prepared.media
         if output.finish_reason:
             step["generated_text"] = self.prefix + answer.text
             if self.with_details:
-                step["details"] = {**answer.ending(), "input_length": len(self.requests[0].token_ids)}
+                step["details"] = {**answer.ending(), "input_length": self.prepared.prompt_tokens}
         return step

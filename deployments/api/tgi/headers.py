@@ -19,7 +19,7 @@ def closing_headers(exchange: Exchange, characters: int, generated_tokens: int) 
         "x-validation-time": record.seconds("fetch", "prepare"),
         "x-queue-time": record.seconds("wait", "queue"),
         "x-inference-time": inference,
-        "x-time-per-token": inference / generated_tokens,
+        "x-time-per-token": inference / record.longest_answer,
     }
     return {
         **opening_headers(exchange, characters),

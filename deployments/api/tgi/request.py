@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from deployments.api.structured import Constraint, tgi_schema
 from deployments.api.wire import ApiObject
@@ -10,8 +10,6 @@ from engine.inputs.options import Options
 
 
 class Grammar(ApiObject):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
     type: Literal["json", "json_object", "json_schema", "regex"]
     value: Any
     """A JSON schema or its text; for json_schema, an object with one under `schema`; for regex, a pattern."""
@@ -26,7 +24,6 @@ class Grammar(ApiObject):
 
 
 class GenerateParameters(ApiObject):
-    model_config = ConfigDict(use_attribute_docstrings=True)
     unsupported = {
         "typical_p": [1],
         "watermark": [False],
@@ -36,7 +33,7 @@ class GenerateParameters(ApiObject):
         **{name: [1] for name in ("n", "num_beams", "num_return_sequences")},
         **{name: [] for name in ("max_tokens", "response_format", "guided_json", "guided_regex", "guided_choice")},
         "stop_sequences": [[]],
-        "logit_bias": [{}],
+        **{name: [{}] for name in ("logit_bias", "vllm_xargs")},
         "ignore_eos": [False],
     }
 
@@ -62,6 +59,10 @@ class GenerateParameters(ApiObject):
     """Put `inputs` before the answer."""
     adapter_id: str | None = None
     """One of --lora-adapters."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prompts and images."""
+    priority: int | None = None
+    """A request with a lower number is served sooner. Default: 0."""
     details: bool = False
     top_n_tokens: int = Field(0, ge=0, le=20)
     """Also report so many of the likeliest tokens at each step."""
@@ -90,13 +91,13 @@ class GenerateParameters(ApiObject):
             stop=self.stop,
             logprobs=logprobs,
             adapter_id=self.adapter_id,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
             top_logprobs=self.top_n_tokens if logprobs else None,
         )
 
 
 class TokenizeRequest(ApiObject):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
     inputs: str
     """The prompt, which gets no chat template. `![](url)` is an image."""
 
@@ -105,6 +106,16 @@ class GenerateRequest(TokenizeRequest):
     inputs: str = Field(min_length=1)
     """The prompt, which gets no chat template. `![](url)` is an image."""
     parameters: GenerateParameters = GenerateParameters.model_validate({})
+    """How to write the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_into_parameters(cls, data: Any) -> Any:
+        """A gateway that keeps tenants apart adds these at the top level, whatever the route."""
+        if not isinstance(data, dict) or not isinstance(parameters := data.get("parameters") or {}, dict):
+            return data
+        moved = {name: data[name] for name in ("cache_salt", "priority", "vllm_xargs") if data.get(name) is not None}
+        return data | {"parameters": parameters | moved}
 
 
 class CompatGenerateRequest(GenerateRequest):

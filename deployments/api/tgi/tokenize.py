@@ -10,7 +10,6 @@ import fastapi
 from deployments.api.chat_request import ChatRequest
 from deployments.api.content import Prompt
 from deployments.api.service import Exchange
-from deployments.api.structured import check_size
 from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.tgi.replies import ChatTokenizeResponse, SimpleToken
 from deployments.api.tgi.request import TokenizeRequest
@@ -23,7 +22,6 @@ async def answer_tokenize(exchange: Exchange, body: TokenizeRequest) -> fastapi.
 
 async def answer_chat_tokenize(exchange: Exchange, chat: ChatRequest) -> fastapi.Response:
     def prompt() -> Prompt:
-        check_size([dict(tool.function) for tool in chat.tools], "tools", exchange.service.settings)
         return chat.prompt(exchange.service.tokenizer.default_system)
 
     def shape(text: str, tokens: list[SimpleToken]) -> ChatTokenizeResponse:

@@ -9,6 +9,7 @@ from typing import Any
 from deployments.api.content import Placed, Turn
 from deployments.api.tools.fields import Tool, ToolCall
 from engine.errors import RequestError
+from engine.inputs.template import verbatim
 
 # A call is OPEN, BEFORE_NAME, its name, BEFORE_ARGUMENTS, its arguments and CLOSE.
 OPEN, BEFORE_NAME, BEFORE_ARGUMENTS, CLOSE = "<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
@@ -33,12 +34,12 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Tool], preamble: str, defa
     signatures = [_json({"type": tool.type, "function": _signature(tool)}, "tools") for tool in tools]
     section = "\n".join([_BEFORE_TOOLS, *signatures, _AFTER_TOOLS])
     added = "".join(f"\n\n{text}" for text in (preamble, section) if text)
-    return [Turn("system", [*system.parts, added if any(system.parts) else added[2:]]), *rest]
+    return [system._replace(parts=[*system.parts, added if any(system.parts) else added[2:]]), *rest]
 
 
 def with_calls(parts: Sequence[str | Placed], calls: Sequence[ToolCall]) -> list[str | Placed]:
     written = "\n".join(f"{OPEN}{BEFORE_NAME}{c.function.name}{BEFORE_ARGUMENTS}{_arguments(c)}{CLOSE}" for c in calls)
-    return [*parts, "\n", written] if any(parts) else [written]
+    return [*parts, "\n", verbatim(written)] if any(parts) else [verbatim(written)]
 
 
 def results_as_user_turns(turns: Sequence[Turn]) -> list[Turn]:
@@ -46,15 +47,18 @@ def results_as_user_turns(turns: Sequence[Turn]) -> list[Turn]:
     plain: list[Turn] = []
     for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
         if are_results:
-            parts = [part for turn in run for part in ("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>")]
-            plain.append(Turn("user", parts[1:]))
+            results = list(run)
+            parts = [
+                part for turn in results for part in ("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>")
+            ]
+            plain.append(Turn("user", parts[1:], where=results[0].where))
         else:
             plain += run
     return plain
 
 
 def _signature(tool: Tool) -> dict[str, Any]:
-    return {name: value for name, value in tool.function if value is not None}
+    return {name: value for name, value in tool.function if value is not None and name != "strict"}
 
 
 def _arguments(call: ToolCall) -> str:

@@ -7,8 +7,12 @@ import httpx
 import pytest
 
 from deployments.api.content import Placed, TextPart
+from deployments.telemetry import requests
+from deployments.telemetry.metrics import Tally
+from deployments.telemetry.record import Stage
 from tests.support.api import LocalModel, local_api
-from tests.support.chats import A, data_url, image_part
+from tests.support.chats import A, data_url, image_part, png
+from tests.support.http import wait_for
 from tests.support.steering import wanting
 from tests.support.tgi import events_of, http
 
@@ -150,3 +154,63 @@ def test_what_choices_take_from_each_other_is_not_reported_as_cached(api):
     first, second = (post(api, messages=messages, n=2, max_tokens=1).json()["usage"] for _ in range(2))
     assert first["prompt_tokens_details"] == {"cached_tokens": 0}
     assert second["prompt_tokens_details"] == {"cached_tokens": (second["prompt_tokens"] - 1) // 16 * 16}
+
+
+def test_tenants_with_different_salts_share_nothing(api):
+    messages = [{"role": "system", "content": [image_part(data_url(png(112, 112, seed=19)))]}]
+    counts, pixels = api.engine.scheduler.counts, api.service.preparer.decoder.cache
+
+    def shared(**fields):
+        before = counts.image_misses, pixels.held_bytes
+        usage = post(api, messages=messages, max_tokens=1, **fields).json()["usage"]
+        after = counts.image_misses, pixels.held_bytes
+        return {usage["prompt_tokens_details"]["cached_tokens"] > 0, after[0] == before[0], after[1] == before[1]}
+
+    salts = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": ""}]
+    assert [shared(**salt) for salt in salts] == [{False}] * 4
+    assert [shared(**salt) for salt in salts] == [{True}] * 4
+
+
+def test_the_salt_and_the_priority_work_on_every_route(api):
+    fields = {"cache_salt": "a", "priority": -3}
+    post(api, **fields)
+    salt = api.last_request.cache_salt
+    for route, body in [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1} | fields),
+        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1} | fields}),
+        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}} | fields),
+    ]:
+        http.post(api.url + route, json=body).raise_for_status()
+        assert salt
+        assert (api.last_request.cache_salt, api.last_request.priority) == (salt, -3)
+
+
+def test_mineru_can_ban_repeats(api):
+    fields = {"logit_bias": {"64": 100, "65": 50}, "temperature": 0, "max_tokens": 4}
+    assert texts(post(api, **fields)) == ["aaaa"]
+    assert texts(post(api, vllm_xargs={"no_repeat_ngram_size": 3, "debug": False}, **fields)) == ["aaab"]
+
+
+def test_bookkeeping_fields_and_those_without_an_effect_are_accepted(api):
+    bookkeeping = {"user": "u", "metadata": {"a": "b"}, "store": False, "prompt_cache_key": "k", "unheard_of": 1}
+    idle = {"repetition_detection": {"min_count": 3}, "thinking_token_budget": 5, "return_token_ids": True}
+    assert texts(post(api, temperature=0, **bookkeeping, **idle)) == texts(post(api, temperature=0))
+
+
+def test_tokens_can_be_named_by_their_ids(api):
+    fields = {"logit_bias": {"64": 100}, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    chat = post(api, logprobs=True, **fields).json()["choices"][0]["logprobs"]["content"]
+    completion = http.post(f"{api.url}/v1/completions", json={"prompt": "a", "logprobs": 0} | fields).json()
+    assert [chat[0]["token"]] == completion["choices"][0]["logprobs"]["tokens"] == ["token_id:64"]
+
+
+def test_the_time_for_a_token_does_not_shrink_with_n(api, monkeypatch):
+    records, tally = [], Tally()
+    monkeypatch.setattr(requests, "_count", lambda record, _, count=requests._count: records.append((record, count)))
+    post(api, n=4, max_tokens=11, ignore_eos=True, temperature=1)
+    wait_for(lambda: records, 10, every=0.01)
+    [(record, count)] = records
+    record.stages = [Stage("prefill", 0, 1), Stage("generate", 1, 11)]
+    count(record, tally)
+    totals = {name: value for (name, _, bucket), value in tally.take().items() if bucket == -1}
+    assert totals["qwen2vl_time_per_output_token_seconds"] == totals["tgi_request_mean_time_per_token_duration"] == 1

@@ -7,8 +7,9 @@ import tracemalloc
 import httpx
 import pytest
 
+from deployments.api.budget import Budget
 from deployments.api.content import ImagePart, Placed, Prompt, Turn
-from deployments.api.decoding import Budget, Decoder
+from deployments.api.decoding import Decoder
 from deployments.api.prepare import Preparer
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
@@ -110,13 +111,14 @@ def test_the_budget_serves_in_order_and_loses_nothing_to_cancellation():
     asyncio.run(run())
 
 
-def test_a_prepared_request_holds_none_of_its_files(engine):
+def test_a_decoded_request_holds_none_of_its_files(engine):
     preparer = Preparer(engine.spec, engine.tokenizer, Settings())
     part = ImagePart.model_validate(image_part(data_url(A + bytes(3_000_000))))
 
     async def held():
         prompt = Prompt([Turn("user", [Placed(part, "here")])])
         prepared = await preparer.prepare(prompt, Options(), engine.limits, Record(""))
+        await preparer.finish(prepared, Record(""))
         await asyncio.sleep(0.05)  # for the threads to let go of their work
         return prepared, tracemalloc.get_traced_memory()[0]
 

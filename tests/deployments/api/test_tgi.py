@@ -261,13 +261,10 @@ def test_both_tokenizing_routes_count_images(api, reference):
     assert chat["templated_text"] == re.sub(r"!\[]\(.*?\)", "<|vision_start|><|image_pad|><|vision_end|>", TEMPLATED)
 
 
-def test_chat_tokenize_shows_tools_within_their_limit(api):
-    def tokenize(description):
-        tools = [{"type": "function", "function": {"name": "look_up", "description": description}}]
-        return http.post(f"{api.url}/chat_tokenize", json={"messages": as_openai(user("Hi")), "tools": tools}).json()
-
-    assert "look_up" in tokenize("Short")["templated_text"]
-    assert "--max-schema-bytes" in tokenize("x" * 2**16)["error"]
+def test_chat_tokenize_shows_tools(api):
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    reply = http.post(f"{api.url}/chat_tokenize", json={"messages": as_openai(user("Hi")), "tools": tools}).json()
+    assert "look_up" in reply["templated_text"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

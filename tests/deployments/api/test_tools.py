@@ -243,7 +243,7 @@ def test_the_reader_does_not_depend_on_where_tokens_end(content, arguments, data
 
 
 def tool_with(**function):
-    return {"tools": [{"function": {"name": "f"} | function}]}
+    return {"tools": [{"function": {"name": "f", "strict": True} | function}]}
 
 
 BAD = {
@@ -255,7 +255,7 @@ BAD = {
     "name": (tool_with(name='a"b'), "tools[0].function.name", "pattern"),
     "not an object": (tool_with(parameters={"type": "array"}), "tools[0].function.parameters", "an object"),
     "keyword": (tool_with(parameters={"properties": {"a": {"not": {}}}}), "tools", '"not"'),
-    "large": (tool_with(description="x" * 2**16), "tools", "--max-schema-bytes"),
+    "large": (tool_with(parameters={"title": "x" * 2**16}), "tools", "--max-schema-bytes"),
     "format": ({"guided_json": {"type": "text"}}, "guided_json", "Invalid type"),
     "regex": ({"guided_regex": "a"}, "guided_regex", "with tools"),
     "caller": ({"messages": [HI[0] | {"tool_calls": [SAY]}]}, "messages[0].tool_calls", "assistant"),

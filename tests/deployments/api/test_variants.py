@@ -45,7 +45,7 @@ def test_an_adapter_is_chosen_by_model_or_adapter_id(make_engine, tiny, referenc
         assert [model.id for model in client.models.list()] == ["base", "mine"]
         assert client.models.retrieve("mine").id == "mine"
         assert ask("mine") == ask("tgi", adapter_id="mine") == ("mine", adapted)
-        assert ask("tgi") == ("base", plain)
+        assert ask("tgi") == ask("base") == ("base", plain)
         with pytest.raises(openai.BadRequestError, match="no adapter 'other'"):
             ask("tgi", adapter_id="other")
         with pytest.raises(openai.NotFoundError, match="no model 'mien'; there are base, mine"):
@@ -55,6 +55,21 @@ def test_an_adapter_is_chosen_by_model_or_adapter_id(make_engine, tiny, referenc
             body = {"inputs": "Hi", "parameters": {"adapter_id": name, "max_new_tokens": 1}}
             assert httpx.post(f"{api.url}/generate", json=body).status_code == status
         assert api.last_request.adapter == "mine"
+
+
+@pytest.mark.parametrize("with_adapter", [False, True])
+def test_the_model_answers_to_each_of_its_names(make_engine, tiny, tmp_path, with_adapter):
+    adapters = ["mine"] if with_adapter else []
+    if with_adapter:
+        write_adapter(tiny, tmp_path, target_modules=["q_proj"])
+    engine = make_engine(lora_adapters=tuple(f"{name}={tmp_path}" for name in adapters))
+    with local_api(engine, model_id="/models/ocr/v2", served_model_name="reader,org/Reader 2") as api:
+        client = client_of(api)
+        assert [model.id for model in client.models.list()] == ["reader", "org/Reader 2", *adapters]
+        assert client.models.retrieve("org/Reader 2").id == "org/Reader 2"
+        for name in ("reader", "org/Reader 2", "/models/ocr/v2", "./ocr/v2/"):
+            assert client.chat.completions.create(model=name, messages=CHATS["text"], max_tokens=1).model == "reader"
+            assert api.last_request.adapter is None
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
@@ -104,7 +119,9 @@ def test_a_thinking_model_reasons_apart_unless_a_format_leaves_no_room(tiny, tmp
     with local_api(engine, Scripted(engine)) as api:
         create = client_of(api).chat.completions.create
         message = create(**asked).choices[0].message
-        assert (message.reasoning_content, message.content) == ("Let me see.", "Blue")
+        assert (message.reasoning, message.reasoning_content, message.content) == ("Let me see.",) * 2 + ("Blue",)
+        hidden = create(**asked, extra_body={"include_reasoning": False}).choices[0].message
+        assert (hidden.content, hidden.model_extra) == ("Blue", {})
         deltas = [chunk.choices[0].delta for chunk in create(**asked, stream=True)]
         assert [getattr(delta, "reasoning_content", None) for delta in deltas] == [None, "Let me", " see.", None]
         assert "".join(delta.content for delta in deltas) == "Blue"
@@ -112,6 +129,9 @@ def test_a_thinking_model_reasons_apart_unless_a_format_leaves_no_room(tiny, tmp
         for field in (
             {"response_format": {"type": "json_object"}},
             {"reasoning_effort": "none"},
+            {"think": False},
+            {"thinking": {"type": "disabled"}},
+            {"reasoning": {"enabled": False}},
             {"chat_template_kwargs": {"enable_thinking": False}},
         ):
             assert not hasattr(create(**asked, extra_body=field).choices[0].message, "reasoning_content")
