@@ -3,17 +3,19 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from deployments import plan
 from deployments.bench import command as bench
 from deployments.bench.measure import BenchError
 from deployments.local_ray import loopback_environment, stop_on_signals
 from deployments.logs import configure_logging, write_only_json
+from deployments.redaction import name_only, without_secrets
 from deployments.settings import Settings, flag_name
 from deployments.settings_sources import load_settings, read_config_file, variable_name
 from deployments.tgi_flags import add_tgi_flags, translate, use_hub_cache
@@ -30,13 +32,31 @@ def main(argv: list[str] | None = None) -> None:
     try:
         args.run(args)
     except (SetupError, BenchError) as error:
-        sys.exit(f"qwen2vl: {error}")
+        sys.exit(f"qwen2vl: {without_secrets(str(error))}")
     except KeyboardInterrupt:
         sys.exit(0 if args.run is _serve else 130)  # a signal is how a server is meant to end
 
 
+class _Parser(argparse.ArgumentParser):
+    """Its errors quote no value that has lost its flag, since that may be a key."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, left = self.parse_known_args(args, namespace)
+        if flags := [name_only(word) for word in left if word.startswith("--")]:
+            self.error(f"unrecognized arguments: {', '.join(flags)}")
+        if left:
+            self.error(
+                f"{len(left)} argument(s) belong to no flag. Give the model as --model-id, and put a value that has "
+                "spaces in quotes."
+            )
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        super().error(re.sub(r"(COMMAND: invalid choice): .*(?= \(choose from)", r"\1", message))
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="qwen2vl", description="A Ray Serve server for the Qwen-VL models.")
+    parser = _Parser(prog="qwen2vl", description="A Ray Serve server for the Qwen-VL models.")
     parser.add_argument("--version", action="version", version=version("qwen2vl-serve"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -65,16 +85,19 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         how: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"} if field.annotation is bool else {}
         if name == "cors_allow_origin":
             how = {"action": _Repeatable}
+        if name == "served_model_name":
+            how = {"action": _Repeatable, "nargs": "+", "metavar": "NAME"}
         spellings = [*_SHORT_FLAGS.get(name, []), flag_name(name)]
         group.add_argument(*spellings, help=f"{field.description}{default}{variable}", **how)
     add_tgi_flags(parser)
 
 
 class _Repeatable(argparse.Action):
-    """TGI takes a list as one flag for each item."""
+    """TGI takes a list as one flag for each item, and vLLM as several words after one flag."""
 
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option_string: str | None = None) -> None:
-        setattr(args, self.dest, ",".join(filter(None, [getattr(args, self.dest), value])))
+        items = value if isinstance(value, list) else [value]
+        setattr(args, self.dest, ",".join(filter(None, [getattr(args, self.dest), *items])))
 
 
 def _settings(args: argparse.Namespace) -> Settings:

@@ -168,7 +168,7 @@ def is_public(address: str) -> bool:
 def _open_inside(folder: str, url: str) -> BinaryIO:
     """One refusal for every cause, so that a client learns nothing about what lies outside the folder."""
     refusal = _Refused("is not a readable file under --allowed-local-media-path")
-    parts, root = urlsplit(url), Path(os.path.realpath(os.path.expanduser(folder)))
+    parts, root = urlsplit(url), Path(os.path.realpath(folder))
     path = unquote(parts.path)
     if parts.netloc not in ("", "localhost") or not os.path.isabs(path) or len(path) > _LONGEST_PATH:
         raise refusal

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -15,63 +15,47 @@ from pydantic import (
     field_validator,
 )
 
+from deployments.setting_types import (
+    Adapters,
+    Bytes,
+    BytesOrZero,
+    Count,
+    CountOrZero,
+    Folder,
+    Names,
+    Number,
+    Seconds,
+    Words,
+    absolute,
+    as_list,
+    is_word,
+    number_as_text,
+)
+from engine.checkpoint.files import parse_adapters
 from engine.config import AttentionBackend, CacheDType, Device, DType, EngineConfig, Quantize, RopeKind
 
 REQUEST_OVERHEAD_BYTES = 2**18  # what an open request costs in the ingress and in Serve's proxy, besides its content
 _DEFAULT_BATCH_SIZE = 128
 
 
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.replace(",", " ").split()
-    return [value] if isinstance(value, int) else value
-
-
-def _as_names(value: Any) -> Any:
-    """A name may hold spaces."""
-    return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-
-
-def _as_adapters(value: Any) -> Any:
-    """A path may hold spaces. A folder is made absolute, as the model's is, under the name that it was given."""
-    if isinstance(value, dict):
-        value = [f"{name}={place}" for name, place in value.items()]
-    if isinstance(value, str):
-        value = [entry for entry in value.split(",") if entry.strip()]
-    if not isinstance(value, list | tuple) or not all(isinstance(entry, str) for entry in value):
-        return value
-    entries = []
-    for entry in value:
-        name, named, place = (text.strip() for text in entry.partition("="))
-        path = os.path.expanduser(place if named else name)
-        entries.append(f"{name}={os.path.abspath(path)}" if os.path.exists(path) else entry.strip())
-    return entries
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML's `on` and `yes` would pass as 1
-        raise ValueError("should be a number")
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-CountOrZero = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
-Seconds = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
-
-
 class Settings(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, str_strip_whitespace=True, allow_inf_nan=False
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,  # it may be the key
     )
 
     model_id: str = Field("Qwen/Qwen2-VL-2B-Instruct", min_length=1)
     """A Hugging Face Hub id, or a checkpoint's folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
-    served_model_name: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
-    """The names by which clients know the model, as NAME,... Replies give the first. Default: --model-id."""
+    served_model_name: Names = ()
+    """The names by which clients know the model, such as a b or a,b. Replies give the first. Default: --model-id."""
     hostname: str = "127.0.0.1"
-    """The address to listen on; 0.0.0.0 for every interface."""
+    """The address to listen on; 0.0.0.0 for every interface, or :: for IPv6 as well."""
     port: Annotated[Count, Field(le=65535)] = 3000
     """The port to listen on."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -84,11 +68,11 @@ class Settings(BaseModel):
     """auto, fp8_e4m3fn (or fp8), fp8_e5m2, or bfloat16 where auto is float32."""
     fp8_activations: bool = False
     """Round activations to FP8 too in large steps, for FP8 tensor cores. It is less exact."""
-    lora_adapters: Annotated[tuple[str, ...], BeforeValidator(_as_adapters)] = ()
+    lora_adapters: Adapters = ()
     """Adapters that requests may name, as NAME=PATH,... A path is a folder, or a Hub id with an optional @REVISION."""
     rope_scaling: RopeKind | None = None
     """yarn or linear, for contexts past the trained length. Default: the checkpoint's."""
-    rope_factor: Annotated[float, BeforeValidator(_not_boolean), Field(ge=1)] | None = None
+    rope_factor: Annotated[Number, Field(ge=1)] | None = None
     """How many times that length. Default: the checkpoint's."""
     num_shard: Count | None = None
     """How many shards the model is split over. Default: the visible GPUs over --max-replicas, or one CPU shard."""
@@ -96,7 +80,7 @@ class Settings(BaseModel):
     """CPUs that each shard reserves from Ray, and its thread count. Default: a share of the host's cores."""
     attention_backend: AttentionBackend = "auto"
     """auto, flash-attn, torch-flash, triton or torch. A named one must pass its start-up check."""
-    cuda_graphs: Annotated[tuple[CountOrZero, ...], BeforeValidator(_as_list)] | None = None
+    cuda_graphs: Annotated[tuple[CountOrZero, ...], BeforeValidator(as_list)] | None = None
     """Decode batch sizes to capture, such as 1,2,4; 0 for none. Default: up to the largest batch, or 4 on a CPU."""
     cuda_memory_fraction: float = Field(1.0, gt=0, le=1)
     """The share of each GPU's memory that may be used."""
@@ -118,27 +102,27 @@ class Settings(BaseModel):
     """Keep the KV pages of earlier requests, for prompts that begin the same way."""
     max_cached_image_tokens: CountOrZero = 16384
     """Tokens of encoded images that each shard keeps for later requests."""
-    max_cached_pixel_bytes: CountOrZero = 256 * 2**20
+    max_cached_pixel_bytes: BytesOrZero = 256 * 2**20
     """Decoded images that each ingress keeps for later requests."""
     min_pixels: Count | None = None
     """Smaller images are enlarged to this area. Default: the checkpoint's."""
     max_pixels: Count | None = None
     """Larger images are reduced to this area; 784 pixels make a token. Default: the checkpoint's."""
-    allowed_media_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    allowed_media_hosts: Words = ()
     """Hosts, each a name or an address with an optional port, that may serve images from private addresses."""
     trust_remote_code: bool = False
     """Accepted for TGI's sake. No code from a checkpoint is ever run."""
-    api_key: SecretStr | None = None
+    api_key: Annotated[SecretStr, BeforeValidator(number_as_text)] | None = None
     """A key that clients must send as a bearer token. Probes, metrics and pages need none."""
-    cors_allow_origin: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    cors_allow_origin: Words = ()
     """Origins whose pages may call the API, or *."""
-    allowed_local_media_path: str | None = None
+    allowed_local_media_path: Folder | None = None
     """A folder, on every ingress's node, from which file: URLs may be read."""
     fast_image_decoding: bool = False
     """Shrink a large JPEG while decoding it. This is faster, but changes its pixels a little."""
-    video_fps: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)] = 2
+    video_fps: Annotated[Number, Field(gt=0)] = 2
     """Frames taken from each second of a video, unless the request says otherwise."""
-    payload_limit: Count = 64 * 2**20
+    payload_limit: Bytes = 64 * 2**20
     """The largest body, in bytes."""
     max_json_values: Count = 2**19
     """Objects, lists, strings and numbers in one body. They are counted before it is parsed."""
@@ -158,17 +142,17 @@ class Settings(BaseModel):
     """Frames taken from one video."""
     max_video_seconds: Count = 3600
     """The length of a video file."""
-    max_download_bytes: Count = 128 * 2**20
+    max_download_bytes: Bytes = 128 * 2**20
     """What the URLs of one request may bring, together."""
     max_download_seconds: Annotated[Seconds, Field(gt=0)] = 30
     """The time that they may take."""
-    max_decoding_bytes: Count = 2 * 2**30
+    max_decoding_bytes: Bytes = 2 * 2**30
     """Memory for decoding images and video, shared by the requests of one ingress. Others wait their turn."""
     max_decoding_seconds: Annotated[Seconds, Field(gt=0)] = 120
     """The time to decode one video."""
-    max_held_bytes: Count = 4 * 2**30
+    max_held_bytes: Bytes = 4 * 2**30
     """Memory that the open requests of one ingress may hold together. A request that does not fit gets a 429."""
-    max_schema_bytes: Count = 2**16
+    max_schema_bytes: Bytes = 2**16
     """The size of a request's JSON schema, regex or list of choices, or of all its strict tools."""
     max_schema_depth: Count = 64
     """How deeply the JSON of a schema may nest."""
@@ -192,7 +176,7 @@ class Settings(BaseModel):
     """load scales on measured work, and requests is Ray's policy, which counts requests."""
     target_first_token_seconds: Annotated[Seconds, Field(gt=0)] = 3.0
     """The time to first token that the load policy aims for."""
-    target_ongoing_requests: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)] = 16
+    target_ongoing_requests: Annotated[Number, Field(gt=0)] = 16
     """The requests on each replica that the requests policy aims for."""
     scale_down_delay: Seconds | None = None
     """Seconds for which a replica must be spare before it is stopped. Default: from the model's load time."""
@@ -264,12 +248,51 @@ class Settings(BaseModel):
             raise ValueError(f"should be at least {flag_name(name)}, which is {info.data[name]}")
         return most
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _default_by_name(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        is_default = is_word(value, "auto") or (name == "quantize" and is_word(value, "none"))
+        return None if is_default and _may_be_auto(name) else value
+
+    @field_validator("hostname")
+    @classmethod
+    def _without_brackets(cls, hostname: str) -> str:
+        """An IPv6 address has them in a URL."""
+        return hostname.removeprefix("[").removesuffix("]")
+
+    @field_validator("lora_adapters")
+    @classmethod
+    def _not_named_as_the_model(cls, adapters: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        names = info.data.get("served_model_name")
+        if names and (shared := [name for name in parse_adapters(adapters) if name in names]):
+            raise ValueError(f"the adapter {shared[0]!r} needs another name, since --served-model-name has that one")
+        return adapters
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _without_credentials(cls, endpoint: str | None) -> str | None:
+        if endpoint and "@" in endpoint:  # the exporter would log them at each failure
+            raise ValueError("gRPC takes no credentials in an address, so give them in OTEL_EXPORTER_OTLP_HEADERS")
+        return endpoint
+
     @field_validator("model_id")
     @classmethod
     def _absolute_if_a_folder(cls, model_id: str) -> str:
-        """Ray's processes may have another working directory and another HOME."""
         path = os.path.expanduser(model_id)
-        return os.path.abspath(path) if os.path.exists(path) else path
+        return absolute(path) if os.path.exists(path) else path
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation in (str, SecretStr) or any(map(_takes_text, get_args(annotation)))
+
+
+TEXT_SETTINGS = frozenset(name for name, field in Settings.model_fields.items() if _takes_text(field.annotation))
+
+
+def _may_be_auto(name: str) -> bool:
+    """Whether the word stands for the default. In a key or a revision, it is only a word."""
+    return Settings.model_fields[name].default is None and name not in TEXT_SETTINGS
 
 
 def to_engine_config(settings: Settings, device: Device, num_shard: int) -> EngineConfig:
@@ -280,7 +303,10 @@ def to_engine_config(settings: Settings, device: Device, num_shard: int) -> Engi
 
 def as_flags(settings: Settings) -> list[str]:
     """A command line that gives these settings, but for the key, which others could read there."""
-    values = settings.model_dump(exclude_none=True, exclude={"api_key"})
+    # The defaults are spelled out where they can be, or a variable that a flag had overridden would count again.
+    values = {name: "auto" for name in Settings.model_fields if _may_be_auto(name)}
+    values |= settings.model_dump(exclude_none=True, exclude={"api_key"})
+    values["lora_adapters"] = values["lora_adapters"] or "none"
     texts = {name: ",".join(map(str, v)) if isinstance(v, tuple) else str(v) for name, v in values.items()}
     return [f"{flag_name(name)}={text}" for name, text in texts.items()]
 

@@ -1,14 +1,16 @@
 """Reading the settings from flags, environment variables and YAML, in that order of precedence."""
 
+import os
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from deployments.settings import Settings, flag_name
+from deployments.redaction import name_only, without_secrets
+from deployments.settings import TEXT_SETTINGS, Settings, flag_name
+from deployments.settings_yaml import read_yaml
 from engine.errors import SetupError
 
 # For Serve's controller, from which the proxy and the replicas inherit them. docs/transport.md has the reasons.
@@ -17,6 +19,7 @@ SERVE_VARIABLES = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.set_up",
 }
 _SET_ANYWAY = SERVE_VARIABLES | {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}  # by `qwen2vl serve`
 
@@ -42,17 +45,21 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str], file: Ma
         return Settings.model_validate(values)
     except ValidationError as error:
         problems = {str(e["loc"][0]): e["msg"].removeprefix("Value error, ") for e in error.errors()}
-        raise SetupError(
-            " ".join(f"{origins[name]} is {values[name]!r}: {problem}." for name, problem in problems.items())
-        ) from None
+        sentences = (f"{origins[name]} is {_shown(name, values[name])}: {why}." for name, why in problems.items())
+        raise SetupError(" ".join(sentences)) from None
+
+
+def _shown(name: str, value: Any) -> str:
+    """A mapping may hold a key that was indented too far."""
+    items = value if isinstance(value, list) else [value]
+    if name in ("api_key", "otlp_endpoint") or any(isinstance(item, dict | list) for item in items):
+        return "not valid"
+    return repr(without_secrets(value)) if isinstance(value, str) else without_secrets(repr(value))
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """The settings in a YAML file: either a plain mapping of them, or a Serve config such as those in configs/."""
-    try:
-        content = yaml.safe_load(path.read_bytes())  # from bytes, so that a byte-order mark is understood
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"{path} cannot be read: {error}") from None
+    content = read_yaml(Path(os.path.expanduser(path)), TEXT_SETTINGS)
     if not (content := _mapping(content, str(path))):
         raise SetupError(f"{path} holds no settings.")
     if "applications" not in content:
@@ -78,7 +85,7 @@ def check_serve_args(args: Mapping[str, Any]) -> None:
     for name, option in (("hostname", "host"), ("port", "port")):
         if name in args:
             raise SetupError(f"In a Serve config, {name} is set by http_options.{option}, not under args.")
-    if args.get("api_key"):
+    if args.get("api_key") not in (None, ""):
         raise SetupError("Ray logs a Serve config's args in clear. Give the key in the variable API_KEY.")
 
 
@@ -92,5 +99,7 @@ def _refuse_unknown(given: Iterable[Any], known: Iterable[str], hint: str = "") 
     known = list(known)
     for key in given:
         if key not in known:
-            nearest = get_close_matches(str(key).lower(), known, n=1, cutoff=0)[0]
-            raise SetupError(f"Unknown YAML key {key!r}. Did you mean {nearest!r}?{hint}")
+            name = name_only(key)
+            nearest = get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
+            shown = name if name == str(key) else f"{name}..."
+            raise SetupError(f"Unknown YAML key {shown!r}. Did you mean {nearest!r}?{hint}")

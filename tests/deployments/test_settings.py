@@ -10,8 +10,8 @@ import yaml
 from deployments.app import bundles, engine_config
 from deployments.cli import build_parser
 from deployments.local_ray import loopback_environment
-from deployments.settings import Settings, flag_name
-from deployments.settings_sources import load_settings, read_config_file
+from deployments.settings import Settings, as_flags, flag_name
+from deployments.settings_sources import SERVE_VARIABLES, load_settings, read_config_file
 from deployments.shard import Shard
 from engine.config import EngineConfig
 from engine.errors import SetupError
@@ -66,6 +66,8 @@ def test_shipped_configs_are_valid_for_ray_and_for_us(path):
 
     ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
     assert settings(file=read_config_file(path)).port == 8000
+    variables = yaml.safe_load(path.read_text())["controller_options"]["runtime_env"]["env_vars"]
+    assert variables.items() >= SERVE_VARIABLES.items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -82,6 +84,9 @@ def test_a_plain_file_of_settings(tmp_path, encoding):
         ("- a", "key: value"),
         ("", "no settings"),
         ("a: [", "cannot be read"),
+        ("port: 1\nnum_shard: 2\n'port': 3", "the key 'port' twice, on lines 1 and 3"),
+        ("applications:\n- args:\n    dtype: auto\n    dtype: float32", "'dtype' twice, on lines 3 and 4"),
+        ("lora_adapters: {a: x, a: y}", "'a' twice"),
     ],
 )
 def test_a_file_that_cannot_be_honoured(tmp_path, text, message):
@@ -133,6 +138,87 @@ def test_ray_gets_a_private_home_and_the_users_model_cache():
 def test_the_docs_list_every_setting():
     documented = re.findall(r"^\| `(--[a-z0-9-]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert documented == [flag_name(name) for name in Settings.model_fields]
+
+
+def from_yaml(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text)
+    return settings(file=read_config_file(tmp_path / "a.yaml"))
+
+
+def test_every_default_can_be_given_as_the_docs_spell_it(tmp_path):
+    rows = re.findall(r"^\| `--([a-z0-9-]+)` \| (.*?) ?\|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert len(rows) == len(Settings.model_fields)
+    for flag, cell in rows:
+        name, spelled = flag.replace("-", "_"), cell.split("`")[1] if cell else ""
+        assert from_yaml(tmp_path, f"{name}: {spelled}") == Settings(), flag
+        assert load_settings({name: spelled}, {}, {}) == Settings(), flag
+
+
+@pytest.mark.parametrize(("text", "size"), [("1.5GiB", 3 * 2**29), ("2 MB", 2_000_000), ("64 kib", 65536), ("7", 7)])
+def test_sizes(text, size):
+    assert settings(environ={"PAYLOAD_LIMIT": text}).payload_limit == size
+
+
+@pytest.mark.parametrize("text", ["1,5 GiB", "64 Mbit", "2 GiB or so", "0 MiB"])
+def test_a_size_that_could_be_misread(text):
+    with pytest.raises(SetupError, match="PAYLOAD_LIMIT"):
+        settings(environ={"PAYLOAD_LIMIT": text})
+
+
+@pytest.mark.parametrize("typed", ["123456", "0123", "0", "1_000", "1.10", "0x1F", "12:30", "no", "2026-13-01", "auto"])
+def test_text_stays_as_it_was_typed(tmp_path, typed):
+    text = "api_key: X\nrevision: X\nserved_model_name: X\nallowed_media_hosts:\n- X".replace("X", typed)
+    given = from_yaml(tmp_path, text)
+    assert given.api_key.get_secret_value() == given.revision == typed
+    assert given.served_model_name == given.allowed_media_hosts == (typed,)
+    assert from_yaml(tmp_path, f"lora_adapters:\n  {typed}: org/a").lora_adapters == (f"{typed}=org/a",)
+
+
+def test_a_key_may_override_one_that_was_merged_in(tmp_path):
+    given = from_yaml(tmp_path, "<<: {port: 1, revision: 1.10}\nport: 2")
+    assert (given.port, given.revision) == (2, "1.10")
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"line": "--served-model-name a 7 c --port 1"},
+        {"line": "--served-model-name a,7 c a"},
+        {"line": "--served-model-name a --served-model-name=7,c"},
+        {"environ": {"SERVED_MODEL_NAME": "a, 7, c"}},
+        {"file": {"served_model_name": ["a", 7, "c"]}},  # as Ray reads a Serve config
+    ],
+)
+def test_the_models_names(sources):
+    assert settings(**sources).model_names == ("a", "7", "c")
+
+
+@pytest.mark.parametrize("adapters", ["x=org/x,b=org/y", "b@v2"])
+def test_an_adapter_cannot_have_one_of_the_models_names(adapters):
+    with pytest.raises(SetupError, match=r"adapter 'b' needs another name, since --served-model-name"):
+        settings(f"--served-model-name a b --lora-adapters {adapters}")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"quantize": "none", "lora_adapters": "none", "max_pixels": "auto"},
+        {"served_model_name": "my model,-b", "cuda_graphs": "1,2", "payload_limit": "1 MiB", "hostname": "[::]"},
+    ],
+)
+def test_settings_survive_the_command_line_that_verify_makes(flags):
+    environ = {"QUANTIZE": "fp8", "LORA_ADAPTERS": "a=org/a", "MAX_PIXELS": "784"}
+    given = load_settings(flags, environ, {})
+    assert load_settings(vars(build_parser().parse_args(["serve", *as_flags(given)])), environ, {}) == given
+
+
+def test_paths_are_settled_before_ray_gets_another_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text("allowed_local_media_path: ~/pictures")
+    assert settings(file=read_config_file(Path("~/a.yaml"))).allowed_local_media_path == str(tmp_path / "pictures")
+    assert settings("--allowed-local-media-path pictures").allowed_local_media_path == str(tmp_path / "pictures")
+    assert not settings(environ={"ALLOWED_LOCAL_MEDIA_PATH": " "}).allowed_local_media_path
 
 
 def test_a_config_may_set_only_some_of_the_variables_that_serve_sets_anyway(tmp_path):

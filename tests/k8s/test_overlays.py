@@ -6,9 +6,11 @@ import shlex
 from pathlib import PurePosixPath
 
 import pytest
+from ray._common.utils import import_attr
 from ray.serve._private import constants
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
+from deployments import proxy
 from deployments.app import build, bundles
 from deployments.settings import Settings, to_engine_config
 from deployments.settings_sources import check_serve_args, load_settings, variable_name
@@ -66,6 +68,7 @@ def test_ray_knows_every_key_of_the_serve_config(overlay):
     assert given["import_path"] == f"{build.__module__}:{build.__name__}"
     controller = config["controller_options"]["runtime_env"]["env_vars"]
     assert controller["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] == "1"
+    assert import_attr(controller["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"]) is proxy.set_up
     assert all(hasattr(constants, name) for name in controller)
 
 
