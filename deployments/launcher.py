@@ -1,11 +1,13 @@
 """`qwen2vl serve`: check the setup, start Ray and the application, and stop them again."""
 
+import errno
 import logging
 import os
 import re
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import ray
 import torch
@@ -14,7 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
-from deployments.local_ray import local_ray
+from deployments.local_ray import local_ray, ray_failure
 from deployments.settings import Settings
 from deployments.settings_sources import SERVE_VARIABLES
 from engine.checkpoint.adapters import read_adapters
@@ -32,7 +34,7 @@ _FAILING_SECONDS = 8  # in which requests that wait for the model learn that it 
 
 def run_server(settings: Settings) -> None:
     """Runs until interrupted. All that can be checked without Ray is checked first."""
-    _check_port(settings.hostname, settings.port)
+    settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
     check_hardware(config, gpus, settings.replicas[1])
@@ -40,7 +42,7 @@ def run_server(settings: Settings) -> None:
     read_adapters(config.lora_adapters, spec)
     Weights(config.checkpoint.weight_files(), spec)
 
-    with local_ray() as ray_is_alive:
+    with local_ray() as ray_is_alive, _plain_failures():
         _check_reservations(settings, config)
         start_serve(settings)
         try:
@@ -63,6 +65,15 @@ def run_server(settings: Settings) -> None:
             _drain(seconds)
             raise
         raise SetupError("Ray's own processes ended, so the server cannot go on.")
+
+
+@contextmanager
+def _plain_failures() -> Iterator[None]:
+    """Serve gives its controller and its proxy a fixed time to start, which a busy machine can exceed."""
+    try:
+        yield
+    except (TimeoutError, ConnectionError, RayError, RayServeException) as error:
+        raise ray_failure("Ray Serve did not answer", error) from None
 
 
 def start_serve(settings: Settings) -> None:
@@ -102,11 +113,19 @@ def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:
     require_fit(config, config.read_spec(), hardware)
 
 
-def _check_port(host: str, port: int) -> None:
+def listening_address(host: str, port: int) -> str:
+    """Checks that the proxy will be able to listen, and gives the address that it should use."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        # As in the proxy, and unlike in `socket.create_server`, a socket on :: takes the port for IPv4 too.
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
     except OSError as error:
+        if host == "::" and error.errno == errno.EAFNOSUPPORT:
+            logger.warning("This machine has no IPv6, so the server listens on 0.0.0.0.")
+            return listening_address("0.0.0.0", port)
         raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    return host
 
 
 def _check_gpus(config: EngineConfig, gpus: int, replicas: int) -> None:

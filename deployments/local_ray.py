@@ -14,6 +14,9 @@ from typing import Any
 import psutil
 from huggingface_hub import constants
 
+from deployments.import_path import runs_from_working_directory
+from engine.errors import SetupError
+
 # Ray's housekeeping takes its time from the model's cores. Each of these yields to the user's own value.
 _QUIETER = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
@@ -21,6 +24,12 @@ _QUIETER = {
     "REPORTER_UPDATE_INTERVAL_MS": "60000",  # likewise
     "RAY_event_stats": "0",  # timings of Ray's own event loops, for its debug files
     "RAY_num_workers_soft_limit": "0",  # keep no spare worker: each process here is an actor, and lives long
+}
+_UNDER_HOME = {
+    "XDG_CACHE_HOME": "~/.cache",
+    "XDG_CONFIG_HOME": "~/.config",
+    "TRITON_HOME": "~",  # its compiled kernels
+    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",  # and the driver's
 }
 
 
@@ -35,12 +44,8 @@ def loopback_environment() -> Iterator[dict[str, str]]:
         Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         yield {
+            **_in_the_real_home(),
             "HOME": home,
-            "HF_HOME": constants.HF_HOME,
-            "HF_HUB_CACHE": constants.HF_HUB_CACHE,
-            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")),
-            "TRITON_HOME": os.environ.get("TRITON_HOME", os.path.expanduser("~")),  # its compiled kernels
-            "PYTHONUSERBASE": site.getuserbase(),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the node's address 127.0.0.1
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -51,6 +56,17 @@ def loopback_environment() -> Iterator[dict[str, str]]:
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
             **{name: os.environ.get(name, value) for name, value in _QUIETER.items()},
         }
+
+
+def _in_the_real_home() -> dict[str, str]:
+    """Variables for every path that is found by way of HOME, whether by default or through a `~`."""
+    paths = {name: os.environ.get(name) or default for name, default in _UNDER_HOME.items()}
+    paths |= {name: value for name, value in os.environ.items() if value.startswith("~/") and name != "API_KEY"}
+    return {
+        **{name: os.path.expanduser(path) for name, path in paths.items()},
+        **{name: getattr(constants, name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")},
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
 
 
 @contextmanager
@@ -64,7 +80,15 @@ def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
         # An exception halfway through ray.init leaves its C++ side in a state that crashes the interpreter later.
         signalled: list[int] = []
         _handle_signals(lambda number, frame: signalled.append(number))
-        ray.init(address="local", include_dashboard=False, log_to_driver=echo_logs)
+        # Ray puts the working directory first on its workers' path, unless it takes the job for a remote client's.
+        # Starting it from another folder would also avoid that, but would break every relative path in a variable.
+        job = ray.job_config.JobConfig(_client_job=not runs_from_working_directory())
+        try:
+            ray.init(address="local", include_dashboard=False, log_to_driver=echo_logs, job_config=job)
+        except Exception as error:  # one of its timeouts is a bare Exception
+            if signalled:
+                raise KeyboardInterrupt from None
+            raise ray_failure("Ray did not start", error) from None
         stop_on_signals()
         if signalled:
             raise KeyboardInterrupt
@@ -77,6 +101,15 @@ def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
         for process in psutil.wait_procs(started, timeout=3)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def ray_failure(what: str, error: Exception) -> SetupError:
+    """Ray's message may have a traceback in it, which ends in the cause."""
+    cause = (str(error).strip() or type(error).__name__).splitlines()[-1].strip().rstrip(".")
+    return SetupError(
+        f"{what}: {cause}. If this machine is busy, try again when it is less so. "
+        "Ray's logs are in ray/session_latest/logs, under RAY_TMPDIR or the temporary folder."
+    )
 
 
 def stop_on_signals() -> None:

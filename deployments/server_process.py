@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from deployments.import_path import runs_from_working_directory
 from deployments.local_ray import loopback_environment
 
 
@@ -92,20 +93,27 @@ def free_port() -> int:
 
 
 @contextmanager
-def qwen2vl_serve(*flags: object, variables: Mapping[str, str] | None = None) -> Iterator[Server]:
+def qwen2vl_serve(
+    *flags: object, variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
     """Starts `qwen2vl serve` on a free port, and does not wait for it."""
     port = free_port()
-    command = [sys.executable, "-m", "deployments", "serve", *map(str, flags), "--port", str(port)]
-    with running(command, port, variables) as server:
+    # Without -P, Python would take a `deployments` in the working directory for ours.
+    python = [sys.executable] if runs_from_working_directory() and not cwd else [sys.executable, "-P"]
+    command = [*python, "-m", "deployments", "serve", *map(str, flags), "--port", str(port)]
+    home = {"HOME": os.path.expanduser("~")}  # for a `~` in a flag: the command gives Ray another by itself
+    with running(command, port, {**home, **(variables or {})}, cwd) as server:
         yield server
 
 
 @contextmanager
-def running(command: Sequence[str], port: int, variables: Mapping[str, str] | None = None) -> Iterator[Server]:
+def running(
+    command: Sequence[str], port: int, variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
     """Runs a command that starts Ray, on loopback. Afterwards nothing that it started is left."""
     with loopback_environment() as loopback, tempfile.NamedTemporaryFile(suffix=".log") as log:
         environment = {**os.environ, **loopback, **(variables or {})}
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
             yield server

@@ -1,7 +1,10 @@
 """Starting, overloading and stopping real servers."""
 
 import asyncio
+import http.client
+import json
 import random
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,21 +20,67 @@ import yaml
 
 from deployments.server_process import alive, free_port, qwen2vl_serve, running
 from scripts.standin import write_standin
+from tests.support.addresses import has_ipv6
 from tests.support.chats import CHATS, A, image_part, user
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, post, wait_for
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
+def cluttered(folder, tiny, *modules):
+    """A working directory with the checkpoint as `model`, and with files that have the names of other modules."""
+    (folder / "model").symlink_to(tiny)
+    for name in modules:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(f"raise SystemExit('The working directory gave {name}.')")
+    return folder
+
+
+def assert_an_offer_of_http2_is_ignored(server):
+    """Java's client makes one on every request, and sends the body in a second packet."""
+    body = json.dumps({"messages": CHATS["text"], "max_tokens": 2}).encode()
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n" % len(body)
+    head += b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 120) as connection:
+        for first, second in [(head + body, b""), (head, body)]:
+            connection.sendall(first)
+            httpx.get(f"{server.url}/-/healthz")  # after this, the proxy has read the first packet
+            connection.sendall(second)
+            reply = http.client.HTTPResponse(connection)
+            reply.begin()
+            assert (reply.status, json.load(reply)["usage"]["completion_tokens"]) == (200, 2)
+
+
 class TestOneAtATime:
     @pytest.fixture(scope="class")
     @staticmethod
-    def narrow(tiny):
+    def home(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("home")
+        (folder / "pictures").mkdir()
+        (folder / "pictures" / "a.png").write_bytes(A)
+        return folder
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def narrow(tiny, home, tmp_path_factory):
+        modules = ["engine.py", "deployments/__init__.py", "fastapi.py", "torch.py", "yaml.py", "uvicorn/__init__.py"]
+        folder = cluttered(tmp_path_factory.mktemp("work"), tiny, *modules)
         flags = "--num-shard 2 --dtype float32 --max-batch-size 1 --max-concurrent-requests 2".split()
         flags += "--allowed-media-hosts 127.0.0.1 --graceful-termination-timeout 20".split()
-        with qwen2vl_serve("--model-id", tiny, "--max-total-tokens", 1_000_000, *flags) as server:
+        flags += "--model-id model --max-total-tokens 1000000 --allowed-local-media-path ~/pictures".split()
+        with qwen2vl_serve(*flags, variables={"HOME": str(home)}, cwd=folder) as server:
             server.wait_until_healthy()
             yield server
+
+    def test_a_tilde_in_the_media_path_is_the_users_home(self, narrow, home):
+        messages = user(image_part((home / "pictures" / "a.png").as_uri()))
+        assert post(narrow, messages=messages, max_tokens=1).status_code == 200
+
+    def test_rays_workers_keep_the_working_directory_for_relative_paths_in_variables(self, narrow):
+        assert {shard.cwd() for shard in narrow.shards()} == {psutil.Process(narrow.process.pid).cwd()}
+
+    def test_an_offer_of_http2_is_ignored(self, narrow):
+        assert_an_offer_of_http2_is_ignored(narrow)
 
     def test_a_full_queue_gets_429_and_disconnects_free_it(self, narrow):
         with endless_stream(narrow), endless_stream(narrow):
@@ -44,9 +93,10 @@ class TestOneAtATime:
 
     def test_giving_up_on_a_whole_reply_cancels_it(self, narrow):
         body = {"messages": CHATS["text"], "ignore_eos": True}
-        for _ in range(3):
+        for headers in ({}, {}, {}, {"Connection": "Upgrade", "Upgrade": "h2c"}):
             with pytest.raises(httpx.ReadTimeout):
-                httpx.post(f"{narrow.url}/v1/chat/completions", json=body, timeout=1)
+                httpx.post(f"{narrow.url}/v1/chat/completions", json=body, headers=headers, timeout=1)
+            wait_for(lambda: narrow.metrics()["qwen2vl_requests_open"] == 0)
             wait_for(lambda: post(narrow, max_tokens=2).status_code == 200)
 
     def test_a_storm_of_disconnects_harms_nothing(self, narrow):
@@ -80,6 +130,22 @@ class TestOneAtATime:
             finally:
                 shard.resume()
         wait_for(narrow.is_healthy)
+
+    def test_the_proxy_answers_in_json_for_an_ingress_that_freezes_and_dies(self, narrow):
+        [ingress] = narrow.actors("Ingress")
+        with ThreadPoolExecutor(1) as pool:
+            whole = pool.submit(post, narrow, ignore_eos=True)
+            wait_for(lambda: narrow.metrics()["tgi_batch_current_size"] == 1)
+            ingress.suspend()
+            try:
+                health = httpx.get(f"{narrow.url}/health", timeout=30)
+            finally:
+                ingress.kill()
+        assert health.status_code == 503
+        assert health.json()["error"]["message"].startswith("No ingress can answer")
+        assert (whole.result().status_code, whole.result().headers["retry-after"]) == (503, "1")
+        assert whole.result().json()["error"]["message"].startswith("The ingress was lost")
+        narrow.wait_until_healthy()
 
     def test_only_the_replicas_grpc_ports_listen_beyond_loopback(self, narrow):
         outward = [
@@ -142,6 +208,13 @@ def test_an_impossible_setup_exits_with_the_cause(tiny, flags, cause):
         assert "Traceback" not in server.log
 
 
+def test_a_timeout_in_rays_start_ends_in_a_plain_message(tiny):
+    with qwen2vl_serve("--model-id", tiny, variables={"RAY_gcs_server_port_wait_time_s": "0"}) as server:
+        assert server.process.wait(120) == 1
+        assert server.log.splitlines()[-1].startswith("qwen2vl: Ray did not start: ")
+        assert "Traceback" not in server.log
+
+
 def test_an_interrupt_while_ray_starts(tiny):
     with qwen2vl_serve("--model-id", tiny) as server:
         wait_for(lambda: "Started a local Ray instance" in server.log, every=0.01)
@@ -151,9 +224,12 @@ def test_an_interrupt_while_ray_starts(tiny):
         assert not alive(started)
 
 
-def test_the_command_ends_when_ray_does(tiny):
-    with qwen2vl_serve("--model-id", tiny) as server:
+def test_the_command_listens_on_both_kinds_of_address_and_ends_when_ray_does(tiny):
+    # With a key that no one knows, since :: is every interface.
+    with qwen2vl_serve("--model-id", tiny, "--hostname", "::", variables={"API_KEY": secrets.token_hex()}) as server:
         wait_for(lambda: "qwen2vl -- Serving" in server.log)
+        for host in ["127.0.0.1", "[::1]"] if has_ipv6() else ["127.0.0.1"]:
+            assert httpx.get(server.url.replace("127.0.0.1", host) + "/health", timeout=30).status_code == 200
         started = server.descendants()
         next(process for process in started if process.name() == "raylet").kill()
         assert server.process.wait(90) == 1
@@ -175,14 +251,16 @@ def serve_run(folder, variables):
     config["http_options"]["port"] = port = free_port()
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     command = [str(Path(sys.executable).with_name("serve")), "run", "--address", "local", str(folder / "config.yaml")]
-    return running(command, port, variables)
+    return running(command, port, variables, cwd=folder)
 
 
 def test_serve_run_with_eight_shards(tiny, reference, tmp_path):
-    with serve_run(tmp_path, {"MODEL_ID": str(tiny), "NUM_SHARD": "8", "DTYPE": "float32"}) as server:
+    folder = cluttered(tmp_path, tiny, "engine.py", "transformers.py", "safetensors/__init__.py")
+    with serve_run(folder, {"MODEL_ID": "model", "NUM_SHARD": "8", "DTYPE": "float32"}) as server:
         server.wait_until_healthy()
         assert len(server.shards()) == 8
         assert_served_answer_agrees(server, CHATS["multi-turn"], reference)
+        assert_an_offer_of_http2_is_ignored(server)
 
 
 def test_trained_weights_chat_sensibly(tmp_path):
