@@ -74,7 +74,7 @@ def main() -> None:
     bodies = [json.dumps({"messages": [{"role": "user", "content": image}], **endless}).encode() for image in images]
     with tempfile.TemporaryDirectory() as folder:
         write_standin("tiny", Path(folder))
-        with qwen2vl_serve("--model-id", folder, "--max-concurrent-requests", count, "--max-batch-size", 1) as server:
+        with qwen2vl_serve("--model-id", folder, "--max-batch-size", 1) as server:
             server.wait_until_serving()
             asyncio.run(measure(server, bodies))
 

@@ -12,6 +12,8 @@ from deployments.bench.load import picture_url
 
 Body = dict[str, Any]
 ROUTE = "/v1/chat/completions"
+_NO_REPEATS = {"vllm_xargs": {"no_repeat_ngram_size": 2}}
+_JSON_OBJECT = {"response_format": {"type": "json_object"}}
 
 
 def good_request(rng: random.Random) -> Body:
@@ -31,7 +33,10 @@ def good_request(rng: random.Random) -> Body:
         [{"temperature": 0}, {"temperature": 1.2, "top_k": 50}, {"temperature": 1, "presence_penalty": 1}]
     )
     length = {"max_tokens": rng.randint(1, 80), "stop": rng.choice([None, "ab"]), "seed": rng.randrange(2**32)}
-    return {"messages": messages[:-1], **rules, **length}
+    extra: Any = rng.choice(
+        [{}, {}, {"priority": rng.randint(-1, 1)}, {"cache_salt": rng.choice("ab")}, _NO_REPEATS, _JSON_OBJECT]
+    )
+    return {"messages": messages[:-1], **rules, **length, **extra}
 
 
 def bad_request(rng: random.Random) -> bytes:
@@ -66,7 +71,9 @@ async def leave(client: httpx.AsyncClient, body: Body, stream: bool, seconds: fl
     """Ask for an answer as long as the context allows, and go away."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            await ask(client, body | {"max_tokens": None, "stop": None, "ignore_eos": True}, stream)
+            await ask(
+                client, body | {"max_tokens": None, "stop": None, "ignore_eos": True, "response_format": None}, stream
+            )
 
 
 def _image(url: str) -> Body:
