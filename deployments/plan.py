@@ -1,4 +1,4 @@
-"""`qwen2vl plan`: will it fit? From the config alone, for a GPU in 16 bits, whatever this host has."""
+"""`qwen2vl plan`: will it fit? Without the weights, for a GPU in 16 bits, whatever this host has."""
 
 import argparse
 import json

@@ -6,6 +6,7 @@ from typing import Literal
 
 from engine.checkpoint.families import read_spec, stretched
 from engine.checkpoint.files import Checkpoint, parse_adapters
+from engine.checkpoint.names import as_stored
 from engine.checkpoint.quantization import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from engine.errors import DoesNotFit, SetupError
@@ -95,12 +96,23 @@ class EngineConfig:
 
     def read_spec(self) -> ModelSpec:
         """The checkpoint's spec, as this config changes it."""
-        spec = read_spec(self.checkpoint.metadata_folder())
+        both = (self.min_pixels, self.max_pixels) if self.min_pixels and self.max_pixels else None
+        if both and both[0] > both[1]:
+            raise SetupError(f"--min-pixels ({both[0]}) must not exceed --max-pixels ({both[1]}).")
+        folder, adapters = self.checkpoint.metadata_folder(), parse_adapters(self.lora_adapters)
+        spec = read_spec(folder, both)
+        if spec.text.tied_embeddings or spec.quantization:  # otherwise the files have nothing to add
+            spec = as_stored(spec, self.checkpoint.tensor_names())
+        if (folder / "adapter_config.json").exists() and self.model_id not in (a.model_id for a in adapters.values()):
+            raise SetupError(
+                f"{self.model_id} holds both a model and an adapter_config.json, so it is unclear whether the adapter "
+                f"is already merged. Remove that file, or add --lora-adapters NAME={self.model_id} to serve the "
+                "model both with and without the adapter."
+            )
         # One limit given alone pushes the checkpoint's other limit out of its way.
         max_pixels = self.max_pixels or max(spec.vision.max_pixels, self.min_pixels or 0)
         min_pixels = self.min_pixels or min(spec.vision.min_pixels, max_pixels)
-        if min_pixels > max_pixels:
-            raise SetupError(f"--min-pixels ({min_pixels}) must not exceed --max-pixels ({max_pixels}).")
+        vision = replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels)
         quantization = with_flag(spec.quantization, self.quantize)
         if self.fp8_activations and not (quantization and quantization.name == "fp8" and not quantization.group_size):
             raise SetupError(
@@ -109,9 +121,9 @@ class EngineConfig:
         return replace(
             spec,
             text=self._stretched(spec.text),
-            vision=replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels),
+            vision=vision.within(self.max_pixels) if self.max_pixels else vision,
             quantization=quantization,
-            adapters=tuple(parse_adapters(self.lora_adapters)),
+            adapters=tuple(adapters),
         )
 
     def cache_itemsize(self, activations: int) -> int:
@@ -173,6 +185,12 @@ class EngineConfig:
             logger.warning(
                 "An 8-bit KV cache is reported to ruin the answers of models that do not normalize their keys, as this "
                 "one does not. Compare its answers with and without --kv-cache-dtype."
+            )
+        if unapplied := spec.generation.unapplied:
+            logger.warning(
+                "The checkpoint's generation settings have %s, which this server does not apply. Its answers may "
+                "differ from those of transformers' generate.",
+                ", ".join(unapplied),
             )
         if scaling := spec.text.rope_scaling:
             logger.info(

@@ -18,12 +18,16 @@ from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    ProcessorMixin,
 )
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
+from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
+from engine.checkpoint.files import read_json
 from engine.checkpoint.spec import RopeScaling
 from engine.local import Chat
 
@@ -39,6 +43,20 @@ class Clip(list[bytes]):
     def __init__(self, frames: list[bytes], metadata: VideoMetadata) -> None:
         super().__init__(frames)
         self.metadata = metadata
+
+
+class _WithoutResampling(BaseVideoProcessor):
+    def resize(self, *args: Any, **kwargs: Any) -> Any:
+        return kwargs["size"].width, kwargs["size"].height
+
+
+class _Qwen3VideoSizes(Qwen3VLVideoProcessor, _WithoutResampling):
+    """Qwen3-VL's video processor, up to the point where it would need torchvision."""
+
+    def size_of(self, frames: int, width: int, height: int) -> Any:
+        video, side = torch.empty(1, frames, 3, height, width, device="meta"), self.patch_size * self.merge_size
+        resize: Any = self.resize
+        return resize(video, self.size, self.resample, side, self.temporal_patch_size, self.cap_pixels_per_frame)
 
 
 class Reference:
@@ -64,7 +82,13 @@ class Reference:
         else:
             self.model.to(device)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint)
+        if pixel_limits:  # like the server's flags, they hold whatever the files say
+            pixel_limits["do_resize"] = True
         self.images: Any = Qwen2VLImageProcessorPil.from_pretrained(checkpoint, **pixel_limits)
+        self._template = ProcessorMixin.get_processor_dict(checkpoint)[0].get("chat_template")
+        if isinstance(self._template, dict):
+            self._template = self._template["default"]
+        self._videos = _video_settings(Path(checkpoint))
 
     def inputs(self, *chats: Chat) -> dict[str, torch.Tensor]:
         """A batch, padded on the left."""
@@ -83,7 +107,10 @@ class Reference:
                         {"type": "text", "text": p} if isinstance(p, str) else {"type": kinds[type(p)]} for p in content
                     ]
                 messages.append({"role": message["role"], "content": content})
-            prompts.append(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+            rendered = self.tokenizer.apply_chat_template(
+                messages, chat_template=self._template, add_generation_prompt=True
+            )
+            prompts.append(rendered["input_ids"])
 
         pictures = [PIL.Image.open(io.BytesIO(file)) for file in files]
         inputs = dict(self.images(images=pictures, return_tensors="pt")) if pictures else {}
@@ -122,11 +149,28 @@ class Reference:
         """Patches and grid. The video processor needs torchvision, so each frame goes through the image processor."""
         depth, area = self.images.temporal_patch_size, self.images.patch_size**2
         pictures = [PIL.Image.open(io.BytesIO(file)) for file in frames + frames[-1:] * (-len(frames) % depth)]
-        size = {edge: tokens * area * self.images.merge_size**2 for edge, tokens in _VIDEO_TOKENS.items()}
-        stills = self.images(images=pictures, size=size, return_tensors="pt")
+        stills = self._stills(pictures, len(frames))
         _, rows, columns = stills["image_grid_thw"][0].tolist()
         once = stills["pixel_values"].view(-1, depth, rows * columns, 3, depth, area)[..., 0, :]  # a still is repeated
         return once.permute(0, 2, 3, 1, 4).reshape(-1, 3 * depth * area), torch.tensor([len(once), rows, columns])
+
+    def _stills(self, pictures: list[Any], count: int) -> Any:
+        """Sized and normalized as the checkpoint's video processor would, for a video of `count` frames."""
+        side, settings = self.images.patch_size * self.images.merge_size, self._videos
+        size = {edge: tokens * side**2 for edge, tokens in _VIDEO_TOKENS.items()}
+        if settings is None:
+            return self.images(images=pictures, size=size, do_resize=True, return_tensors="pt")
+        patches = {key: getattr(self.images, key) for key in ("patch_size", "merge_size", "temporal_patch_size")}
+        qwen3 = self.model.config.model_type.startswith("qwen3")
+        if not settings.get("video_processor_type", "Qwen3" if qwen3 else "Qwen2").startswith("Qwen3"):
+            frames = Qwen2VLImageProcessorPil.from_dict({"size": size} | settings | patches)  # it has the same keys
+            return frames(images=pictures, return_tensors="pt")
+        videos: Any = _Qwen3VideoSizes(**settings | patches)
+        if videos.do_resize:
+            pictures = [picture.resize(videos.size_of(count, *picture.size), videos.resample) for picture in pictures]
+        colours = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+        options = {key: getattr(videos, key) or False for key in colours}
+        return self.images(images=pictures, do_resize=False, return_tensors="pt", **options)
 
     @torch.inference_mode()
     def logprobs(self, chat: Chat, answer: list[int]) -> torch.Tensor:
@@ -147,6 +191,14 @@ class Reference:
         inputs = self.inputs(*chats)
         sequences = self.model.generate(**inputs, **GREEDY | overrides, max_new_tokens=max_tokens)
         return sequences[:, inputs["input_ids"].shape[1] :].tolist()
+
+
+def _video_settings(folder: Path) -> dict[str, Any] | None:
+    """None if they would be those of images, on which transformers falls back and the server does not."""
+    nested = read_json(folder / "processor_config.json", required=False).get("video_processor")
+    if nested is None and not (folder / "video_preprocessor_config.json").exists():
+        return None
+    return BaseVideoProcessor.get_video_processor_dict(folder)[0]
 
 
 def _metadata(frames: list[bytes]) -> VideoMetadata:

@@ -36,6 +36,7 @@ def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]
         for level in (settings, settings.get("text_config") or {}):
             level.pop("quantization_config", None)
             level.pop("torch_dtype", None)
+            level.pop("transformers_weights", None)
             level["dtype"] = str(dtype).removeprefix("torch.")
         (folder / "config.json").write_text(json.dumps(settings))
         nested = settings["model_type"].startswith("qwen3")  # transformers renames only the older families' weights

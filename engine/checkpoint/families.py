@@ -7,22 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from engine.checkpoint.files import read_json
+from engine.checkpoint.generation import read_generation
+from engine.checkpoint.processors import with_processors
 from engine.checkpoint.quantization import read_quantization
-from engine.checkpoint.spec import (
-    Experts,
-    GenerationDefaults,
-    ModelSpec,
-    RopeScaling,
-    TextSpec,
-    VisionNames,
-    VisionSpec,
-)
+from engine.checkpoint.spec import Experts, ModelSpec, RopeScaling, TextSpec, VisionNames, VisionSpec
 from engine.errors import SetupError
 
 Config = dict[str, Any]
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> ModelSpec:
+    """`pixel_limits` take the place of the checkpoint's own for images."""
     if not (folder / "config.json").exists() and (adapter := read_json(folder / "adapter_config.json", required=False)):
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise SetupError(
@@ -34,20 +29,19 @@ def read_spec(folder: Path) -> ModelSpec:
     text = config.get("text_config", config)  # beside a nested config, top-level sizes are stale
     if _rope_scaling(_rope(config), 1) and not _rope_scaling(_rope(text), 1):
         raise SetupError("The config's rope_scaling is beside its text_config, where it has no effect. Move it inside.")
-    generation = _without_nulls(read_json(folder / "generation_config.json", required=False))
-    eos = generation.get("eos_token_id", text.get("eos_token_id", config.get("eos_token_id", [])))
     # transformers saves a mixture's text config as tied, whether it is or not.
     tied = bool(config.get("tie_word_embeddings") or (text.get("tie_word_embeddings") and "moe" not in family))
     quantization = config.get("quantization_config") or text.get("quantization_config")
     read_text, read_vision = _FAMILIES[family]
     try:
+        generation, ends = read_generation(folder, config, text["vocab_size"])
         spec = ModelSpec(
             text=read_text(text, tied),
-            vision=read_vision(config.get("vision_config", {}), _read_image_config(folder)),
-            generation=_generation_defaults(generation),
+            vision=with_processors(read_vision(config.get("vision_config", {})), folder, pixel_limits),
+            generation=generation,
             image_token_id=config.get("image_token_id", 151655),
             video_token_id=config.get("video_token_id", 151656),
-            eos_token_ids=frozenset(eos if isinstance(eos, list) else [eos]),
+            eos_token_ids=ends,
             stored_itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2,
             quantization=read_quantization(quantization) if quantization else None,
         )
@@ -59,11 +53,15 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def _qwen2_text(config: Config, tied: bool) -> TextSpec:
-    if config.get("use_sliding_window") and config.get("max_window_layers", 80) < config["num_hidden_layers"]:
-        raise SetupError("The checkpoint turns on sliding-window attention, which is not supported.")
+    by_depth = config.get("max_window_layers", 80) < config["num_hidden_layers"]
+    sliding = "sliding_attention" in config["layer_types"] if "layer_types" in config else by_depth
+    if config.get("use_sliding_window") and sliding:
+        raise SetupError("The config's use_sliding_window turns on sliding-window attention, which is not supported.")
     if config.get("hidden_act", "silu") != "silu":
         raise SetupError(f"The text model's activation {config['hidden_act']!r} is not supported.")
     rope, length = _rope(config), config.get("max_position_embeddings", 32768)
+    if original := config.get("original_max_position_embeddings"):  # in transformers it overrules the one inside
+        rope["original_max_position_embeddings"] = original
     head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     sections = rope.get("mrope_section", [16, 24, 24])
     if len(sections) != 3 or 2 * sum(sections) != head_size:
@@ -134,8 +132,7 @@ def stretched(text: TextSpec, scaling: RopeScaling) -> TextSpec:
     return replace(text, rope_scaling=scaling, trained_length=length)
 
 
-def _qwen2_vision(config: Config, images: Config) -> VisionSpec:
-    size = images.get("size", {})
+def _qwen2_vision(config: Config) -> VisionSpec:
     hidden_size = config.get("embed_dim", 1280)
     return VisionSpec(
         hidden_size=hidden_size,
@@ -147,15 +144,11 @@ def _qwen2_vision(config: Config, images: Config) -> VisionSpec:
         patch_size=config.get("patch_size", 14),
         merge_size=config.get("spatial_merge_size", 2),
         temporal_patch_size=config.get("temporal_patch_size", 2),
-        min_pixels=images.get("min_pixels", size.get("shortest_edge", size.get("min_pixels", 56 * 56))),
-        max_pixels=images.get("max_pixels", size.get("longest_edge", size.get("max_pixels", 28 * 28 * 1280))),
-        pixel_mean=tuple(images.get("image_mean", (0.48145466, 0.4578275, 0.40821073))),
-        pixel_std=tuple(images.get("image_std", (0.26862954, 0.26130258, 0.27577711))),
     )
 
 
-def _qwen2_5_vision(config: Config, images: Config) -> VisionSpec:
-    spec = _qwen2_vision({"hidden_act": "silu"} | config, images)
+def _qwen2_5_vision(config: Config) -> VisionSpec:
+    spec = _qwen2_vision({"hidden_act": "silu"} | config)
     return replace(
         spec,
         hidden_size=config["hidden_size"],
@@ -170,9 +163,9 @@ def _qwen2_5_vision(config: Config, images: Config) -> VisionSpec:
     )
 
 
-def _qwen3_vision(config: Config, images: Config) -> VisionSpec:
+def _qwen3_vision(config: Config) -> VisionSpec:
     return replace(
-        _qwen2_vision({"hidden_act": "gelu_pytorch_tanh", "depth": 27, "patch_size": 16} | config, images),
+        _qwen2_vision({"hidden_act": "gelu_pytorch_tanh", "depth": 27, "patch_size": 16} | config),
         hidden_size=config.get("hidden_size", 1152),
         mlp_size=config.get("intermediate_size", 4304),
         names=VisionNames(("linear_fc1",), "linear_fc2", "norm", "linear_fc1", "linear_fc2"),
@@ -183,26 +176,12 @@ def _qwen3_vision(config: Config, images: Config) -> VisionSpec:
     )
 
 
-_FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config, Config], VisionSpec]]] = {
+_FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config], VisionSpec]]] = {
     "qwen2_vl": (_qwen2_text, _qwen2_vision),
     "qwen2_5_vl": (_qwen2_text, _qwen2_5_vision),
     "qwen3_vl": (_qwen3_dense_text, _qwen3_vision),
     "qwen3_vl_moe": (_qwen3_moe_text, _qwen3_vision),
 }
-
-
-def _read_image_config(folder: Path) -> Config:
-    nested = read_json(folder / "processor_config.json", required=False).get("image_processor")
-    return _without_nulls(nested or read_json(folder / "preprocessor_config.json"))
-
-
-def _generation_defaults(config: Config) -> GenerationDefaults:
-    return GenerationDefaults(
-        temperature=config.get("temperature", 1.0) if config.get("do_sample") else 0.0,
-        top_p=config.get("top_p", 1.0),
-        top_k=config.get("top_k", 50),
-        repetition_penalty=config.get("repetition_penalty", 1.0),
-    )
 
 
 def _without_nulls(config: Config) -> Config:

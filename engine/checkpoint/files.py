@@ -2,19 +2,30 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
+from engine.checkpoint.names import tensor_names
 from engine.checkpoint.progress import DownloadProgress
 from engine.errors import SetupError
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_METADATA = ["*.json", "*.jinja", "merges.txt"]
+_ALWAYS_READ = (
+    *("config.json", "generation_config.json", "processor_config.json"),
+    *("tokenizer_config.json", "tokenizer.json"),
+)
+_METADATA = [
+    *_ALWAYS_READ,
+    *("preprocessor_config.json", "video_preprocessor_config.json", "chat_template.json", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "adapter_config.json"),
+    *(f"{single}.index.json" for single in _WEIGHTS),
+]
 
 
 @dataclass(frozen=True)
@@ -30,17 +41,45 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Every file of the model's weights, downloaded if need be, and preferred as transformers prefers them."""
-        for single in _WEIGHTS:
-            index = read_json(self.metadata_folder() / f"{single}.index.json", required=False)
-            names = sorted(set(index.get("weight_map", {}).values()))
-            folder = self._fetch([*names, single])
+        for single, index in self._layouts():
+            names = sorted(set(self._weight_map(index).values()))
+            if not (folder := self.metadata_folder()).joinpath(single).is_file():
+                folder = self._fetch([*names, single])
             if (folder / single).is_file():  # an index may be left over from another layout
                 return [folder / single]
             if names:
                 if missing := next((name for name in names if not (folder / name).is_file()), None):
                     raise SetupError(f"{self.model_id} has no {missing}.")
                 return [folder / name for name in names]
-        raise SetupError(f"{self.model_id} has no {' or '.join(_WEIGHTS)}, whole or in parts.")
+        raise SetupError(f"{self.model_id} has no {' or '.join(s for s, _ in self._layouts())}, whole or in parts.")
+
+    def tensor_names(self) -> list[str]:
+        """As they are stored, or none if that cannot be told. Reads an index or a header, and downloads no weights."""
+        folder = self.metadata_folder()
+        with suppress(SetupError):  # loading the weights reports a damaged file, and planning needs none
+            for single, index in self._layouts():
+                if (folder / single).is_file():
+                    return tensor_names(folder / single)
+                if weight_map := self._weight_map(index):
+                    return list(weight_map)
+        return [] if Path(self.model_id).is_dir() else _names_on_the_hub(self.model_id, self.revision)
+
+    def _layouts(self) -> list[tuple[str, str]]:
+        """Each one's name for a single file and for an index. The config may name the one that is meant."""
+        named = read_json(self.metadata_folder() / "config.json", required=False).get("transformers_weights")
+        if named is None:
+            return [(single, f"{single}.index.json") for single in _WEIGHTS]
+        single = str(named).removesuffix(".index.json")
+        if not single.endswith(".safetensors") or Path(single).is_absolute() or ".." in Path(single).parts:
+            raise SetupError(
+                f"In config.json, transformers_weights is {named!r}, but must name a safetensors file or index "
+                "of the checkpoint."
+            )
+        return [(single, f"{single}.index.json")]
+
+    def _weight_map(self, index: str) -> dict[str, str]:
+        folder = self.metadata_folder() if index in _METADATA else self._fetch([index])
+        return read_json(folder / index, required=False).get("weight_map", {})
 
     def first_file(self, names: Sequence[str]) -> Path | None:
         """Downloads no other."""
@@ -84,8 +123,42 @@ def parse_adapters(given: tuple[str, ...]) -> dict[str, Checkpoint]:
 
 @cache  # each call asks the Hub, even for files that are already here
 def _download(model_id: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    folder = snapshot_download(model_id, revision=revision, allow_patterns=list(patterns), tqdm_class=DownloadProgress)
-    return Path(str(folder))
+    download = partial(snapshot_download, model_id, revision=revision, tqdm_class=DownloadProgress)
+    try:
+        return Path(str(download(allow_patterns=list(patterns))))
+    except OSError as error:
+        # Offline, the Hub's client refuses a cache that lacks any file asked for, even one that another supersedes.
+        cached = getattr(error, "snapshot_path", None)
+        if not cached or list(patterns) != _METADATA:
+            raise
+        return Path(str(download(allow_patterns=_metadata_in_use(Path(cached)), local_files_only=True)))
+
+
+def _metadata_in_use(folder: Path) -> list[str]:
+    """The files that would be read, given those that `folder` has."""
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        return ["adapter_config.json"]
+    processor, tokenizer = (
+        read_json(folder / f"{of}_config.json", required=False) for of in ("processor", "tokenizer")
+    )
+    superseded = {
+        ("preprocessor_config.json",): processor.get("image_processor"),
+        ("video_preprocessor_config.json",): processor.get("video_processor"),
+        ("chat_template.json",): processor.get("chat_template"),
+        ("chat_template.jinja",): processor.get("chat_template") or (folder / "chat_template.json").exists(),
+        ("vocab.json", "merges.txt"): (folder / "tokenizer.json").exists(),
+        ("special_tokens_map.json", "added_tokens.json"): "added_tokens_decoder" in tokenizer,
+    }
+    return [*_ALWAYS_READ, *(name for names, by in superseded.items() if not by for name in names)]
+
+
+@cache
+def _names_on_the_hub(model_id: str, revision: str | None) -> list[str]:
+    """A model in one file has no index, so the start of that file is fetched."""
+    try:
+        return list(parse_safetensors_file_metadata(model_id, _WEIGHTS[0], revision=revision).tensors)
+    except Exception:  # there may be no such file, or no network, and then the config's word stands
+        return []
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

@@ -56,7 +56,8 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
     scales = scales.repeat_interleave(rows if len(scales) == 1 else how.block_rows, dim=0)[:rows]
-    groups = parts["weight_g_idx"].long().cpu() if "weight_g_idx" in parts else _in_order(columns, how.group_size)
+    ordered = "weight_g_idx" in parts and bool((parts["weight_g_idx"] != -1).any())  # -1 is for no order of its own
+    groups = parts["weight_g_idx"].long().cpu() if ordered else _in_order(columns, how.group_size)
     if not how.affine:
         _require(parts["weight"].dtype == torch.float8_e4m3fn, f"its weight is {parts['weight'].dtype}")
         return Codes("fp8", parts["weight"].view(torch.uint8), groups, scales)

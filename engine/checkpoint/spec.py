@@ -1,8 +1,8 @@
 """`ModelSpec`: every size and switch of a model. Families differ only in these, so nothing else knows their names."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,34 @@ class VisionNames(NamedTuple):
     merger_down: str = "mlp.2"
 
 
+class Colours(NamedTuple):
+    """For each channel, on a scale from 0 to 1."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class VideoSpec:
+    """What a checkpoint's video processor says. A request and the server's flags overrule it."""
+
+    DEFAULT_FPS: ClassVar[float] = 2
+
+    sampler: Literal["qwen-vl-utils", "qwen2", "qwen3"]  # whose rounding and spacing choose the frames
+    every_frame: bool
+    fps: float | None  # None takes as many frames as `max_frames` allows
+    num_frames: int | None  # in place of `fps` and its two limits
+    min_frames: int
+    max_frames: int
+    min_pixels: int
+    max_pixels: int
+    bounds_clip: bool  # whether those two bound the area of all frames together, or of each
+    max_tokens: int | None  # a further bound: on each frame if `bounds_clip`, and otherwise on the clip
+    largest_frame: int  # in pixels
+    colours: Colours
+    resample: int
+
+
 @dataclass(frozen=True)
 class VisionSpec:
     hidden_size: int
@@ -77,10 +105,12 @@ class VisionSpec:
     patch_size: int
     merge_size: int
     temporal_patch_size: int
-    min_pixels: int
-    max_pixels: int
-    pixel_mean: tuple[float, ...]
-    pixel_std: tuple[float, ...]
+    min_pixels: int = 0  # this and the next five come from the processors' files
+    max_pixels: int = 0
+    pixel_mean: tuple[float, ...] = (0, 0, 0)
+    pixel_std: tuple[float, ...] = (1, 1, 1)
+    resample: int = 3  # Pillow's number for the filter
+    video: VideoSpec | None = None  # without it, videos follow qwen-vl-utils
     names: VisionNames = VisionNames()  # noqa: RUF009 (immutable)
     rms_norm: bool = False  # or layer norm
     patch_bias: bool = False
@@ -110,6 +140,16 @@ class VisionSpec:
         """The side, in pixels, of the square that becomes one token."""
         return self.patch_size * self.merge_size
 
+    @property
+    def largest_area(self) -> int:
+        """Of an image or of a video's frame, in pixels."""
+        return max(self.max_pixels, self.video.largest_frame if self.video else 0)
+
+    def within(self, pixels: int) -> "VisionSpec":
+        """With no image and no frame larger than this."""
+        video = self.video and replace(self.video, largest_frame=min(self.video.largest_frame, pixels))
+        return replace(self, max_pixels=min(self.max_pixels, pixels), video=video)
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -123,9 +163,12 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # patterns of the layers that are not quantized. If there are files, they decide.
     zero_offset: int = 0  # what GPTQ took off its zero points
     block_rows: int = 1  # rows that share a scale
+    stored_layers: frozenset[str] | None = None  # the quantized ones but for experts, if the files' names are known
 
     def skips(self, layer: str) -> bool:
         """Quantizers name layers as their own version of transformers did."""
+        if self.stored_layers is not None and ".experts." not in layer:
+            return layer not in self.stored_layers
         nested = (
             f"model.{layer}" if layer.startswith("visual.") else layer.replace("model.", "model.language_model.", 1)
         )
@@ -134,12 +177,17 @@ class Quantization:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    """How to sample when a request leaves its temperature unset."""
+    """What holds where a request is silent. The first four hold only if it also leaves its temperature unset."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    unapplied: tuple[str, ...] = ()  # the keys that ask for something that the engine does not do
 
 
 @dataclass(frozen=True)

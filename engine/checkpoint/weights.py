@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, published_name
+from engine.checkpoint.extras import is_another_head, is_by_product
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, first_few, published_name
+from engine.checkpoint.names import QUANTIZED_PARTS
 from engine.checkpoint.progress import Progress
-from engine.checkpoint.spec import ModelSpec
+from engine.checkpoint.spec import ModelSpec, Quantization
 from engine.checkpoint.tensors import Stored, list_tensors
 
 if TYPE_CHECKING:
@@ -17,12 +20,9 @@ if TYPE_CHECKING:
 
     from engine.checkpoint.codes import Codes
 
+logger = logging.getLogger(__name__)
+
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
-# What a quantizer stores in place of a layer's weight, or beside it. Scales for activations and the cache go unused.
-_QUANTIZED_PARTS = re.compile(
-    r"(.*?)\.(qweight|qzeros|scales|g_idx|weight_(?:scale|scale_inv|packed|shape|zero_point|g_idx)|weight\..*)"
-)
-_UNUSED = (".inv_freq", ".input_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 class Weights:
@@ -36,15 +36,20 @@ class Weights:
             published_name(name): stored
             for path in files
             for name, stored in list_tensors(path).items()
-            if not name.endswith(_UNUSED)
+            if not is_by_product(name)
         }
+        heads = [name for name in self._tensors if is_another_head(name)]
+        self._tensors = {name: stored for name, stored in self._tensors.items() if not is_another_head(name)}
         self._quantized: dict[str, dict[str, Stored]] = {}
         self._split_experts(spec)
         if spec.text.tied_embeddings and f"{EMBEDDING}.weight" not in self and f"{OUTPUT_HEAD}.weight" in self:
             self._tensors[f"{EMBEDDING}.weight"] = self._tensors.pop(f"{OUTPUT_HEAD}.weight")  # saving keeps only one
         self._quantized = self._set_aside_quantized()
+        self._drop_zero_biases()
         shapes = {name: stored.shape for name, stored in self._tensors.items()}
         check_layout(spec, shapes | {f"{name}.weight": self._expected[f"{name}.weight"] for name in self._quantized})
+        if heads:
+            logger.info("The checkpoint also holds %s, which generating text does not use.", first_few(heads))
         self._unread = {name for name in self._expected if name in self}
         self._count, self._progress = len(self._unread), Progress()
 
@@ -80,17 +85,22 @@ class Weights:
         if not self._quantization or self._quantization.at_load:
             return found
         for name in list(self._tensors):
-            if (match := _QUANTIZED_PARTS.fullmatch(name)) and f"{match[1]}.weight" in self._expected:
+            if (match := QUANTIZED_PARTS.fullmatch(name)) and f"{match[1]}.weight" in self._expected:
                 found.setdefault(match[1], {})[match[2]] = self._tensors.pop(name)
         for layer, parts in found.items():
             if f"{layer}.weight" in self._tensors:
                 parts["weight"] = self._tensors.pop(f"{layer}.weight")
-            bias = self._tensors.get(f"{layer}.bias")
-            if (
-                bias and f"{layer}.bias" not in self._expected and not bias.open().any()
-            ):  # AutoGPTQ gives all layers one
-                del self._tensors[f"{layer}.bias"]
+            for suffix in [suffix for suffix in parts if not _is_read(suffix, parts, self._quantization)]:
+                if not _changes_nothing(suffix, stored := parts.pop(suffix), self._quantization):
+                    self._tensors[f"{layer}.{suffix}"] = stored  # to be reported
         return found
+
+    def _drop_zero_biases(self) -> None:
+        """AutoGPTQ, for one, gives every layer a bias."""
+        for name in self._tensors.keys() - self._expected.keys():
+            layer, _, kind = name.rpartition(".")
+            if kind == "bias" and f"{layer}.weight" in self._expected and not self._tensors[name].open().any():
+                del self._tensors[name]
 
     def _split_experts(self, spec: ModelSpec) -> None:
         """Names each expert's matrices, and their scales, in tensors that hold all of a layer's."""
@@ -113,6 +123,26 @@ class Weights:
                     view = partial(_expert, tensors[name], expert, turned, i, len(parts))
                     shape = rows // len(parts), columns
                     self._tensors[f"{prefix}.{expert}.{part}_proj.weight{suffix}"] = Stored(shape, view)
+
+
+def _is_read(suffix: str, parts: dict[str, Stored], how: Quantization) -> bool:
+    """Whether `engine.checkpoint.formats` uses this part of a layer, or another part that stands for it."""
+    if suffix in ("weight", "weight_shape"):
+        return True
+    if how.name.startswith("bitsandbytes"):
+        return suffix.startswith("weight.")
+    if how.name in ("awq", "gptq"):
+        return suffix in ("qweight", "qzeros", "scales") or (suffix, how.name) == ("g_idx", "gptq")
+    scale = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
+    return suffix in (scale, "weight_g_idx") or (how.affine and suffix in ("weight_packed", "weight_zero_point"))
+
+
+def _changes_nothing(suffix: str, stored: Stored, how: Quantization) -> bool:
+    """Some quantizers save every part that any of their formats has, with the values that stand for none."""
+    values = stored.open().float()
+    if suffix.endswith("g_idx"):
+        return values.flatten().tolist() == [i // (how.group_size or values.numel()) for i in range(values.numel())]
+    return suffix == "weight_zero_point" and not values.any()
 
 
 def _expert(fused: Stored, expert: int, turned: bool, part: int, parts: int) -> torch.Tensor:

@@ -24,7 +24,7 @@ class MediaPolicy:
     max_file_pixels: int = 256_000_000
     max_video_frames: int = 768
     max_video_seconds: int = 3600
-    video_fps: float = 2
+    video_fps: float | None = None  # None leaves it to the checkpoint
     fast_image_decoding: bool = False
     max_decoding_seconds: float = 120  # for one video
     context_tokens: int = 32768  # of which a video takes nine tenths at most, unless its frames are at their smallest
@@ -119,15 +119,15 @@ class Media(ABC):
         return _within(grid, max(1, ceiling // side**2))
 
 
-def token_grid(height: int, width: int, spec: VisionSpec) -> Grid:
-    """The nearest to a picture's own size that the pixel limits allow."""
+def token_grid(height: int, width: int, spec: VisionSpec, frames: int = 1) -> Grid:
+    """The nearest to a picture's own size that the pixel limits allow, if they are for so many `frames` together."""
     side = spec.token_side
     rows, columns = round(height / side), round(width / side)
-    if rows * columns * side**2 > spec.max_pixels:
-        shrink = math.sqrt(height * width / spec.max_pixels)
+    if frames * rows * columns * side**2 > spec.max_pixels:
+        shrink = math.sqrt(frames * height * width / spec.max_pixels)
         return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
-    if rows * columns * side**2 < spec.min_pixels:
-        enlarge = math.sqrt(spec.min_pixels / (height * width))
+    if frames * rows * columns * side**2 < spec.min_pixels:
+        enlarge = math.sqrt(spec.min_pixels / (frames * height * width))
         return math.ceil(height * enlarge / side), math.ceil(width * enlarge / side)
     return rows, columns
 

@@ -70,8 +70,9 @@ class Options:
         """`room` is the most tokens that fit after the prompt."""
         # The published defaults include top_k 1, which would silently defeat a caller's temperature.
         defaults = spec.generation if self.temperature is None else GenerationDefaults(self.temperature)
+        own, ngram_size = spec.generation, self.no_repeat_ngram_size
         return Sampling(
-            max_tokens=self.max_tokens or room,
+            max_tokens=self.max_tokens or min(own.max_tokens or room, room),
             temperature=defaults.temperature,
             top_p=defaults.top_p if self.top_p is None else self.top_p,
             top_k=max(0, defaults.top_k if self.top_k is None else self.top_k),
@@ -79,13 +80,13 @@ class Options:
             repetition_penalty=self.repetition_penalty or defaults.repetition_penalty,
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
-            logit_bias=self.logit_bias or {},
-            stop=self.stops,
+            logit_bias=dict(own.logit_bias) | (self.logit_bias or {}),
+            stop=own.stop if self.stop is None else self.stops,
             stop_token_ids=frozenset() if self.ignore_eos else spec.eos_token_ids,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             grammar=self.grammar,
             skip_special_tokens=self.skip_special_tokens is not False,
-            no_repeat_ngram_size=self.no_repeat_ngram_size or 0,
+            no_repeat_ngram_size=own.no_repeat_ngram_size if ngram_size is None else ngram_size,
             clip_max_tokens=self.max_tokens is None,
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from engine.checkpoint.files import read_json
+from engine.checkpoint.template import read_template
 from engine.checkpoint.vocabulary import spelled_bytes
 from engine.errors import RequestError, SetupError
 
@@ -36,11 +37,9 @@ class Tokenizer:
         self.backend.no_padding()
         self._bytes: dict[int, bytes] = {}  # of the tokens seen so far
         self._added = self.backend.get_added_tokens_decoder()
-        # The processor's template comes first: some tokenizers keep a text-only one.
-        processor_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
-        self.template = processor_template or self._pretrained.chat_template
-        if not self.template:
+        if not (template := read_template(folder)):
             raise SetupError(f"{folder} has no chat template.")
+        self.template = template
 
     @cached_property
     def default_system(self) -> str:

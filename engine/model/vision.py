@@ -91,7 +91,8 @@ class PatchEmbedding:
 
     def __init__(self, load: Loader, spec: VisionSpec) -> None:
         self.spec, self.device, self.dtype = spec, load.precision.device, load.precision.dtype
-        self.mean, self.std = (torch.tensor(rgb).to(self.device)[:, None] for rgb in (spec.pixel_mean, spec.pixel_std))
+        self.picture_colours = self._placed((spec.pixel_mean, spec.pixel_std))
+        self.clip_colours = self._placed(spec.video.colours) if spec.video else self.picture_colours
         self.of_clips = load.column_parallel((PATCHES, None), exact=True)
         # A picture is a clip of equal frames, so it meets the sum of the frames' weights, once.
         summed = load.weights.read(f"{PATCHES}.weight").float().sum(dim=2).flatten(1)
@@ -99,19 +100,27 @@ class PatchEmbedding:
         self.of_pictures = load.precision.linear(summed, bias, decode=False, exact=True)
 
     def __call__(self, images: list[Image], adapters: RowAdapters) -> torch.Tensor:
+        depth = self.spec.temporal_patch_size
+        runs = [(still, list(run)) for still, run in groupby(images, lambda image: image.pixels.ndim == 3)]
         if adapters is not None:
-            return self.of_clips(self._pixels(images, self.spec.temporal_patch_size), adapters)
-        runs = [
-            self.of_pictures(self._pixels(list(run), 1))
-            if still
-            else self.of_clips(self._pixels(list(run), self.spec.temporal_patch_size))
-            for still, run in groupby(images, lambda image: image.pixels.ndim == 3)
+            return self.of_clips(_joined([self._pixels(run, still, depth) for still, run in runs]), adapters)
+        rows = [
+            self.of_pictures(self._pixels(run, still, 1)) if still else self.of_clips(self._pixels(run, still, depth))
+            for still, run in runs
         ]
-        return runs[0] if len(runs) == 1 else torch.cat(runs)
+        return _joined(rows)
 
-    def _pixels(self, images: list[Image], frames: int) -> torch.Tensor:
-        values = patches.cut(images, self.spec, frames, self.device).float().div_(255).sub_(self.mean).div_(self.std)
+    def _placed(self, mean_and_std: tuple[tuple[float, ...], ...]) -> torch.Tensor:
+        return torch.tensor(mean_and_std, dtype=torch.float32).to(self.device)[..., None]
+
+    def _pixels(self, images: list[Image], still: bool, frames: int) -> torch.Tensor:
+        mean, std = self.picture_colours if still else self.clip_colours
+        values = patches.cut(images, self.spec, frames, self.device).float().div_(255).sub_(mean).div_(std)
         return values.to(self.dtype).flatten(1)
+
+
+def _joined(rows: list[torch.Tensor]) -> torch.Tensor:
+    return rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
 class VisionEncoder:

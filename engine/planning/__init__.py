@@ -1,1 +1,1 @@
-"""Will it fit? Memory arithmetic from the config alone, shared by `qwen2vl plan` and the server. No torch."""
+"""Will it fit? Memory arithmetic without the weights, shared by `qwen2vl plan` and the server. No torch."""

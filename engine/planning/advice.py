@@ -75,13 +75,13 @@ def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) ->
     token_pixels, budget = spec.vision.token_side**2, config.max_batch_prefill_tokens
 
     def fits_with(tokens: int) -> bool:
-        vision = replace(spec.vision, max_pixels=min(spec.vision.max_pixels, tokens * token_pixels))
+        vision = spec.vision.within(tokens * token_pixels)
         return fits(
             replace(config, max_batch_prefill_tokens=min(budget, tokens)), replace(spec, vision=vision), hardware
         )
 
-    tokens = _highest(_LEAST_USEFUL_TOKENS, max(budget, spec.vision.max_pixels // token_pixels), fits_with)
-    flags = [f"--max-pixels {tokens * token_pixels}"] if tokens * token_pixels < spec.vision.max_pixels else []
+    tokens = _highest(_LEAST_USEFUL_TOKENS, max(budget, spec.vision.largest_area // token_pixels), fits_with)
+    flags = [f"--max-pixels {tokens * token_pixels}"] if tokens * token_pixels < spec.vision.largest_area else []
     flags += [f"--max-batch-prefill-tokens {tokens}"] if tokens < budget else []
     return " ".join(flags) if tokens else None
 

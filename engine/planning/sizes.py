@@ -29,7 +29,7 @@ class Peaks(NamedTuple):
 
 def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
     length = config.max_input_tokens or config.wanted_length(spec)
-    largest_image = min(spec.vision.max_pixels // spec.vision.token_side**2, length)
+    largest_image = min(spec.vision.largest_area // spec.vision.token_side**2, length)
     prefill = min(config.max_batch_prefill_tokens, config.wanted_length(spec) * config.max_batch_size)
     drafts = SPECULATIVE_ROWS if config.speculate else 0  # each has a row of logits, like a sequence
     return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size + drafts)

@@ -1,4 +1,4 @@
-"""The bytes of a rank's weights, from the config alone."""
+"""The bytes of a rank's weights, from its spec alone."""
 
 import math
 from functools import lru_cache
@@ -51,6 +51,7 @@ def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: St
     if layer.kind == "table":
         return columns * storage.itemsize
     rounded = layer.kind == "matrix" or (how and how.name == "int8" and layer.name == OUTPUT_HEAD)
+    rounded = rounded or (how and layer.name in (how.stored_layers or ()))
     if not (how and rounded and columns and layer.name != EMBEDDING) or how.skips(layer.name.format(0)):
         return columns * storage.matrix_itemsize
     group = how.group_size or columns

@@ -139,6 +139,9 @@ def write_without_weights(name: str, out: Path) -> None:
     shape, changes, _ = BENCHMARKS[name]
     write_checkpoint(out, SHAPES[shape], {}, byte_tokenizer())
     _update_config(out, changes)
+    images = json.loads((path := out / "preprocessor_config.json").read_text())
+    del images["patch_size"]  # the changes may make it a model of another family, whose patches are larger
+    path.write_text(json.dumps(images))
 
 
 def _read(folder: Path) -> Tensors:

@@ -7,13 +7,16 @@ import torch
 from deployments import launcher
 from deployments.cli import main
 from deployments.plan import card_bytes, size_bytes
+from deployments.server_process import free_port
 from deployments.settings import Settings
 from engine.checkpoint.files import Checkpoint
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.parallel.group import Group
 from engine.runtime.runner import Runner
+from tests.support.checkpoints import rewritten, tensors_of
 from tests.support.published import write_config
+from tests.support.quantized import write_quantized
 
 
 @pytest.fixture
@@ -34,6 +37,38 @@ def test_the_whole_models_figures_do_not_depend_on_the_shards(plan):
             True,
         )
     assert answer["tokens_per_1080p_image"] == 39 * 69
+
+
+def planned_weights(folder, capsys):
+    main(["plan", "--model-id", str(folder), "--gpu", "L4", "--json"])
+    return json.loads(capsys.readouterr().out)["weight_bytes"]
+
+
+@pytest.mark.parametrize("layout", ["one file", "an index alone", "a pickle", "a pickle from before zip files"])
+def test_a_head_in_the_files_is_counted_though_the_config_says_tied(tiny, tmp_path, capsys, layout):
+    tensors = tensors_of(tiny)
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    folder = rewritten(tiny, tmp_path / "model", tensors if layout == "one file" else {})
+    if layout == "an index alone":
+        index = {"weight_map": dict.fromkeys(tensors, "model-1.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    elif "pickle" in layout:
+        torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "a pickle")
+    assert planned_weights(folder, capsys) == sum(tensor.nbytes for tensor in tensors.values()) == 2_952_448
+
+
+def test_an_embedding_that_is_saved_as_the_head_is_counted_once(tiny, tmp_path, capsys):
+    tensors = {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in tensors_of(tiny).items()}
+    folder = rewritten(tiny, tmp_path / "model", tensors)
+    assert planned_weights(folder, capsys) == sum(tensor.nbytes for tensor in tensors.values())
+
+
+def test_the_files_say_which_layers_are_quantized(tiny, tmp_path, capsys):
+    """The config lists the head as left alone and every layer of the decoder as quantized, and both are wrong."""
+    tensors = tensors_of(tiny)
+    source = rewritten(tiny, tmp_path / "model", tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
+    stored, _ = write_quantized("fp8 by row", source, tmp_path, layers=r"(lm_head|model\.layers\.1\..*_proj)\.weight")
+    assert planned_weights(stored, capsys) == sum(tensor.nbytes for tensor in tensors_of(stored).values())
 
 
 def test_the_parts_add_up_to_the_card(plan):
@@ -111,7 +146,6 @@ def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_p
     answer = plan("7B", "--gpu L4 --max-total-tokens 131072")
     card = type("Card", (), {"total_memory": answer["gpu_memory_bytes"]})
     monkeypatch.setattr(launcher, "visible_gpus", lambda: 1)
-    monkeypatch.setattr(launcher, "_check_port", lambda host, port: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.total_memory - 2**28, card.total_memory))
@@ -120,7 +154,7 @@ def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_p
 
     model = {"model_id": str(tmp_path / "7B"), "max_total_tokens": 131072}
     with pytest.raises(SetupError) as by_the_command:
-        launcher.run_server(Settings(**model))
+        launcher.run_server(Settings(**model, port=free_port()))
     with pytest.raises(SetupError) as by_a_shard:
         Runner(EngineConfig(**model, device="cuda"), Group(), torch.device("cuda"))
     assert str(by_the_command.value) == str(by_a_shard.value) == " ".join([answer["problem"], *answer["advice"]])

@@ -1,0 +1,21 @@
+"""Tensors that a checkpoint may hold beside the model's, and that no answer depends on."""
+
+import re
+
+# Quantizers calibrate these for activations and the KV cache, which the engine does not round by them.
+_ACTIVATIONS = r"(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)"
+_OBSERVED = r"(input|output|[qkv]_bmm)_quantizer\._amax|\w+_observer\..*"
+# These are computed from the config, or are a training library's own notes.
+_BUFFERS = r"(original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|_extra_state"
+_BY_PRODUCT = re.compile(rf"(.*\.)?({_ACTIVATIONS}|{_OBSERVED}|{_BUFFERS})")
+# A name with one of these parts is meant for the model itself, even under a wrapper's prefix.
+_OF_THE_MODEL = re.compile(r"(^|\.)(model|base_model|language_model|visual|lm_head|lora_\w+)(\.|$)")
+
+
+def is_by_product(name: str) -> bool:
+    return bool(_BY_PRODUCT.fullmatch(name))
+
+
+def is_another_head(name: str) -> bool:
+    """Such as a value head from reinforcement learning, or a draft head. It reads the model and does not change it."""
+    return not _OF_THE_MODEL.search(name)
