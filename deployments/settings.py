@@ -120,8 +120,8 @@ class Settings(BaseModel):
     """A folder, on every ingress's node, from which file: URLs may be read."""
     fast_image_decoding: bool = False
     """Shrink a large JPEG while decoding it. This is faster, but changes its pixels a little."""
-    video_fps: Annotated[Number, Field(gt=0)] = 2
-    """Frames taken from each second of a video, unless the request says otherwise."""
+    video_fps: Annotated[Number, Field(gt=0)] | None = None
+    """Frames taken from each second of a video, unless the request says otherwise. Default: the checkpoint's, or 2."""
     payload_limit: Bytes = 64 * 2**20
     """The largest body, in bytes."""
     max_json_values: Count = 2**19

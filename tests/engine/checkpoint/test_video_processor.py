@@ -22,9 +22,10 @@ from engine.inputs.video import Timing, Video
 from engine.inputs.video_file import VideoFile
 from engine.planning.sizes import largest_step
 from tests.support.agreement import assert_batch_agrees, greedy
+from tests.support.api import local_api
 from tests.support.chats import png, user
 from tests.support.checkpoints import load
-from tests.support.videos import encoded, panning
+from tests.support.videos import encoded, panning, send, video_part
 
 PUBLISHED = Path(__file__).parents[4] / "shared/data/checkpoints"
 QWEN3 = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}, "video_processor_type": "Qwen3VLVideoProcessor"}
@@ -181,6 +182,14 @@ def test_requests_and_flags_overrule_the_file(changed, clip):
     assert clip(unsampled, fps=1)[0] == 4
     assert clip(unsampled, do_sample_frames=True)[0] == 8
     assert clip(unsampled, policy=MediaPolicy(max_video_frames=10))[0] == 10
+
+
+@pytest.mark.parametrize(("flags", "frames"), [({}, 4), ({"video_fps": 2}, 8)])
+def test_the_server_takes_the_files_rate_unless_its_flag_is_given(changed, flags, frames):
+    engine = load(changed("qwen3_vl", video_preprocessor_config=QWEN3 | {"fps": 1}))
+    with local_api(engine, **flags) as api:
+        [video] = send(api, video_part(encoded(panning(40, 128, 128), rate=10))).json()["media"]
+    assert (video["frames"], video["processed_width"], video["tokens"]) == (frames, 128, 8 * frames)
 
 
 def test_a_clip_still_shrinks_to_fit_the_context(changed):
