@@ -88,9 +88,10 @@ export class Turn {
   }
 }
 
-function describe({ width, height, processed_width, processed_height, frames, tokens }) {
+function describe({ width, height, processed_width, processed_height, frames, lost_frames, tokens }) {
   const sizes = `${width}×${height} → ${processed_width}×${processed_height}`;
-  return [sizes, frames && `${frames} frames`, `${tokens.toLocaleString("en")} tokens`].filter(Boolean).join(" · ");
+  const counts = [frames && `${frames} frames`, lost_frames && `${lost_frames} lost to damage`];
+  return [sizes, ...counts, `${tokens.toLocaleString("en")} tokens`].filter(Boolean).join(" · ");
 }
 
 function copyButton(command) {

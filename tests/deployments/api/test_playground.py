@@ -228,6 +228,15 @@ def test_a_video_is_known_by_its_name_and_shown(page):
     expect(last(page, "video")).to_have_js_property("videoWidth", 64)
 
 
+def test_frames_that_a_video_lost_are_reported(page):
+    sizes = dict.fromkeys(["width", "height", "processed_width", "processed_height"], 56)
+    chunk = {"model": "m", "choices": [], "media": [sizes | {"frames": 4, "lost_frames": 1, "tokens": 8}]}
+    page.route(CHAT, lambda route: route.fulfill(body=f"data: {json.dumps(chunk)}\n\n"), times=1)
+    pick(page, "cut.mp4", b"only the scripted reply matters", "video/mp4")
+    ask(page, "What happens?")
+    expect(last(page, "figcaption")).to_contain_text("4 frames · 1 lost to damage · 8 tokens")
+
+
 def test_a_refused_message_comes_back_and_is_left_out_of_the_history(page):
     pick(page, "broken.png", b"not a picture")
     ask(page, "What happens?")
