@@ -157,6 +157,15 @@ def test_a_route_shows_the_description_of_each_of_its_fields():
     assert rows[0][1].startswith("<b>Required.</b> The prompt, which gets no chat template. <code>![](url)</code>")
 
 
+def test_every_field_of_a_chat_request_has_a_description():
+    schemas, names = SPEC["components"]["schemas"], ["ChatRequest"]
+    for name in names:  # it grows by the objects that each refers to
+        names += sorted(set(re.findall(r"#/components/schemas/([\w-]+)", str(schemas[name]))) - set(names))
+    assert {"ChatMessage", "ImageUrl", "MediaOptions"} <= set(names)
+    fields = {f"{name}.{key}": field for name in names for key, field in schemas[name].get("properties", {}).items()}
+    assert [name for name, field in fields.items() if not field.get("description")] == []
+
+
 def test_the_page_escapes_the_specs_text():
     page = render_page(SPEC | {"info": SPEC["info"] | {"description": "`<|box_start|>` <b>"}})
     assert "<code>&lt;|box_start|&gt;</code> &lt;b&gt;" in page
