@@ -32,7 +32,9 @@ def _components():
 def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     data = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
-    return [json.loads(item) for item in data if item != "[DONE]"]
+    events = [json.loads(item) for item in data if item != "[DONE]"]
+    assert events, response.text  # or a loop that checks each one would check nothing
+    return events
 
 
 @contextmanager
