@@ -7,7 +7,7 @@ from deployments.server_process import qwen2vl_serve
 from deployments.verify.reference import Reference
 from engine.config import EngineConfig
 from engine.runtime.synthetic import synthetic_plan
-from tests.support.agreement import assert_agrees, assert_batch_agrees, greedy
+from tests.support.agreement import assert_agrees, assert_batch_agrees, greedy, with_graphs
 from tests.support.chats import CHATS, A, B, image_part, mixed_chats, user
 from tests.support.http import assert_served_answer_agrees, client_of
 from tests.support.quantized import write_bitsandbytes
@@ -21,7 +21,7 @@ def test_1_graph_warm_up_works_on_the_7b_layout_for_every_batch_size(make_engine
     load = graphs.load
     monkeypatch.setattr(graphs, "load", lambda padding, plan: replayed.append(len(plan.chunks)) or load(padding, plan))
 
-    chats, eager = mixed_chats(20), make_engine("tiny7")
+    chats, eager = mixed_chats(20), with_graphs(make_engine("tiny7", cuda_graphs=(0,)), (0,))
     static_answers, eager_answers = (
         e.generate([e.request(chat, greedy(2 + i)) for i, chat in enumerate(chats)]) for e in (engine, eager)
     )

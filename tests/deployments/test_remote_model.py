@@ -237,17 +237,37 @@ def test_a_sleeping_model_is_healthy_until_it_has_failed_to_wake():
     asyncio.run(scenario())
 
 
-def test_a_disconnect_at_the_moment_that_the_model_answers_is_not_lost():
-    async def race():
-        answer = asyncio.get_running_loop().create_future()
-        asking = asyncio.create_task(remote(limits=lambda **_: answer).limits())
-        await asyncio.sleep(0)
-        answer.set_result("limits")
-        asking.cancel()
-        await asking
+async def read_an_answer(model):
+    return [batch async for batch in model.generate(REQUEST, True, Record("/"))]
 
-    with pytest.raises(asyncio.CancelledError):
-        asyncio.run(race())
+
+@pytest.mark.parametrize("ask", [RemoteModel.limits, RemoteModel.probe, read_an_answer], ids=lambda ask: ask.__name__)
+def test_a_disconnect_at_the_moment_that_the_model_answers_is_not_lost(ask):
+    """Python 3.11's `wait_for` loses a cancellation, but only in the turn of the loop in which its result is ready."""
+
+    async def cancelled_in_time(turns):
+        answer, called = asyncio.get_running_loop().create_future(), asyncio.Event()
+
+        def call(*_, **__):
+            called.set()
+            return answer
+
+        model = remote(limits=call, generate=call)
+        await model.listen("127.0.0.1")
+        asking = asyncio.create_task(ask(model))
+        await called.wait()
+        answer.set_result([Output(1, "", None, (), "stop")])  # it serves as limits too, which are only passed on
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if not asking.cancel():
+            assert asking.result()
+            return False
+        await asyncio.wait([asking])
+        assert asking.cancelled(), f"A disconnect {turns} turns after the answer was lost."
+        return True
+
+    in_time = [asyncio.run(cancelled_in_time(turns)) for turns in range(12)]
+    assert set(in_time) == {True, False}  # so every turn from the answer to its delivery was tried
 
 
 def test_a_replica_that_missed_a_cancel_is_told_to_drop_that_request_and_no_other():

@@ -17,6 +17,7 @@ from tests.support.agreement import (
     gaps,
     greedy,
     kv_pages,
+    with_graphs,
 )
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, mixed_chats, png, user
 
@@ -27,7 +28,7 @@ SHARD_COUNTS = [1, 2, 3, 4, 8]
 @pytest.mark.parametrize("num_shard", SHARD_COUNTS)
 @pytest.mark.parametrize("name", ["tiny", "tiny7"])
 def test_each_kind_of_chat_alone(make_engine, references, name, num_shard, graphs):
-    engine = make_engine(name, num_shard=num_shard, cuda_graphs=graphs)
+    engine = with_graphs(make_engine(name, num_shard=num_shard, cuda_graphs=graphs), graphs)
     for chat in CHATS.values():
         assert_batch_agrees(engine, [chat], references(name))
 

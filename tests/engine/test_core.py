@@ -10,7 +10,7 @@ from engine import core
 from engine.core import EngineCore
 from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Options
-from tests.support.agreement import assert_nothing_is_held
+from tests.support.agreement import assert_nothing_is_held, with_graphs
 from tests.support.chats import CHATS
 from tests.support.pretend_shards import NoText, PretendShards, answer, make_request
 from tests.support.scheduling import make_scheduler
@@ -29,7 +29,7 @@ def requests(engine):
 
 @pytest.fixture(scope="module")
 def one_step_at_a_time(make_engine, requests):
-    engine = make_engine()
+    engine = with_graphs(make_engine(cuda_graphs=(0,)), (0,))
     engine.scheduler.plan_ahead = lambda: None
     completions = engine.generate(requests)
     assert {completion.finish_reason for completion in completions} == {"stop", "length"}
@@ -37,9 +37,13 @@ def one_step_at_a_time(make_engine, requests):
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["tokens at hand", "tokens left on the device"])
-@pytest.mark.parametrize("config", [{}, {"num_shard": 3, "cuda_graphs": (4,)}], ids=["eager", "static"])
+@pytest.mark.parametrize(
+    "config",
+    [{"cuda_graphs": (0,)}, {"cuda_graphs": (1, 2, 4)}, {"num_shard": 3, "cuda_graphs": (4,)}],
+    ids=["eager", "recorded", "static"],
+)
 def test_planning_ahead_changes_no_answer(make_engine, monkeypatch, requests, one_step_at_a_time, config, as_on_a_gpu):
-    engine, rows = make_engine(max_batch_prefill_tokens=50, **config), []
+    engine, rows = with_graphs(make_engine(max_batch_prefill_tokens=50, **config), config["cuda_graphs"]), []
     for runner in engine.ranks.runners:
         runner.synchronous = not as_on_a_gpu
     text = engine.ranks.runners[-1].text

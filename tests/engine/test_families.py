@@ -16,6 +16,7 @@ from tests.support.agreement import (
     assert_batch_agrees,
     gaps,
     greedy,
+    with_graphs,
 )
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, png, user
 from tests.support.checkpoints import load, rewritten, tensors_of
@@ -38,7 +39,7 @@ def test_text_images_and_video_in_chunks_and_after_a_cache_hit(make_engine, refe
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_torch_alone_and_static_buffers(make_engine, references, family):
-    engine = make_engine(family, attention_backend="torch", cuda_graphs=(2,))
+    engine = with_graphs(make_engine(family, attention_backend="torch", cuda_graphs=(2,)), (2,))
     assert_batch_agrees(engine, [CHATS["several images"], CHATS["text"]], references(family), greedy(3))
 
 

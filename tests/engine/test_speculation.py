@@ -3,8 +3,9 @@
 import pytest
 
 from engine.config import EngineConfig
+from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Options
-from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy
+from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy, with_graphs
 from tests.support.chats import A, user
 
 # Random weights repeat themselves only if they have few tokens to choose from.
@@ -19,9 +20,16 @@ RULES = [
 ]
 
 
-@pytest.fixture(scope="module", params=[{}, {"num_shard": 2, "cuda_graphs": (4, 16)}], ids=["eager", "static"])
+@pytest.fixture(scope="module", params=[(1, (0,)), (1, (1, 2, 4)), (2, (4, 16))], ids=["eager", "recorded", "static"])
 def speculating(request, make_engine):
-    return make_engine(speculate=4, **request.param)
+    num_shard, graphs = request.param
+    return with_graphs(make_engine(speculate=4, num_shard=num_shard, cuda_graphs=graphs), graphs)
+
+
+@pytest.fixture(scope="module")
+def engine(make_engine):
+    """The baseline, which has neither drafts nor graphs."""
+    return with_graphs(make_engine(cuda_graphs=(0,)), (0,))
 
 
 def assert_same(ours, plain):
@@ -49,7 +57,12 @@ def test_a_stop_string_ends_an_answer_inside_a_draft(speculating, engine):
 
 
 def test_the_next_turn_reads_no_rejected_draft(speculating, reference):
-    first = speculating.chat(CHAT, Options(temperature=3, seed=9, **FEW))
+    """The answer ends in a page's last slot. No step computes that token, so the page must not be cached."""
+    counts, page = speculating.scheduler.counts, speculating.limits.page_size
+    length = 40 + -(len(speculating.request(CHAT).token_ids) + 40) % page
+    rejected = counts.drafted_tokens - counts.accepted_tokens
+    first = speculating.chat(CHAT, Options(temperature=3, seed=9, **FEW | {"max_tokens": length}))
+    assert counts.drafted_tokens - counts.accepted_tokens > rejected
     chat = [*CHAT, {"role": "assistant", "content": first.text}, *user("More.")]
     second = speculating.chat(chat, greedy(2))
     assert second.cached_tokens > first.prompt_tokens + 20
@@ -57,9 +70,6 @@ def test_the_next_turn_reads_no_rejected_draft(speculating, reference):
 
 
 def test_a_grammar_holds(speculating, engine):
-    pytest.importorskip("llguidance")
-    from engine.inputs.grammar import compile_rules, regex_rule
-
     grammar = compile_rules(f"start: {regex_rule('(abba){3}c')}", "pattern")
     requests = [engine.request(CHAT, Options(temperature=0, **FEW, **rules)) for rules in ({}, {"grammar": grammar})]
     assert speculating.generate(requests)[1].text == "abbaabbaabbac"

@@ -38,6 +38,15 @@ def assert_batch_agrees(engine, chats, reference, options=None):
     assert_nothing_is_held(engine)
 
 
+def with_graphs(engine, sizes):
+    """Returns the engine, once it is seen to decode as the test means it to: (0,) is eager.
+
+    One CPU shard has graphs by default, and an engine whose graphs fail their check goes on without them.
+    """
+    assert engine.ranks.in_use.graph_sizes == [size for size in sizes if size]
+    return engine
+
+
 def kv_pages(engine):
     """Every layer's keys and values on rank 0."""
     return [pages for cache in engine.ranks.runners[0].caches for pages in cache.pages]

@@ -3,7 +3,7 @@
 import pytest
 
 from engine.errors import SetupError
-from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees
+from tests.support.agreement import assert_16_bit_error_is_small, assert_batch_agrees, with_graphs
 from tests.support.chats import CHATS, A, user
 from tests.support.flash_stand_ins import flash_stand_ins
 
@@ -25,7 +25,7 @@ def start(make_engine, back_end, monkeypatch):
 @pytest.mark.parametrize(("num_shard", "graphs"), [(1, (0,)), (3, (2, 8)), (8, (1,))])
 def test_float32_agrees_with_transformers(start, reference, num_shard, graphs):
     with flash_stand_ins(float32=True):
-        engine = start(num_shard=num_shard, cuda_graphs=graphs)
+        engine = with_graphs(start(num_shard=num_shard, cuda_graphs=graphs), graphs)
         assert_batch_agrees(engine, [*CHATS.values(), user("x" * 452, A)], reference)
 
 

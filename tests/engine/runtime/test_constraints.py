@@ -10,8 +10,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-pytest.importorskip("llguidance")
-
 from engine.checkpoint.vocabulary import read_vocabulary
 from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Engine, EngineConfig, Options
