@@ -1,18 +1,35 @@
 """What must be known about a video file before FFmpeg opens it."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 
-NAMES = "MP4, MOV, WebM, Matroska, AVI, GIF"
+NAMES = "MP4, MOV, WebM, Matroska, AVI, GIF, animated PNG, WebP, AVIF, HEIF"
 
 _SIGNATURES = {b"\x1a\x45\xdf\xa3": "matroska", b"RIFF": "avi", b"GIF8": "gif"}
 _COUNT_AT = {b"stsz": 12, b"stz2": 12, b"trun": 8, b"elst": 8}  # from a box's name to its number of entries
+_FRAGMENT_STARTS = (b"moof", b"styp")
 _COUNTED = re.compile(b"|".join([*_COUNT_AT, b"cmov"]))
 
 
 def demuxer(data: bytes) -> str:
     """FFmpeg is not left to guess, since some of its formats, such as playlists, name other files and URLs."""
     return _SIGNATURES.get(data[:4], "mov")
+
+
+def whole_fragments(mp4: bytes) -> bytes:
+    """Without a last fragment that was cut off before its frames, for which FFmpeg may refuse the whole file."""
+    [(start, _)] = deque(_outside_media(mp4), maxlen=1)
+    return mp4[:start] if start and mp4[start + 4 : start + 8] in _FRAGMENT_STARTS else mp4
+
+
+def avi_is_cut_short(avi: bytes) -> bool:
+    return 8 + int.from_bytes(avi[4:8], "little") > len(avi)
+
+
+def gif_is_cut_short(gif: bytes) -> bool:
+    """A whole one ends with an empty block and a semicolon, after which some programs add padding."""
+    return b"\0;" not in gif[-64:]
 
 
 def index_exceeds(mp4: bytes, limit: int) -> bool:

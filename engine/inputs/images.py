@@ -17,7 +17,10 @@ from PIL.Image import Transpose
 
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
+from engine.inputs import boxes
+from engine.inputs.framing import Step, framed, framed_size
 from engine.inputs.media import Grid, Media, MediaPolicy, Size, Sizing
+from engine.inputs.pixel_limit import pixel_limit
 from engine.types import Image
 
 # Pillow's other readers are rarely wanted, and one of them runs Ghostscript.
@@ -35,7 +38,6 @@ _TURNS = {  # by EXIF orientation
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
-_SIDEWAYS = (Transpose.TRANSPOSE, Transpose.TRANSVERSE, Transpose.ROTATE_90, Transpose.ROTATE_270)
 _STORED_BYTES = {"1": 1, "L": 1, "P": 1}  # for each pixel. Pillow keeps the other modes in 4 at most.
 _CODEC_BYTES = {"WEBP": 12, "AVIF": 14, "HEIF": 14, "TIFF": 8}  # these decode into buffers of their own first
 
@@ -48,15 +50,13 @@ class ImageFile(Media):
     ) -> None:
         super().__init__(spec, name, policy or MediaPolicy())
         self._data = data
-        if PIL.Image.MAX_IMAGE_PIXELS:  # its own guard is global, and lower than ours
-            PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS, self.policy.max_file_pixels)
-        with self._open() as picture:
+        with self.reading(), self.open() as picture:
             self.check_size(*picture.size)
             if picture.mode in ("I", "F"):
                 raise self.error("has 32-bit values, of which it is unknown which is white; save it with 8 or 16 bits")
-            self._turn = _turn(picture, data)
-            self.size = turned(picture.size, self._turn)
-            self.reading_bytes = math.prod(self.size) * _bytes_per_pixel(picture, self._turn)
+            self.steps = _steps(picture, data)
+            self.size = framed_size(picture.size, self.steps)
+            self.reading_bytes = math.prod(picture.size) * _bytes_per_pixel(picture, self.steps)
         self.grid = self.choose_grid(sizing or Sizing(), spec.min_pixels, spec.max_pixels)
         self.decoding_bytes = self.reading_bytes + self.resizing_bytes
         self.identity = hashlib.sha256(data).digest(), self.processed_size, self.grid, self.policy.fast_image_decoding
@@ -65,25 +65,29 @@ class ImageFile(Media):
         return [keyed(self.pixels(self.processed_size), self.grid)]
 
     def pixels(self, size: Size) -> NDArray[np.uint8]:
-        with self._open() as picture:
+        with self.reading(), self.open() as picture:
             if self.policy.fast_image_decoding and picture.format in ("JPEG", "MPO"):
-                picture.draft(None, turned(size, self._turn))
-            if picture.format == "PNG" and "transparency" in picture.info:
-                _scale_transparent_colour(picture, bits=self._data[24])
-            return resized(as_seen(picture), self._turn, size)
+                picture.draft(None, framed_size(size, self.steps))
+            upright = framed(as_seen(picture), self.steps)  # first, since the resampler rounds between its two passes
+            return np.asarray(upright.resize(size, self.spec.resample))
+
+    def open(self) -> PIL.Image.Image:
+        """Call this, and whatever decodes its result, within `reading`."""
+        picture = PIL.Image.open(io.BytesIO(self._data), formats=FORMATS)
+        if picture.format == "PNG" and "transparency" in picture.info:
+            _scale_transparent_colour(picture, bits=self._data[24])
+        return picture
 
     @contextmanager
-    def _open(self) -> Iterator[PIL.Image.Image]:
+    def reading(self) -> Iterator[None]:
+        """Holds Pillow to our limit on pixels, and turns its errors into refusals."""
         try:
-            with PIL.Image.open(io.BytesIO(self._data), formats=FORMATS) as picture:
-                yield picture
+            with pixel_limit(self.check_size):
+                yield
         except RequestError:
             raise
         except PIL.UnidentifiedImageError:
             raise self.error(f"is not a picture in any of these formats: {', '.join(FORMATS)}") from None
-        except PIL.Image.DecompressionBombError:
-            most = self.policy.max_file_pixels
-            raise self.error(f"has more pixels than the limit of {most} (--max-file-pixels)") from None
         except Exception as error:  # Pillow's readers raise many types on a damaged file
             raise self.error(f"is damaged ({str(error).strip():.200})") from None
 
@@ -92,14 +96,10 @@ def keyed(pixels: NDArray[np.uint8], grid: Grid) -> Image:
     return Image(f"{grid[0]}x{grid[1]}:{hashlib.sha256(pixels.data).hexdigest()}", pixels, grid)
 
 
-def turned(size: Size, turn: Transpose | None) -> Size:
-    return (size[1], size[0]) if turn in _SIDEWAYS else size
-
-
-def resized(picture: PIL.Image.Image, turn: Transpose | None, size: Size) -> NDArray[np.uint8]:
-    """Turned first, since the resampler rounds between its two passes."""
-    upright = picture if turn is None else picture.transpose(turn)
-    return np.asarray(upright.resize(size, PIL.Image.Resampling.BICUBIC))
+def _steps(picture: PIL.Image.Image, data: bytes) -> list[Step]:
+    if picture.format == "AVIF" and (steps := boxes.steps(boxes.picture_properties(data), picture.size)):
+        return steps  # Pillow would pass on the turn, but not the crop
+    return [] if (turn := _turn(picture, data)) is None else [turn]
 
 
 def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
@@ -113,10 +113,10 @@ def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
         return None
 
 
-def _bytes_per_pixel(picture: PIL.Image.Image, turn: Transpose | None) -> int:
+def _bytes_per_pixel(picture: PIL.Image.Image, steps: list[Step]) -> int:
     """Of all the full-size copies that decoding makes."""
     transparent = picture.has_transparency_data
-    copies = (picture.mode != "RGB" or transparent) + (transparent and picture.mode != "RGBA") + (turn is not None)
+    copies = (picture.mode != "RGB" or transparent) + (transparent and picture.mode != "RGBA") + len(steps)
     codec = (
         2 * len(picture.getbands()) if picture.info.get("progressive") else _CODEC_BYTES.get(picture.format or "", 0)
     )

@@ -2,12 +2,17 @@
 
 import base64
 import io
+from contextlib import suppress
 from fractions import Fraction
+from tempfile import NamedTemporaryFile
 
 import av
 import httpx
 import numpy as np
 
+from engine.inputs.media import MediaPolicy, Sizing
+from engine.inputs.video import Timing
+from engine.inputs.video_file import VideoFile
 from tests.support.chats import noise
 
 LOSSLESS = {"container": "matroska", "codec": "ffv1", "layout": "bgr0"}
@@ -17,8 +22,8 @@ _CLIENT = httpx.Client(timeout=60, headers={"Connection": "close"})
 
 def encoded(frames, rate=10, container="mp4", codec="libx264", layout="yuv420p", times=None, prepare=None, **options):
     """`times` are in milliseconds, and `prepare` is called with the stream. `muxing` has the container's options."""
-    file = io.BytesIO()
-    with av.open(file, "w", container, options.pop("muxing", {})) as output:
+    # A file with a name, since `faststart` opens it a second time.
+    with NamedTemporaryFile() as file, av.open(file.name, "w", container, options.pop("muxing", {})) as output:
         stream = output.add_stream(codec, rate=rate, options=options)
         (stream.height, stream.width), stream.pix_fmt = np.asarray(frames[0]).shape[:2], layout
         stream.codec_context.thread_count = 1
@@ -27,11 +32,12 @@ def encoded(frames, rate=10, container="mp4", codec="libx264", layout="yuv420p",
         if prepare:
             prepare(stream)
         for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.asarray(pixels), "rgb24")
+            frame = av.VideoFrame.from_ndarray(np.asarray(pixels), "rgba" if np.shape(pixels)[2] == 4 else "rgb24")
             frame.pts = times[index] if times else index
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
-    return file.getvalue()
+        output.close()
+        return file.read()
 
 
 def panning(count, width=56, height=56):
@@ -43,6 +49,62 @@ def panning(count, width=56, height=56):
 def every_frame(file):
     with av.open(io.BytesIO(file)) as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+
+
+def playable(file):
+    """By their times, the frames that PyAV gives if it goes on after each packet that it cannot decode."""
+    frames = {}
+    with av.open(io.BytesIO(file)) as container:
+        container.streams.video[0].thread_count = 1
+        for packet in container.demux(video=0):
+            if container.format.name == "avi":  # which has no other time, so that FFmpeg guesses one
+                packet.pts = packet.dts
+            with suppress(av.FFmpegError):
+                for frame in packet.decode():
+                    if not frames or frame.pts > max(frames):  # a player drops a frame whose time has passed
+                        frames[frame.pts] = frame.to_ndarray(format="rgb24")
+    return frames
+
+
+def packets_of(file):
+    """Each packet's time, and where its bytes start and end in the file."""
+    with av.open(io.BytesIO(file)) as container:
+        packets = [packet for packet in container.demux(video=0) if packet.size]
+        starts = [file.index(bytes(packet), packet.pos) for packet in packets]
+        return [(packet.pts, start, start + packet.size) for packet, start in zip(packets, starts, strict=True)]
+
+
+def joined(parts, container, codec, layout="yuv420p", aspects=None, **options):
+    """One track, at 2 frames a second, of lists of frames that each had an encoder of their own."""
+    file, count = io.BytesIO(), 0
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, rate=2, options=options)
+        (stream.height, stream.width), stream.pix_fmt = parts[0][0].shape[:2], layout
+        for index, frames in enumerate(parts):
+            encoder = av.CodecContext.create(codec, "w")
+            (encoder.height, encoder.width), encoder.pix_fmt = frames[0].shape[:2], layout
+            encoder.time_base, encoder.framerate, encoder.thread_count = Fraction(1, 2), Fraction(2), 1
+            encoder.options = dict(options)
+            if aspects:
+                encoder.sample_aspect_ratio = aspects[index]
+            packets = []
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+                frame.pts, count = count, count + 1
+                packets += encoder.encode(frame)
+            for packet in packets + encoder.encode(None):
+                packet.stream = stream
+                output.mux(packet)
+    return file.getvalue()
+
+
+def opened(spec, file, policy=None, **timing):
+    """At the video's own size."""
+    return VideoFile(file, spec.vision, "here", Sizing(**OWN_SIZE), Timing(**timing), policy or MediaPolicy())
+
+
+def frames_of(video):
+    return np.concatenate([image.pixels for image in video.decode()])
 
 
 def video_url(file):

@@ -9,7 +9,10 @@ from deployments.api.wire import Json
 
 MediaSizes = Annotated[
     list[Json],
-    Field(description="For each image and video: type, width, height, processed_width, processed_height and tokens."),
+    Field(
+        description="For each image and video: type, width, height, processed_width, processed_height and tokens. "
+        "A video also has frames, and lost_frames if some of its file's frames were missing or could not be decoded."
+    ),
 ]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 

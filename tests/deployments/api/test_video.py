@@ -10,7 +10,9 @@ from tests.support.videos import (
     OWN_SIZE,
     encoded,
     frames_url,
+    joined,
     panning,
+    playable,
     refusal,
     seen,
     send,
@@ -54,6 +56,22 @@ def test_a_list_of_rates_has_one_for_each_video(api):
     assert first == {"type": "video", **sizes, "tokens": 8, "frames": 4}
     assert (image["type"], second["frames"]) == ("image", 12)
     assert "3 rates, for 2" in refusal(api, *parts, mm_processor_kwargs={"fps": [1, 2, 3]})
+
+
+def test_the_reply_says_when_frames_were_lost(api):
+    whole = encoded(panning(10), rate=5, bf="0", muxing={"movflags": "faststart"})
+    [intact], [cut] = (send(api, video_part(file)).json()["media"] for file in (whole, whole[:-5]))
+    assert (intact["frames"], intact["tokens"], len(playable(whole[:-5]))) == (4, 288, 9)
+    assert "lost_frames" not in intact
+    assert cut == intact | {"lost_frames": 1}
+
+
+def test_a_recording_that_grows_from_720p_to_1080p(api):
+    parts = [[np.full((*size, 3), shade, np.uint8)] * 2 for size, shade in [((720, 1280), 30), ((1080, 1920), 90)]]
+    [media] = send(api, video_part(joined(parts, "webm", "libvpx"))).json()["media"]
+    sizes = {"width": 1280, "height": 720, "processed_width": 1008, "processed_height": 560}
+    assert media == {"type": "video", **sizes, "tokens": 1440, "frames": 4}
+    assert [span.image.pixels.mean() for span in api.last_request.spans] == pytest.approx([30, 90], abs=2)
 
 
 def test_a_file_beside_an_image_agrees_with_transformers(api, reference):

@@ -1,12 +1,15 @@
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import PIL.PngImagePlugin
+import pillow_heif
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -15,6 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from engine.errors import RequestError
 from engine.inputs.images import FORMATS, ImageFile
 from engine.inputs.media import MediaPolicy, Sizing
+from tests.support.boxes import clap, imir, irot, with_picture_properties
 from tests.support.chats import A, noise, png, saved
 
 
@@ -203,3 +207,58 @@ def test_bad_files(pixels, file, message):
 def test_too_many_pixels_are_refused_from_the_header(spec):
     with pytest.raises(RequestError, match=r"90x90.*8000 \(--max-file-pixels"):
         ImageFile(png(90, 90)[:200], spec.vision, "here", policy=MediaPolicy(max_file_pixels=8000))
+
+
+def test_the_checkpoints_filter_is_used(spec):
+    file = ImageFile(png(90, 60), replace(spec.vision, resample=PIL.Image.Resampling.NEAREST), "here")
+    assert np.array_equal(file.decode()[0].pixels, noise(90, 60).resize((84, 56), PIL.Image.Resampling.NEAREST))
+
+
+def test_an_avif_is_cropped(spec):
+    picture = PIL.Image.new("RGB", (112, 56), "blue")
+    picture.paste("red", (28, 0, 84, 56))
+    data = with_picture_properties(saved(picture, "AVIF", quality=100, subsampling="4:4:4"), clap(56, 56))
+    file = ImageFile(data, spec.vision, "here")
+    assert (file.size, file.num_tokens) == (pillow_heif.open_heif(data).size, 4)
+    assert np.abs(file.decode()[0].pixels.astype(int) - [255, 0, 0]).max() < 4
+
+
+@pytest.mark.parametrize("quarters", range(4))
+@pytest.mark.parametrize("axis", range(2))
+def test_a_crop_a_turn_and_a_mirror_in_any_order_are_those_of_libheif(pixels, quarters, axis):
+    """libheif has no AV1 decoder here, so it is given the same grey picture and the same boxes in a HEIF."""
+    picture = noise(128, 96).convert("L")
+    avif, heif = saved(picture, "AVIF", quality=100), saved(picture, "HEIF", quality=-1)
+    for added in permutations([clap(56, 84, 9, -4), irot(quarters), imir(axis)]):
+        expected = PIL.Image.open(io.BytesIO(same := with_picture_properties(heif, *added))).convert("RGB")
+        assert np.array_equal(pixels(with_picture_properties(avif, *added)), expected)
+        assert np.array_equal(pixels(same), expected)
+
+
+def test_a_crop_does_not_hide_the_memory_that_decoding_takes(spec):
+    whole = saved(noise(448, 448), "AVIF")
+    cropped = ImageFile(with_picture_properties(whole, clap(28, 28)), spec.vision, "here")
+    assert cropped.reading_bytes >= ImageFile(whole, spec.vision, "here").reading_bytes
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.filterwarnings("error")
+def test_pillows_own_limit_neither_applies_nor_changes(pixels, monkeypatch, format):
+    file = saved(noise(56, 56), format)
+    file = with_picture_properties(file, clap(56, 28)) if format == "AVIF" else file
+    monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 100)
+    pixels(file)
+    assert PIL.Image.MAX_IMAGE_PIXELS == 100
+    with pytest.raises(PIL.Image.DecompressionBombError):
+        PIL.Image.open(io.BytesIO(file))
+
+
+def test_each_thread_keeps_its_own_limit_while_another_reads(spec):
+    large = png_of(16000, 16000, 1, 0, b"")
+    with ImageFile(A, spec.vision, "here", policy=MediaPolicy(max_file_pixels=10**9)).reading():
+        assert PIL.Image.open(io.BytesIO(large)).size == (16000, 16000)
+        with ThreadPoolExecutor(1) as other:
+            host = other.submit(PIL.Image.open, io.BytesIO(large))
+            strict = other.submit(ImageFile, large, spec.vision, "here", policy=MediaPolicy(max_file_pixels=10**8))
+    assert isinstance(host.exception(), PIL.Image.DecompressionBombError)
+    assert "limit is 100000000 (--max-file-pixels)" in str(strict.exception())

@@ -1,6 +1,9 @@
 import ast
+import gc
 import io
 import tracemalloc
+import weakref
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,11 +17,12 @@ from transformers.models import qwen2_vl
 from engine.errors import RequestError
 from engine.inputs import containers
 from engine.inputs.media import MediaPolicy, Sizing
+from engine.inputs.packet_decoder import PacketDecoder
 from engine.inputs.video import FrameList, Timing
 from engine.inputs.video_file import VideoFile
 from tests.support.agreement import assert_batch_agrees
 from tests.support.chats import A, B, noise, png, user
-from tests.support.videos import LOSSLESS, encoded, every_frame, panning
+from tests.support.videos import LOSSLESS, encoded, every_frame, frames_of, panning
 
 OWN_SIZE = Sizing(min_pixels=28 * 28)
 CLIP = [png(90, 60, seed) for seed in range(3)]
@@ -29,10 +33,6 @@ def video(spec):
     return lambda file, sizing=OWN_SIZE, policy=None, **timing: VideoFile(
         file, spec.vision, "here", sizing, Timing(**timing), policy or MediaPolicy()
     )
-
-
-def frames_of(video):
-    return np.concatenate([image.pixels for image in video.decode()])
 
 
 def evenly(first, last, count):
@@ -117,13 +117,17 @@ def test_chosen_frames_are_those_of_a_full_decode(video, name):
     file = encoded(panning(48, 84, 84), **FILES[name])
     everything = np.stack(every_frame(file))
     for count in (2, 4, 10, 48):
-        assert np.array_equal(frames_of(video(file, nframes=count)), everything[evenly(0, 47, count)])
+        assert np.array_equal(frames_of(clip := video(file, nframes=count)), everything[evenly(0, 47, count)])
+        assert "lost_frames" not in clip.describe()
 
 
-def test_stretches_without_a_chosen_frame_are_not_decoded(video):
+def test_stretches_without_a_chosen_frame_are_not_decoded(video, monkeypatch):
+    decoded, decode = [], PacketDecoder.decode
+    monkeypatch.setattr(PacketDecoder, "decode", lambda *given: decoded.append(given[2]) or decode(*given))
     clip = video(encoded(panning(60), g="10", bf="0", sc_threshold="0"), nframes=2)
-    with clip._open() as opened:
-        assert len(list(clip._decoded(*opened))) == 1 + 10
+    assert not decoded
+    clip.decode()
+    assert decoded == [0, *range(50, 60)]
 
 
 def test_frames_that_an_edit_list_hides_are_not_chosen(video):
@@ -156,6 +160,13 @@ def test_pixels_that_are_not_square(video):
     assert frames_of(video(file)).shape == (2, 56, 112, 3)
 
 
+def test_the_checkpoints_filter_is_used(spec):
+    frames, nearest = panning(2, 90, 60), PIL.Image.Resampling.NEAREST
+    vision = replace(spec.vision, resample=nearest)
+    clip = VideoFile(encoded(frames, **LOSSLESS), vision, "here", OWN_SIZE, Timing(), MediaPolicy())
+    assert np.array_equal(frames_of(clip), [PIL.Image.fromarray(frame).resize((84, 56), nearest) for frame in frames])
+
+
 def test_one_frame_is_a_still_clip(video):
     [frame] = panning(1)
     assert np.array_equal(frames_of(video(encoded([frame], **LOSSLESS))), [frame, frame])
@@ -181,13 +192,26 @@ def test_decoding_ends_when_it_is_abandoned_or_late(video):
 
 
 def test_a_container_cannot_understate_the_size_of_its_frames(video):
-    file = bytearray(encoded(panning(2, 448, 448)))
+    file = bytearray(honest := encoded(panning(2, 448, 448)))
     at = file.index(b"avc1", file.index(b"stsd")) + 28
     file[at : at + 4] = bytes([0, 28, 0, 28])
     clip = video(bytes(file))
-    assert clip.size == (28, 28)  # so nothing was decoded on opening
-    with pytest.raises(RequestError, match="damaged"):
-        clip.decode()
+    assert clip.decoding_bytes == video(honest).decoding_bytes
+    assert np.array_equal(frames_of(clip), every_frame(honest))
+    with pytest.raises(RequestError, match=r"448x448.*--max-file-pixels"):
+        video(bytes(file), policy=MediaPolicy(max_file_pixels=100_000))
+
+
+def test_a_video_lets_go_of_its_file_without_a_collection(video):
+    clip = video(encoded(panning(4)))
+    clip.decode()
+    gone = weakref.ref(clip)
+    gc.disable()
+    try:
+        del clip
+        assert gone() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("box", "offset"), [(b"stsz", 12), (b"elst", 8)])
