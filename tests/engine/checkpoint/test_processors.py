@@ -81,6 +81,7 @@ def test_two_spellings_that_agree_are_one_size(changed):
 @pytest.mark.parametrize(
     "settings",
     [
+        {"resample": 0},
         {"do_normalize": False},
         {"do_normalize": None},
         {"do_rescale": False, "image_mean": [120, 110, 100], "image_std": [60, 70, 80]},

@@ -212,7 +212,7 @@ def test_the_plan_has_room_for_the_largest_frame(changed, max_pixels, side):
     ("family", "settings"),
     [
         ("qwen3_vl", QWEN3 | {"size": {"shortest_edge": 4096, "longest_edge": 32768}}),
-        ("qwen3_vl", QWEN3 | {"image_mean": [0.1, 0.2, 0.9], "image_std": [0.2, 0.3, 0.4]}),
+        ("qwen3_vl", QWEN3 | {"image_mean": [0.1, 0.2, 0.9], "image_std": [0.2, 0.3, 0.4], "resample": 0}),
         ("qwen2_5_vl", {"min_pixels": 3136, "max_pixels": 6272, "do_normalize": False}),
     ],
 )
