@@ -2,7 +2,7 @@
 
 import codecs
 
-from engine.checkpoint.vocabulary import TOOL_TAGS
+from engine.checkpoint.vocabulary import TEXT_TAGS
 from engine.inputs.tokenizer import Tokenizer
 
 
@@ -17,7 +17,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
-        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TOOL_TAGS:
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TEXT_TAGS:
             data = self._unfinished + data
             text, used = codecs.utf_8_decode(data, "replace", False)
             self._unfinished = data[used:]
