@@ -1,6 +1,7 @@
 """The ingress deployment: the HTTP API, with the scheduler deployment as its model."""
 
 import asyncio
+import gc
 import time
 
 import ray
@@ -41,6 +42,7 @@ class Ingress:
         self._service = Service(settings, spec, tokenizer, model, observer)
         self._reporter = Reporter(metrics, tally, self._gauges)
         self._api = create_api(self._service, self._reporter.scrape)
+        gc.freeze()  # a full collection holds up every stream, so it is spared all that was imported
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

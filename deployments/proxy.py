@@ -7,6 +7,7 @@ from uvicorn.config import HTTP_PROTOCOLS
 
 from deployments.api.errors import ApiError, unavailable
 from deployments.api.tgi.errors import DIALECTS
+from deployments.turnstile import Turnstile
 
 _PROBES = ("/health", "/ping")
 # With no ingress, the proxy would hold a probe until one has started. An ingress gives up on the model sooner.
@@ -17,7 +18,7 @@ def set_up() -> list[Middleware]:
     # The default parser, httptools, drops the body of a request that offers an upgrade to HTTP/2, as Java's client and
     # `curl --http2` do. Serve has no option for the parser, and leaves uvicorn to look up "auto".
     HTTP_PROTOCOLS["auto"] = HTTP_PROTOCOLS["h11"]
-    return [Middleware(ProxyErrors)]
+    return [Middleware(ProxyErrors), Middleware(Turnstile, applies=_is_ours)]
 
 
 class ProxyErrors:

@@ -34,7 +34,7 @@ from deployments.setting_types import (
 from engine.checkpoint.files import parse_adapters
 from engine.config import AttentionBackend, CacheDType, Device, DType, EngineConfig, Quantize, RopeKind
 
-REQUEST_OVERHEAD_BYTES = 2**18  # what an open request costs in the ingress and in Serve's proxy, besides its content
+REQUEST_OVERHEAD_BYTES = 2**18  # what an open request costs an ingress, besides its content
 _DEFAULT_BATCH_SIZE = 128
 
 
