@@ -33,9 +33,10 @@ async def answer_chat(exchange: Exchange, chat: ChatRequest) -> fastapi.Response
 
 async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Expected]:
     service, calls, fixed_form = exchange.service, bool(chat.offer()), chat.has_fixed_form()
-    grammars = await service.compiling(_grammars, chat) if calls or fixed_form else Grammars()
     prompt = await exchange.reading_body(partial(chat.prompt, service.tokenizer.default_system))
-    prepared = await exchange.prepare(prompt, chat.options(grammars.wanted))
+    prepared = await exchange.prepare(prompt, chat.options())  # first, so that a prompt too long is refused quickly
+    grammars = await service.compiling(_grammars, chat) if calls or fixed_form else Grammars()
+    chat.options(grammars.wanted).check(service.spec)
     if prepared.thinking:
         grammars = Grammars(*(each and after_reasoning(each, service.tokenizer, not fixed_form) for each in grammars))
     prepared.sampling = replace(prepared.sampling, grammar=grammars.wanted, fallback_grammar=grammars.fallback)

@@ -131,9 +131,8 @@ class Exchange:
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec)
         self.record.enter("wait")
-        grammar_bytes = 2 * len(options.grammar or "")
         prepared = await self.service.preparer.prepare(prompt, options, await self.service.model.limits(), self.record)
-        self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * prepared.prompt_tokens + grammar_bytes)
+        self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * prepared.prompt_tokens)
         return prepared
 
     async def whole(self, prompts: Sequence[Prepared], n: int) -> list[list[Output]]:
@@ -160,7 +159,8 @@ class Exchange:
     async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[Batch, None]:
         """While the request waits its turn, this yields empty batches, which keep a stream alive."""
         admission = self.service.admission
-        rank = admission.rank(prompts[0].priority)
+        rank, rules = admission.rank(prompts[0].priority), prompts[0].sampling
+        self._hold(self._bytes + len(rules.grammar or "") + len(rules.fallback_grammar or ""))
         with _noting_errors(self.record), ExitStack() as claims:  # errors here too, since a stream makes them events
             if pixels := admission.pixel_claim(n * sum(prompt.pixel_bytes for prompt in prompts)):  # Ray copies them
                 async with aclosing(self._wait(claims, admission.pixels, pixels, rank)) as waiting:

@@ -25,7 +25,7 @@ Form = Literal["generation", "direct", "closed", "continued", "raw"]
 _VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 # Just inside a media marker that a user typed. Qwen's tokenizer splits ordinary text at this point anyway, so
 # tokenizing the two sides apart gives the marker's tokens as plain text.
-_INSIDE_MARKER = re.compile(r"(?<=<\|)(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
+_INSIDE_MARKER = re.compile(r"<\|(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
 _CUT = f"\0{uuid.uuid4().hex}\0"
 _COUNTING_SLICE = 2**16  # characters
 _TAIL_MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
@@ -256,11 +256,15 @@ def _too_long(limit: int, name: str) -> str:
     return f"The prompt has more than {limit} tokens ({name})."
 
 
+def _as_plain_text(text: str) -> str:
+    return _INSIDE_MARKER.sub(f"<|{_CUT}", text)
+
+
 def _content(parts: Sequence[str | Media]) -> list[dict[str, str]]:
     content: list[dict[str, str]] = []
     for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
         if is_text:  # joined first, since a marker can straddle two parts
-            content.append({"type": "text", "text": _INSIDE_MARKER.sub(_CUT, "".join(map(str, run)))})
+            content.append({"type": "text", "text": _as_plain_text("".join(map(str, run)))})
         else:
             content += [{"type": part.kind} for part in run if isinstance(part, Media)]
     return content
@@ -272,5 +276,5 @@ def _for_template(message: Message) -> dict[str, Any]:
     if all(part["type"] == "text" for part in content):
         turn["content"] = "".join(part["text"] for part in content)
     if message.reasoning:
-        turn["reasoning_content"] = _INSIDE_MARKER.sub(_CUT, message.reasoning)
+        turn["reasoning_content"] = _as_plain_text(message.reasoning)
     return turn

@@ -32,7 +32,9 @@ def make_request(name, parts, max_tokens, answered=0, alone=False, ends_at=-1, p
     sampling = Sampling(max_tokens, seed=ends_at, stop_token_ids=frozenset([END]))
     output_ids = tuple(answer(sampling)[:-1][:answered])
     positions = mrope_positions(len(ids), spans, [0] * len(spans))
-    return Request(name, np.array(ids, np.int32), positions, tuple(spans), sampling, output_ids, alone, priority=priority)
+    return Request(
+        name, np.array(ids, np.int32), positions, tuple(spans), sampling, output_ids, alone, priority=priority
+    )
 
 
 def answer(sampling):

@@ -351,10 +351,10 @@ def test_images_are_found_as_tgi_finds_them(text, parts):
     assert [p if isinstance(p, str) else (p.part.image_url.url,) for p in prompt.turns[0].parts] == parts
 
 
-def test_unclosed_openings_take_linear_time():
-    started = time.process_time()
-    raw_prompts({"inputs": "![](" * 1_000_000}, 8)
-    assert time.process_time() - started < 1
+def test_unclosed_openings_are_text():
+    """There are so many that a search from each of them would never end."""
+    [prompt] = raw_prompts({"inputs": (text := "![](" * 1_000_000)}, 8)
+    assert prompt.turns[0].parts == [text]
 
 
 def test_the_key_guards_every_route_but_those_of_probes_and_pages(api):
