@@ -12,14 +12,14 @@ from ray.serve import Application, Deployment
 from ray.serve.config import AutoscalingConfig
 
 from deployments.cluster.policy import autoscaling_config
-from deployments.ingress import Ingress
-from deployments.logs import configure_logging
-from deployments.scheduler import Scheduler
-from deployments.settings import Settings, to_engine_config
-from deployments.settings_sources import check_serve_args, load_settings
+from deployments.ingress.deployment import Ingress
+from deployments.replica.deployment import Scheduler
+from deployments.replica.watchdog import silence_limit
+from deployments.settings.definition import Settings, to_engine_config
+from deployments.settings.sources import check_serve_args, load_settings
+from deployments.settings.tgi_flags import translate
 from deployments.telemetry.collector import Metrics
-from deployments.tgi_flags import translate
-from deployments.watchdog import silence_limit
+from deployments.telemetry.logs import configure_logging
 from engine.config import EngineConfig
 from engine.parallel.plan import plan_shards
 

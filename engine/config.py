@@ -7,7 +7,7 @@ from typing import Literal
 from engine.checkpoint.families import read_spec, stretched
 from engine.checkpoint.files import Checkpoint, parse_adapters
 from engine.checkpoint.names import as_stored
-from engine.checkpoint.quantization import with_flag
+from engine.checkpoint.quant.config import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from engine.errors import DoesNotFit, SetupError
 from engine.types import SPECULATIVE_ROWS, Limits, pages_for

@@ -8,16 +8,16 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import RequestError
-from engine.inputs.images import ImageFile
-from engine.inputs.media import Media, MediaPolicy, Sizing
-from engine.inputs.options import Options
-from engine.inputs.prompt import Message, RequestBuilder
-from engine.inputs.text_stream import TextStream
-from engine.inputs.tokenizer import Tokenizer
-from engine.inputs.video import FrameList, Timing
+from engine.media.base import Media, MediaPolicy, Sizing
+from engine.media.images import ImageFile
+from engine.media.video.frames import FrameList, Timing
+from engine.output.detokenizer import TextStream
+from engine.prompt.builder import Message, RequestBuilder
+from engine.prompt.options import Options
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.runtime.runner import OpenWeights, open_files
 from engine.scheduling.scheduler import Scheduler
+from engine.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request
 
 __all__ = ["Completion", "Engine", "EngineConfig", "Options"]

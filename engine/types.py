@@ -63,6 +63,14 @@ class Span(NamedTuple):
         return self.start + self.image.num_tokens
 
 
+class OutputShape(NamedTuple):
+    """What the prompt and the grammar make an answer look like. The output parser goes by this."""
+
+    reasoning: bool = False  # whether it begins inside the model's reasoning
+    tool_calls: bool = False  # whether it may call tools
+    fixed_form: bool = False  # whether it is of use only if its grammar ends it
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     id: str
@@ -75,6 +83,7 @@ class Request:
     adapter: str | None = None
     cache_salt: str | None = None  # a hash of the caller's. Only requests with the same one share cached work.
     priority: int = 0  # lower is served sooner, and preempted later
+    output_shape: OutputShape = OutputShape()  # noqa: RUF009
 
 
 class Placement(NamedTuple):

@@ -22,7 +22,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from deployments.server_process import free_port
+from deployments.cli.server_process import free_port
 
 ROOT = Path(__file__).parents[1]
 K8S = ROOT / "k8s"

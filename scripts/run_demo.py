@@ -10,8 +10,8 @@ from pathlib import Path
 import openai
 import torch
 
-from deployments.local_ray import stop_on_signals
-from deployments.server_process import qwen2vl_serve
+from deployments.cli.local_ray import stop_on_signals
+from deployments.cli.server_process import qwen2vl_serve
 from scripts.demo_model.scenes import draw_example
 
 TOY = Path(__file__).parent / "demo_model" / "checkpoint"

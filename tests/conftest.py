@@ -8,9 +8,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers or anything else imports Triton
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.local import Engine, EngineConfig
-from scripts.standin import write_standin
+from scripts.models.standin import write_standin
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -34,7 +34,7 @@ def standin(tmp_path_factory):
     def folder(name):
         out = tmp_path_factory.mktemp(name)
         if name.startswith("qwen"):
-            from scripts.standin_families import write_family
+            from scripts.models.standin_families import write_family
 
             write_family(name, out, folder("tiny"))
         else:
@@ -99,7 +99,7 @@ def api(make_engine, pictures):
 @pytest.fixture(scope="session")
 def server(tiny, pictures):
     """One real server, shared. Imported late, so that the engine's tests need neither Ray nor an HTTP client."""
-    from deployments.server_process import qwen2vl_serve
+    from deployments.cli.server_process import qwen2vl_serve
 
     flags = "--num-shard 2 --dtype float32 --max-total-tokens 40960 --cuda-graphs 1,2,4".split()
     with qwen2vl_serve("--model-id", tiny, "--allowed-media-hosts", pictures[0], *flags) as started:

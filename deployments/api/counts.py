@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from deployments.settings import Settings, flag_name
+from deployments.settings.definition import Settings, flag_name
 from engine.errors import RequestError
 
 

@@ -7,16 +7,16 @@ import fastapi
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 
-from deployments.api.chat import answer_chat
-from deployments.api.chat_request import ChatRequest
-from deployments.api.completions.answer import answer_completion
-from deployments.api.completions.request import CompletionRequest
+from deployments.api.body import Json
 from deployments.api.errors import ApiError, install_error_handlers
+from deployments.api.openai.chat.request import ChatRequest
+from deployments.api.openai.chat.route import answer_chat
+from deployments.api.openai.completions.request import CompletionRequest
+from deployments.api.openai.completions.route import answer_completion
 from deployments.api.openapi.routes import add_openapi_routes
-from deployments.api.playground import add_playground
-from deployments.api.service import Service
+from deployments.api.playground.routes import add_playground
 from deployments.api.tgi.routes import DIALECTS, add_tgi_routes
-from deployments.api.wire import Json
+from deployments.ingress.service import Service
 
 
 def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) -> fastapi.FastAPI:

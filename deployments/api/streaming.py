@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack, aclosing
 from fastapi.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from deployments.api.body import Json, event
 from deployments.api.errors import ApiError, as_api_error
-from deployments.api.wire import Json, event
 from engine.errors import RequestError
 from engine.types import Output
 

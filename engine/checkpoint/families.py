@@ -9,7 +9,7 @@ from typing import Any
 from engine.checkpoint.files import read_json
 from engine.checkpoint.generation import read_generation
 from engine.checkpoint.processors import with_processors
-from engine.checkpoint.quantization import read_quantization
+from engine.checkpoint.quant.config import read_quantization
 from engine.checkpoint.spec import Experts, ModelSpec, RopeScaling, TextSpec, VisionNames, VisionSpec
 from engine.errors import SetupError
 

@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.checkpoint.extras import is_another_head, is_by_product
 from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, first_few, published_name
 from engine.checkpoint.names import QUANTIZED_PARTS
 from engine.checkpoint.progress import Progress
+from engine.checkpoint.quant.extras import is_another_head, is_by_product
 from engine.checkpoint.spec import ModelSpec, Quantization
 from engine.checkpoint.tensors import Stored, list_tensors
 
 if TYPE_CHECKING:
     import torch
 
-    from engine.checkpoint.codes import Codes
+    from engine.checkpoint.quant.weight import Codes
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Weights:
 
     def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> torch.Tensor | Codes:
         """A layer's weight in two dimensions."""
-        from engine.checkpoint import formats
+        from engine.checkpoint.quant import formats
 
         name, how = f"{layer}.weight", self._quantization
         if how and layer in self._quantized:
@@ -126,7 +126,7 @@ class Weights:
 
 
 def _is_read(suffix: str, parts: dict[str, Stored], how: Quantization) -> bool:
-    """Whether `engine.checkpoint.formats` uses this part of a layer, or another part that stands for it."""
+    """Whether `engine.checkpoint.quant.formats` uses this part of a layer, or another part that stands for it."""
     if suffix in ("weight", "weight_shape"):
         return True
     if how.name.startswith("bitsandbytes"):

@@ -10,15 +10,15 @@ from typing import get_args
 import torch
 import torch.nn.functional as F
 
-from engine.checkpoint.codes import CodeKind, Codes
+from engine.checkpoint.quant.weight import CodeKind, Codes
 from engine.config import EngineConfig
 from engine.errors import SetupError
-from engine.kernels import triton_layers
 from engine.kernels.dtypes import CACHE_DTYPES, cpu_has_bfloat16, select_dtype
 from engine.kernels.linear import Linear
 from engine.kernels.native.linear import NativeLinear, packed_product
-from engine.kernels.packed import PackedLinear, pack, plain_product
 from engine.kernels.self_check import Inputs, attempt, check_quantized_linear, require_close
+from engine.kernels.torch.packed import PackedLinear, pack, plain_product
+from engine.kernels.triton import layers as triton_layers
 
 logger = logging.getLogger(__name__)
 

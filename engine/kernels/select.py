@@ -13,9 +13,9 @@ import torch
 from engine.config import FLASH_PAGE_SIZE, AttentionBackend
 from engine.errors import SetupError
 from engine.kernels.contract import Kernels
-from engine.kernels.narrow_cache import narrowing
 from engine.kernels.precision import native_problem
 from engine.kernels.self_check import Shapes, attempt, check_kernel
+from engine.kernels.torch.fp8_cache import narrowing
 
 logger = logging.getLogger(__name__)
 
@@ -26,30 +26,30 @@ _FLASH, _READ_THE_CACHE = ("flash-attn", "torch-flash"), ("decode", "prefill")
 CANDIDATES = {
     "decode": {
         TRITON: "triton.paged_attention:paged",
-        "flash-attn": "flash_package:decode",
-        "torch-flash": "torch_flash:paged",
+        "flash-attn": "flash.package:decode",
+        "torch-flash": "flash.builtin:paged",
         NATIVE: "native.ops:paged",
-        PLAIN: "plain_attention:paged",
+        PLAIN: "torch.attention:paged",
     },
     "prefill": {
         TRITON: "triton.paged_attention:paged",
-        "flash-attn": "flash_package:prefill",
-        "torch-flash": "torch_flash:paged",
+        "flash-attn": "flash.package:prefill",
+        "torch-flash": "flash.builtin:paged",
         NATIVE: "native.ops:paged",
-        PLAIN: "plain_attention:paged",
+        PLAIN: "torch.attention:paged",
     },
     "images": {
         TRITON: "triton.image_attention:images",
-        "flash-attn": "flash_package:images",
-        "torch-flash": "torch_flash:images",
+        "flash-attn": "flash.package:images",
+        "torch-flash": "flash.builtin:images",
         NATIVE: "native.ops:images",
-        PLAIN: "plain_attention:images",
+        PLAIN: "torch.attention:images",
     },
     **{
-        role: {TRITON: f"triton.elementwise:{role}", NATIVE: f"native.ops:{role}", PLAIN: f"plain_ops:{role}"}
+        role: {TRITON: f"triton.elementwise:{role}", NATIVE: f"native.ops:{role}", PLAIN: f"torch.ops:{role}"}
         for role in ("add_rms_norm", "add_layer_norm", "rope_and_cache", "silu_mul", "rotate", "quick_gelu")
     },
-    "sample": {TRITON: "triton.sampling:sample", PLAIN: "plain_sampling:sample"},
+    "sample": {TRITON: "triton.sampling:sample", PLAIN: "torch.sampling:sample"},
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from engine.checkpoint.codes import CodeKind, Codes
+from engine.checkpoint.quant.weight import CodeKind, Codes
 from engine.kernels.contract import SAMPLING_ROW, HeadNorm, Kernels, PagedLayout
 from engine.types import pages_for
 

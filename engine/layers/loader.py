@@ -8,7 +8,7 @@ from itertools import zip_longest
 import torch
 
 from engine.checkpoint.adapters import Adapter
-from engine.checkpoint.codes import Codes, stack
+from engine.checkpoint.quant.weight import Codes, stack
 from engine.checkpoint.weights import Weights
 from engine.kernels.precision import GroupedExperts, Precision
 from engine.layers.linear import Layer, Projection, low_rank_updates, padded

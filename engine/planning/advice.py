@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.checkpoint.quantization import AT_LOAD
+from engine.checkpoint.quant.config import AT_LOAD
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.errors import DoesNotFit

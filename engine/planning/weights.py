@@ -56,5 +56,5 @@ def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: St
         return columns * storage.matrix_itemsize
     group = how.group_size or columns
     if how.name.startswith("bitsandbytes") and (group := math.gcd(group, layer.shape[1])) < _LEAST_GROUP // 2:
-        return columns * storage.itemsize  # see `engine.kernels.packed.pack`
+        return columns * storage.itemsize  # see `engine.kernels.torch.packed.pack`
     return columns * how.bits / 8 + math.ceil(columns / group) * _FLOAT * (1 if storage.gpu else 1 + how.affine)

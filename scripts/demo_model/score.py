@@ -13,7 +13,7 @@ from statistics import fmean
 import httpx
 from PIL import Image
 
-from deployments.bench.load import image_part
+from deployments.cli.bench.load import image_part
 from scripts.demo_model.scenes import KINDS, Example, unseen_examples
 
 CONCURRENCY = 8

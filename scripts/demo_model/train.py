@@ -31,7 +31,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_
 from transformers.vision_utils import get_vision_position_ids
 
 from scripts.demo_model.scenes import COLOURS, KINDS, PLACES, SHAPES, Scene, ask, image_count, random_scene, render
-from scripts.standin import SPECIAL, Shape, byte_tokenizer, random_weights, write_checkpoint
+from scripts.models.standin import SPECIAL, Shape, byte_tokenizer, random_weights, write_checkpoint
 
 # A low rope_theta lets every frequency turn noticeably across an image only four tokens wide.
 SHAPE = Shape(

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from deployments.verify.judge import table
+from deployments.cli.verify.judge import table
 from engine.errors import SetupError
 from engine.runtime.device import use_gpu
 from scripts.gpu_check import checkpoints

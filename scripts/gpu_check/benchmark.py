@@ -14,9 +14,9 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForImageTextToText
 
-from deployments.verify import chats
-from deployments.verify.judge import Row
-from deployments.verify.reference import Reference
+from deployments.cli.verify import chats
+from deployments.cli.verify.judge import Row
+from deployments.cli.verify.reference import Reference
 from engine.core import FinishedStep
 from engine.errors import DoesNotFit
 from engine.kernels.dtypes import select_dtype

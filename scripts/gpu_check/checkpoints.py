@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from scripts.standin import SHAPES, byte_tokenizer, write_checkpoint, write_standin
+from scripts.models.standin import SHAPES, byte_tokenizer, write_checkpoint, write_standin
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]

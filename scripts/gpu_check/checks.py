@@ -11,17 +11,17 @@ from typing import Any, get_args
 
 import torch
 
-from deployments.verify import chats
-from deployments.verify.judge import Row, ask_engine, judge
-from deployments.verify.widened import plain_checkpoint
-from engine.checkpoint.codes import CodeKind
-from engine.kernels import triton_layers
+from deployments.cli.verify import chats
+from deployments.cli.verify.judge import Row, ask_engine, judge
+from deployments.cli.verify.widened import plain_checkpoint
+from engine.checkpoint.quant.weight import CodeKind
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
 from engine.kernels.select import CANDIDATES, TRITON, find_problem, usable_back_ends
 from engine.kernels.self_check import Shapes
+from engine.kernels.triton import layers as triton_layers
 from engine.local import Chat, Engine, EngineConfig, Options
 from scripts.gpu_check import checkpoints, watching
-from scripts.standin_families import FAMILIES, write_family
+from scripts.models.standin_families import FAMILIES, write_family
 
 Check = Callable[[], list[Row]]
 

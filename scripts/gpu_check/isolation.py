@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 import transformers
 
-from deployments.verify.judge import Row
+from deployments.cli.verify.judge import Row
 
 _GRACE_SECONDS = 30
 

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from engine.checkpoint.codes import Codes
 from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes, layers
+from engine.checkpoint.quant.weight import Codes
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig

@@ -18,9 +18,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from deployments.server_process import Server, alive, qwen2vl_serve
+from deployments.cli.server_process import Server, alive, qwen2vl_serve
+from scripts.models.standin import write_standin
 from scripts.soak.traffic import ROUTE, Body, ask, bad_request, good_request, leave
-from scripts.standin import write_standin
 
 FLAGS = "--device cpu --dtype float32 --num-shard 2 --min-replicas 2 --max-batch-total-tokens 4096 --step-timeout 12"
 HELD = ("qwen2vl_kv_pages_used", "qwen2vl_requests_open", "tgi_queue_size", "tgi_batch_current_size")

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from deployments.bench.load import picture_url
+from deployments.cli.bench.load import picture_url
 
 Body = dict[str, Any]
 ROUTE = "/v1/chat/completions"

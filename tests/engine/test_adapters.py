@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.checkpoint.adapters import read_adapters
 from engine.errors import RequestError, SetupError
 from engine.local import EngineConfig

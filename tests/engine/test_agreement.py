@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.local import Completion, Engine, EngineConfig, Options
-from scripts.standin import SHAPES, byte_tokenizer, random_weights, write_checkpoint
+from scripts.models.standin import SHAPES, byte_tokenizer, random_weights, write_checkpoint
 from tests.support.agreement import (
     TOLERANCE,
     assert_16_bit_error_is_small,

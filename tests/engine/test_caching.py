@@ -2,7 +2,7 @@
 
 import pytest
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.local import Completion, Options
 from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, gaps, greedy
 from tests.support.chats import CHATS, SAME_SIZE_AS_A, A, B, noise, png, saved, user

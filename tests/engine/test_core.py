@@ -8,8 +8,8 @@ import pytest
 
 from engine import core
 from engine.core import EngineCore
-from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Options
+from engine.prompt.grammar.rules import compile_rules, regex_rule
 from tests.support.agreement import assert_nothing_is_held, with_graphs
 from tests.support.chats import CHATS
 from tests.support.pretend_shards import NoText, PretendShards, answer, make_request

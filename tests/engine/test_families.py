@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.errors import SetupError
 from engine.local import EngineConfig
-from scripts.standin_families import FAMILIES
+from scripts.models.standin_families import FAMILIES
 from tests.support.agreement import (
     TOLERANCE,
     assert_16_bit_error_is_small,

@@ -10,12 +10,12 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.verify.judge import ask_engine, judge
-from deployments.verify.reference import Reference
-from deployments.verify.rounding import round_cache
-from deployments.verify.widened import plain_checkpoint
-from engine.checkpoint import formats
-from engine.checkpoint.quantization import AT_LOAD
+from deployments.cli.verify.judge import ask_engine, judge
+from deployments.cli.verify.reference import Reference
+from deployments.cli.verify.rounding import round_cache
+from deployments.cli.verify.widened import plain_checkpoint
+from engine.checkpoint.quant import formats
+from engine.checkpoint.quant.config import AT_LOAD
 from engine.checkpoint.spec import Quantization
 from engine.errors import SetupError
 from engine.kernels import precision

@@ -3,8 +3,8 @@
 import pytest
 
 from engine.config import EngineConfig
-from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Options
+from engine.prompt.grammar.rules import compile_rules, regex_rule
 from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy, with_graphs
 from tests.support.chats import A, user
 

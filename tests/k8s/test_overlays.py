@@ -10,10 +10,10 @@ from ray._common.utils import import_attr
 from ray.serve._private import constants
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
-from deployments import proxy
 from deployments.app import build, bundles
-from deployments.settings import Settings, to_engine_config
-from deployments.settings_sources import check_serve_args, load_settings, variable_name
+from deployments.proxy import middleware as proxy
+from deployments.settings.definition import Settings, to_engine_config
+from deployments.settings.sources import check_serve_args, load_settings, variable_name
 from tests.k8s.render import DEMO_MODEL, K8S, OVERLAYS, ROOT, node_resources, of_kind, pods, ray_service, serve_config
 
 PODS_PER_REPLICA = {"cpu-demo": 1, "one-gpu": 1, "multi-gpu": 1, "multi-node": 2}

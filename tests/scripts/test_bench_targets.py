@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from deployments.bench.load import Prompt
-from scripts.bench_targets import report, results
-from scripts.bench_targets.chat import conversation
-from scripts.bench_targets.mixed import traffic
-from scripts.bench_targets.results import Row, compared
-from scripts.bench_targets.sides import Request, padded_batches
+from deployments.cli.bench.load import Prompt
+from scripts.bench.targets import report, results
+from scripts.bench.targets.chat import conversation
+from scripts.bench.targets.mixed import traffic
+from scripts.bench.targets.results import Row, compared
+from scripts.bench.targets.sides import Request, padded_batches
 
 
 def batched(*tokens_and_arrivals):

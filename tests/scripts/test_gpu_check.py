@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from deployments.server_process import alive
+from deployments.cli.server_process import alive
 from scripts.gpu_check.isolation import run_apart
 from tests.support.bare_python import write_bare_python
 from tests.support.http import wait_for

@@ -5,7 +5,7 @@ import warnings
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 
 
 def write_adapter(base, out, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.local import Options
 from tests.support.chats import CHATS
 

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 import uvicorn
 
 from deployments.api.routes import create_api
-from deployments.api.service import Service
+from deployments.ingress.service import Service
 from deployments.settings import Settings
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
 from engine.core import EngineCore
-from engine.inputs.text_stream import TextStream
 from engine.local import Engine
+from engine.output.detokenizer import TextStream
 from tests.support.http import wait_for
 
 
 class LocalModel:
-    """`deployments.api.service.Model`, and the executor of its step loop."""
+    """`deployments.ingress.service.Model`, and the executor of its step loop."""
 
     def __init__(self, engine):
         self.engine, self.requests = engine, []  # every request that reached it

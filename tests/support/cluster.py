@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from deployments.server_process import free_port, running
+from deployments.cli.server_process import free_port, running
 from tests.support.http import wait_for
 
 

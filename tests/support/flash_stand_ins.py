@@ -112,4 +112,4 @@ def flash_stand_ins(float32=False):
             yield
     finally:
         del sys.modules["flash_attn"]
-        sys.modules.pop("engine.kernels.flash_package", None)
+        sys.modules.pop("engine.kernels.flash.package", None)

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from engine.kernels import select, triton_layers
+from engine.kernels import select
+from engine.kernels.triton import layers as triton_layers
 from engine.kernels.triton import matmul
 from engine.runtime import runner
 

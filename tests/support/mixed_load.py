@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from engine.inputs.positions import mrope_positions
+from engine.prompt.positions import mrope_positions
 from engine.types import Image, Request, Sampling, Span
 from tests.support.pretend_shards import NoText
 

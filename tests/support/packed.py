@@ -2,8 +2,8 @@
 
 import torch
 
-from engine.kernels.packed import PackedLinear, pack
 from engine.kernels.self_check import Inputs, random_codes, require_close
+from engine.kernels.torch.packed import PackedLinear, pack
 
 GROUPS = {
     "of 32, the last one short": torch.arange(172) // 32,

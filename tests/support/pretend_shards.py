@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 
-from engine.inputs.positions import mrope_positions
+from engine.prompt.positions import mrope_positions
 from engine.types import Image, Request, Sampling, Span, StepResult
 
 END = 9

@@ -12,8 +12,9 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from engine.core import EngineCore
-from engine.kernels import transfer, triton_layers
+from engine.kernels import transfer
 from engine.kernels.select import CANDIDATES, TRITON, load_kernels
+from engine.kernels.triton import layers as triton_layers
 from engine.parallel.group import Distributed, Group
 from engine.planning.fit import Hardware
 from engine.runtime import memory, runner

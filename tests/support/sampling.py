@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from engine.checkpoint.files import Checkpoint
-from engine.kernels import plain_sampling
 from engine.kernels.contract import SAMPLING_ROW
+from engine.kernels.torch import sampling as plain_sampling
 from engine.runtime.constraints import Constraints
 from engine.runtime.sampler import Sampler
 from engine.types import Admission, Limits

@@ -10,9 +10,9 @@ import av
 import httpx
 import numpy as np
 
-from engine.inputs.media import MediaPolicy, Sizing
-from engine.inputs.video import Timing
-from engine.inputs.video_file import VideoFile
+from engine.media.base import MediaPolicy, Sizing
+from engine.media.video.file import VideoFile
+from engine.media.video.frames import Timing
 from tests.support.chats import noise
 
 LOSSLESS = {"container": "matroska", "codec": "ffv1", "layout": "bgr0"}

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.api.chat_request import ChatRequest
-from deployments.api.completions.replies import Completion
-from deployments.api.completions.request import CompletionRequest
-from deployments.api.openapi.replies import ChatCompletion, ChatCompletionChunk, Health, ModelList
+from deployments.api.body import Json
+from deployments.api.openai.chat.replies import ChatCompletion, ChatCompletionChunk, Health, ModelList
+from deployments.api.openai.chat.request import ChatRequest
+from deployments.api.openai.completions.replies import Completion
+from deployments.api.openai.completions.request import CompletionRequest
 from deployments.api.tgi.replies import ChatTokenizeResponse, GenerateResponse, Info, SimpleToken, StreamResponse
 from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest, TokenizeRequest
-from deployments.api.wire import Json
 
 
 @dataclass(frozen=True)

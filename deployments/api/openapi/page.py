@@ -3,7 +3,7 @@
 import json
 from html import escape
 
-from deployments.api.wire import Json
+from deployments.api.body import Json
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #8881; }

@@ -7,13 +7,13 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from deployments.api.body import Json
+from deployments.api.openai.chat.replies import OpenAiError
 from deployments.api.openapi.operations import OPERATIONS, Operation
-from deployments.api.openapi.replies import OpenAiError
 from deployments.api.tgi.errors import STATUSES
 from deployments.api.tgi.info import VERSION
 from deployments.api.tgi.replies import StreamResponse, TgiError
 from deployments.api.tgi.routes import DIALECTS
-from deployments.api.wire import Json
 
 _ABOUT = (
     "Null means unset, everywhere. Unknown fields are ignored, except those that are known to change an answer. "

@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from deployments.api.tgi.replies import Ending, FinishReason, SequenceDetails, Token
-from engine.inputs.text_stream import TextStream
-from engine.inputs.tokenizer import Tokenizer
+from engine.output.detokenizer import TextStream
+from engine.tokenizer import Tokenizer
 from engine.types import Output, Sampling
 
 

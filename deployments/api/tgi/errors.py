@@ -1,7 +1,7 @@
 """Errors in TGI's shape. Its clients choose an exception by `error_type`."""
 
+from deployments.api.body import Json
 from deployments.api.errors import ApiError, Dialect
-from deployments.api.wire import Json
 
 STATUSES = {400: 422, 500: 424}  # where TGI's differ from OpenAI's
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 
 import fastapi
 
-from deployments.api.prepare import Prepared
-from deployments.api.service import Exchange, choices
+from deployments.api.body import event
+from deployments.api.raw_prompt import raw_prompts
 from deployments.api.streaming import Batch
-from deployments.api.structured import compile_constraint
 from deployments.api.tgi.answer import Answer
 from deployments.api.tgi.errors import error_event
-from deployments.api.tgi.headers import closing_headers, opening_headers
-from deployments.api.tgi.inputs import raw_prompts
 from deployments.api.tgi.replies import GenerateResponse, StreamResponse
 from deployments.api.tgi.request import GenerateRequest
-from deployments.api.wire import event
+from deployments.api.timing_headers import closing_headers, opening_headers
+from deployments.ingress.prepare import Prepared
+from deployments.ingress.service import Exchange, choices
 from engine.errors import RequestError
-from engine.inputs.tokenizer import Tokenizer
+from engine.prompt.grammar.formats import compile_constraint
+from engine.tokenizer import Tokenizer
 from engine.types import Output
 
 # TGI checks only so much of max_new_tokens against the context, and past that writes until the context is full.

@@ -3,8 +3,8 @@
 import re
 from importlib.metadata import version
 
-from deployments.api.service import Service
 from deployments.api.tgi.replies import Info
+from deployments.ingress.service import Service
 
 VERSION = version("qwen2vl-serve")
 

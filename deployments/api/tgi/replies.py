@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.wire import Json
+from deployments.api.body import Json
 
 MediaSizes = Annotated[
     list[Json],

@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deployments.api.structured import Constraint, tgi_schema
-from deployments.api.wire import ApiObject
-from engine.inputs.options import Options
+from deployments.api.body import ApiObject
+from engine.prompt.grammar.formats import Constraint, tgi_schema
+from engine.prompt.options import Options
 
 
 class Grammar(ApiObject):

@@ -4,18 +4,18 @@ from typing import Any
 
 import fastapi
 
-from deployments.api.chat import answer_chat
-from deployments.api.chat_request import ChatRequest
-from deployments.api.completions.answer import answer_completion
-from deployments.api.completions.request import CompletionRequest
-from deployments.api.service import Service
+from deployments.api.body import ApiObject
+from deployments.api.openai.chat.request import ChatRequest
+from deployments.api.openai.chat.route import answer_chat
+from deployments.api.openai.completions.request import CompletionRequest
+from deployments.api.openai.completions.route import answer_completion
 from deployments.api.tgi.errors import DIALECTS as DIALECTS
 from deployments.api.tgi.generate import answer_generate
 from deployments.api.tgi.info import describe
 from deployments.api.tgi.replies import Info
 from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest, TokenizeRequest
 from deployments.api.tgi.tokenize import answer_chat_tokenize, answer_tokenize
-from deployments.api.wire import ApiObject
+from deployments.ingress.service import Service
 from engine.errors import RequestError
 
 _INVOCATIONS: dict[str, type[ApiObject]] = {

@@ -7,12 +7,12 @@ from itertools import accumulate
 
 import fastapi
 
-from deployments.api.chat_request import ChatRequest
-from deployments.api.content import Prompt
-from deployments.api.service import Exchange
-from deployments.api.tgi.inputs import raw_prompts
+from deployments.api.openai.chat.request import ChatRequest
+from deployments.api.openai.fields.content import Prompt
+from deployments.api.raw_prompt import raw_prompts
 from deployments.api.tgi.replies import ChatTokenizeResponse, SimpleToken
 from deployments.api.tgi.request import TokenizeRequest
+from deployments.ingress.service import Exchange
 
 
 async def answer_tokenize(exchange: Exchange, body: TokenizeRequest) -> fastapi.Response:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.kernels.native.library import KINDS, Matrix, library
 from engine.kernels.native.recording import launch
-from engine.kernels.packed import PADDING, Packed
+from engine.kernels.torch.packed import PADDING, Packed
 from engine.types import SPECULATIVE_ROWS
 
 _HUGE_PAGE = 2**21

@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.kernels.contract import HeadNorm, ImageAttention, PagedAttention, PagedLayout
 from engine.kernels.native.library import KINDS, library
 from engine.kernels.native.recording import launch
-from engine.kernels.plain_ops import normalize_heads
+from engine.kernels.torch.ops import normalize_heads
 
 _threads = torch.get_num_threads
 

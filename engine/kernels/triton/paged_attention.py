@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.contract import PagedAttention, PagedLayout
-from engine.kernels.narrow_cache import as_bytes
+from engine.kernels.torch.fp8_cache import as_bytes
 from engine.kernels.triton.launch import MIN_DOT, card, cdiv, compile_only, launch, next_power_of_2, wait_for_inputs
 from engine.kernels.triton.softmax import Tiles, advance_softmax, base_2_scale, start_softmax
 from engine.kernels.triton.tuning import tuned

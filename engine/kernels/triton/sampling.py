@@ -1,4 +1,4 @@
-"""Sampling in one kernel, with no sort. `engine.kernels.plain_sampling` says what it must compute."""
+"""Sampling in one kernel, with no sort. `engine.kernels.torch.sampling` says what it must compute."""
 
 import numpy as np
 import torch
@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels import plain_sampling
 from engine.kernels.contract import NOT_FINITE, SamplingRows
+from engine.kernels.torch import sampling as plain_sampling
 from engine.kernels.transfer import upload
 from engine.kernels.triton.launch import cdiv, launch, next_power_of_2, wait_for_inputs
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.checkpoint.codes import Codes
-from engine.kernels.packed import regroup
+from engine.checkpoint.quant.weight import Codes
+from engine.kernels.torch.packed import regroup
 from engine.kernels.triton.launch import card, cdiv, launch, wait_for_inputs
 from engine.kernels.triton.widening import ZERO_POINT_BITS, lookup_ptx, widen
 
@@ -38,7 +38,7 @@ class Weight(NamedTuple):
     group: int = 0
     scales: Tensor | None = None
     table: Tensor | None = None
-    order: Tensor | None = None  # as in `engine.kernels.packed.Packed`
+    order: Tensor | None = None  # as in `engine.kernels.torch.packed.Packed`
     lookup: str | None = None  # the table, as PTX
 
     @classmethod

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
-from deployments.api import service, wire
+from deployments.api import body as wire
+from deployments.ingress import service
 from engine.errors import RequestError
 from tests.support.api import local_api
 from tests.support.chats import as_openai, png, user

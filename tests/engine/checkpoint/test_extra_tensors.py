@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.errors import SetupError
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.chats import CHATS

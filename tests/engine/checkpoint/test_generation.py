@@ -5,12 +5,12 @@ import json
 import pytest
 from transformers import AutoModelForImageTextToText, AutoTokenizer, ProcessorMixin
 
-from deployments.verify.reference import GREEDY, Reference
+from deployments.cli.verify.reference import GREEDY, Reference
 from engine.checkpoint.families import read_spec
 from engine.checkpoint.vocabulary import read_vocabulary
 from engine.errors import SetupError
-from engine.inputs.tokenizer import Tokenizer
 from engine.local import Options
+from engine.tokenizer import Tokenizer
 from tests.support.chats import user
 from tests.support.checkpoints import load
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.checkpoint import files
 from engine.checkpoint.families import read_spec
 from engine.checkpoint.spec import GenerationDefaults

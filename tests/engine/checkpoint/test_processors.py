@@ -6,10 +6,10 @@ import PIL.Image
 import pytest
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.config import EngineConfig
 from engine.errors import SetupError
-from engine.inputs.images import ImageFile
+from engine.media.images import ImageFile
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.chats import png, user
 from tests.support.checkpoints import load

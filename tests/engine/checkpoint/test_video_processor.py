@@ -13,13 +13,13 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoP
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from deployments.verify.reference import Reference
+from deployments.cli.verify.reference import Reference
 from engine.checkpoint.families import read_spec
 from engine.config import EngineConfig
 from engine.errors import SetupError
-from engine.inputs.media import MediaPolicy, Sizing
-from engine.inputs.video import Timing, Video
-from engine.inputs.video_file import VideoFile
+from engine.media.base import MediaPolicy, Sizing
+from engine.media.video.file import VideoFile
+from engine.media.video.frames import Timing, Video
 from engine.planning.sizes import largest_step
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.api import local_api

@@ -10,14 +10,16 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.verify.judge import ask_engine, judge
-from engine.checkpoint.codes import CodeKind
+from deployments.cli.verify.judge import ask_engine, judge
+from engine.checkpoint.quant.weight import CodeKind
 from engine.errors import SetupError
-from engine.kernels import plain_attention, plain_ops, precision
+from engine.kernels import precision
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
 from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
+from engine.kernels.torch import attention as plain_attention
+from engine.kernels.torch import ops as plain_ops
 from engine.model.text import TextDecoder
 from engine.runtime import runner as runner_module
 from engine.types import SPECULATIVE_ROWS

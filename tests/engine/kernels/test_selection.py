@@ -5,10 +5,12 @@ import threading
 import pytest
 import torch
 
-from engine.kernels import plain_attention, select, torch_flash
+from engine.kernels import select
 from engine.kernels.dtypes import select_dtype
+from engine.kernels.flash import builtin as torch_flash
 from engine.kernels.select import CANDIDATES, PLAIN, usable_back_ends
 from engine.kernels.self_check import TRIALS, Inputs, Mismatch, Shapes, check_kernel
+from engine.kernels.torch import attention as plain_attention
 from tests.support.agreement import assert_batch_agrees
 from tests.support.chats import CHATS
 from tests.support.flash_stand_ins import flash_stand_ins

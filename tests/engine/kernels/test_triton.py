@@ -7,11 +7,13 @@ from typing import get_args
 import pytest
 import torch
 
-from deployments.verify.reference import Reference
-from engine.checkpoint.codes import CodeKind
-from engine.kernels import plain_attention, plain_sampling, triton_layers
+from deployments.cli.verify.reference import Reference
+from engine.checkpoint.quant.weight import CodeKind
 from engine.kernels.select import CANDIDATES, find_problem
 from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_experts, random_codes, require_close
+from engine.kernels.torch import attention as plain_attention
+from engine.kernels.torch import sampling as plain_sampling
+from engine.kernels.triton import layers as triton_layers
 from tests.support.adapters import merged, write_adapter
 from tests.support.agreement import assert_batch_agrees, greedy, kv_pages
 from tests.support.chats import png, user

@@ -12,7 +12,7 @@ from engine.planning import sizes
 from engine.planning.sizes import LargestStep
 from engine.planning.weights import Storage, rank_bytes
 from engine.runtime.synthetic import blank_image, synthetic_plan
-from scripts.standin_families import FAMILIES
+from scripts.models.standin_families import FAMILIES
 from tests.support.published import SIZES, LiveBytes, weightless_rank, write_config, write_shallow
 
 pytest.importorskip("triton")

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from engine.checkpoint.vocabulary import read_vocabulary
-from engine.inputs.grammar import compile_rules, regex_rule
 from engine.local import Engine, EngineConfig, Options
+from engine.prompt.grammar.rules import compile_rules, regex_rule
 from engine.runtime import constraints
 from engine.types import Sampling
 from tests.support import sampling

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import NoRepeatNGramLogitsProcessor
 
-from engine.inputs.grammar import compile_rules
 from engine.local import Options
+from engine.prompt.grammar.rules import compile_rules
 from engine.runtime.penalties import PenalizedRow, Penalties
 from engine.types import Limits, Sampling
 from tests.support.chats import CHATS

@@ -6,8 +6,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.errors import RequestError
-from engine.kernels.plain_sampling import sample
 from engine.kernels.select import load_kernel
+from engine.kernels.torch.sampling import sample
 from engine.local import Options
 from engine.types import Sampling
 from tests.support.agreement import TOLERANCE, gaps, greedy

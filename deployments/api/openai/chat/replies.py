@@ -1,0 +1,127 @@
+"""The shapes of the replies that their routes build as plain JSON. The tests hold the routes to them."""
+
+from typing import Literal, NotRequired
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
+
+from deployments.api.openai.usage import Usage
+from deployments.api.tgi.replies import MediaSizes
+
+_FinishReason = Literal["stop", "length", "tool_calls"]
+_described = with_config(ConfigDict(use_attribute_docstrings=True))
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class WrittenToolCall(TypedDict):
+    """In a stream, only a call's first piece has its id, type and name."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
+@_described
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    """The answer. It is null if the model only calls tools."""
+    reasoning: NotRequired[str]
+    """What a thinking model wrote before its answer."""
+    reasoning_content: NotRequired[str]
+    """The same text as `reasoning`, under the name that other clients read."""
+    tool_calls: NotRequired[list[WrittenToolCall]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: _FinishReason
+
+
+class _Head(TypedDict):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    media: NotRequired[MediaSizes]
+
+
+class ChatCompletion(_Head):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+@_described
+class Delta(TypedDict):
+    role: NotRequired[Literal["assistant"]]
+    """Only a choice's first chunk has it."""
+    content: str
+    """The next piece of the answer, which may be empty."""
+    reasoning: NotRequired[str]
+    """The next piece of what a thinking model writes before its answer."""
+    reasoning_content: NotRequired[str]
+    """The same text as `reasoning`, under the name that other clients read."""
+    tool_calls: NotRequired[list[WrittenToolCall]]
+
+
+class ChunkChoice(TypedDict):
+    index: int
+    delta: Delta
+    logprobs: ChatLogprobs | None
+    finish_reason: _FinishReason | None
+
+
+class ChatCompletionChunk(_Head):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
+    usage: NotRequired[Usage | None]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class Problem(TypedDict):
+    message: str
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class OpenAiError(TypedDict):
+    error: Problem

@@ -1,0 +1,1 @@
+"""The parts that OpenAI's request bodies are made of."""

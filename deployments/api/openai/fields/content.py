@@ -1,0 +1,187 @@
+"""A prompt as the wire formats give it: text, and media that is still to be fetched."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from deployments.api.body import ApiObject
+from engine.prompt.builder import Form
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and abs(value) < 2**53 else value  # as in 128000 * 28 * 28 * 0.9
+
+
+def _url_as_object(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Pixels = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_whole)]
+Frames = Annotated[int, Field(ge=1, le=2**31)]
+Rate = Annotated[float, Field(gt=0, le=2**31)]
+Rates = Annotated[list[Rate], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=Rate | list[Rate])]
+
+
+class PixelOptions(ApiObject):
+    min_pixels: Pixels | None = None
+    """A smaller picture is enlarged to this area."""
+    max_pixels: Pixels | None = None
+    """A larger picture is reduced to this area."""
+    resized_height: Pixels | None = None
+    """The height to resize to, in place of those two limits."""
+    resized_width: Pixels | None = None
+    """The width that goes with `resized_height`."""
+
+    @model_validator(mode="after")
+    def _both_sides(self) -> Self:
+        if (self.resized_height is None) != (self.resized_width is None):
+            raise ValueError("resized_height and resized_width must be given together")
+        return self
+
+
+class VideoOptions(PixelOptions):
+    total_pixels: Pixels | None = None
+    """The area of a video's pairs of frames together."""
+    fps: Rates = []
+    """Frames to take from each second. A list has a rate for each video."""
+    nframes: Frames | None = None
+    """How many frames to take, in place of `fps`."""
+    num_frames: Frames | None = None
+    """The same, as transformers spells it."""
+    min_frames: Frames | None = None
+    """The fewest frames to take."""
+    max_frames: Annotated[Frames, Field(ge=2)] | None = None
+    """The most frames to take."""
+    video_start: Annotated[float, Field(ge=0)] | None = None
+    """The second from which frames are taken."""
+    video_end: Annotated[float, Field(ge=0)] | None = None
+    """The second up to which frames are taken."""
+    do_sample_frames: bool | None = None
+    """false takes every frame."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(map(bool, (self.fps, self.nframes, self.num_frames))) > 1:
+            raise ValueError("Only one of fps, nframes and num_frames may be given")
+        if self.min_frames and self.max_frames and self.min_frames > self.max_frames:
+            raise ValueError("min_frames is above max_frames")
+        return self
+
+
+class PixelRange(ApiObject):
+    """transformers' `size`. In spite of their names, these are areas."""
+
+    model_config = ConfigDict(extra="forbid")
+    shortest_edge: Pixels | None = None
+    """The same as `min_pixels`."""
+    longest_edge: Pixels | None = None
+    """The same as `max_pixels`."""
+
+
+class MediaOptions(VideoOptions):
+    """`mm_processor_kwargs`: what holds for all of a request's media, unless a part says otherwise."""
+
+    model_config = ConfigDict(extra="forbid")  # whatever a processor takes is likely to change the answer
+    size: PixelRange = PixelRange()
+    """The two limits on area, as transformers spells them."""
+
+    @model_validator(mode="after")
+    def _from_size(self) -> Self:
+        self.min_pixels = self.min_pixels or self.size.shortest_edge
+        self.max_pixels = self.max_pixels or self.size.longest_edge
+        return self
+
+
+class TextPart(ApiObject):
+    type: Literal["text"]
+    """The kind of part."""
+    text: str
+    """The text."""
+
+
+class RefusalPart(ApiObject):
+    type: Literal["refusal"]
+    """The kind of part."""
+    text: str = Field(alias="refusal")
+    """The words with which the assistant refused. They are read as text."""
+
+
+class ImageUrl(PixelOptions):
+    url: str
+    """An http, https, data or file URL."""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    """low reduces the picture to the area of 512 by 512 pixels."""
+
+
+class ImagePart(PixelOptions):
+    type: Literal["image_url"]
+    """The kind of part."""
+    image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | ImageUrl)]
+    """The picture's URL, or an object that holds it."""
+
+
+class QwenImagePart(PixelOptions):
+    type: Literal["image"]
+    """The kind of part."""
+    image: str
+    """The picture's URL."""
+
+
+class VideoUrl(VideoOptions):
+    url: str
+    """An http, https, data or file URL."""
+
+
+class VideoPart(VideoOptions):
+    type: Literal["video_url"]
+    """The kind of part."""
+    video_url: Annotated[VideoUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | VideoUrl)]
+    """The video's URL, or an object that holds it."""
+
+
+class QwenVideoPart(VideoOptions):
+    type: Literal["video"]
+    """The kind of part."""
+    video: str | list[str]
+    """The URL of a video file, or the URLs of its frames."""
+
+    @field_validator("video", mode="before")
+    @classmethod
+    def _urls(cls, value: Any) -> Any:
+        """Here, since a union's own errors would name its members as if they were fields."""
+        if not all(isinstance(url, str) for url in _listed(value)):
+            raise ValueError("Input should be a URL or a list of URLs")
+        return value
+
+
+MediaPart = ImagePart | QwenImagePart | VideoPart | QwenVideoPart
+Part = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]
+
+
+class Placed(NamedTuple):
+    """A part that is not text, and its place in the body, by which errors name it."""
+
+    part: MediaPart
+    where: str
+
+
+class Turn(NamedTuple):
+    role: str  # system, user or assistant
+    parts: Sequence[str | Placed]
+    reasoning: str | None = None  # what the assistant thought before this turn
+    where: str = "messages"  # its place in the body
+
+
+@dataclass(frozen=True)
+class Prompt:
+    turns: Sequence[Turn]
+    form: Form = "generation"
+    media: MediaOptions | None = None
+    truncate: int | None = None  # keep only the last so many tokens
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template

@@ -1,0 +1,117 @@
+"""The fields that OpenAI's chat and completion requests have in common."""
+
+import posixpath
+from dataclasses import fields
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from deployments.api.body import ApiObject
+from deployments.api.errors import ApiError
+from deployments.api.openai.fields.content import MediaOptions
+from deployments.settings import Settings
+from engine.errors import RequestError
+from engine.prompt.options import Options
+
+OneOrMore = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]
+)
+
+
+# What other servers and libraries take, that would change the answer. Each has its values that ask for nothing.
+FOREIGN_FIELDS: dict[str, list[Any]] = {
+    **{name: [1] for name in ("typical_p", "length_penalty", "num_beams")},
+    **{name: [0] for name in ("min_p", "min_tokens", "min_new_tokens")},
+    "no_repeat_ngram_size": [0],  # transformers' counts the prompt. The one in vllm_xargs works.
+    "truncation_side": ["left"],
+    **{
+        name: [[]]
+        for name in ("stop_token_ids", "stop_sequences", "bad_words", "logits_processors", "logprob_token_ids")
+    },
+    **{name: [False] for name in ("include_stop_str_in_output", "use_beam_search", "watermarking")},
+    **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
+    **{name: [] for name in ("allowed_token_ids", "prompt_logprobs", "max_new_tokens", "do_sample")},
+    **{name: [] for name in ("min_pixels", "max_pixels", "fps")},  # these belong in mm_processor_kwargs
+}
+
+
+class StreamOptions(ApiObject):
+    include_usage: bool = False
+    """Whether a last chunk gives the counts of tokens."""
+
+
+class ExtraArguments(ApiObject):
+    no_repeat_ngram_size: int | None = None
+    """No run of so many tokens comes twice in the answer. 0 turns it off."""
+
+
+class GenerationFields(ApiObject):
+    model: Any = None
+    """A name of the model, or of one of --lora-adapters. If there are no adapters, any name means the model."""
+    adapter_id: str | None = None
+    """The adapter's name, as TGI spells it."""
+    stream: bool = False
+    """Whether the answer comes piece by piece, as server-sent events."""
+    stream_options: StreamOptions = StreamOptions()
+    """What a stream holds besides the answer."""
+    n: int = Field(1, ge=1)
+    """Answers to each prompt."""
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    """Keep only a prompt's last so many tokens."""
+    mm_processor_kwargs: MediaOptions | None = None
+    """Sizes and frame rates for all of the request's images and videos."""
+    max_tokens: int | None = None
+    """The longest answer. Default: all the room that the prompt leaves."""
+    temperature: float | None = None
+    """From 0, which always takes the likeliest token, to 100. Default: the checkpoint's."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens whose probabilities add up to this."""
+    top_k: int | None = None
+    """Sample among so many of the likeliest tokens. 0 and -1 turn it off."""
+    seed: int | None = None
+    """The same seed gives the same sampling noise. Default: a random one."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens of the prompt and of the answer so far become less likely."""
+    presence_penalty: float | None = None
+    """From -2 to 2. It is taken off the logit of each token that the answer already has."""
+    frequency_penalty: float | None = None
+    """From -2 to 2. It is taken off a token's logit once for each time that the answer has it."""
+    logit_bias: dict[int, float] | None = None
+    """A number from -100 to 100 for each token id, which is added to its logit."""
+    stop: Annotated[list[str], Field(fail_fast=True), OneOrMore] = []
+    """Strings that end the answer, and are left out of it."""
+    ignore_eos: bool | None = None
+    """Whether to go on past the model's end token."""
+    skip_special_tokens: bool | None = None
+    """false keeps tokens such as `<|box_start|>` in the text."""
+    return_tokens_as_token_ids: bool = False
+    """Whether log-probabilities name each token as `token_id:N`."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prompts and images."""
+    priority: int | None = None
+    """A request with a lower number is served sooner. Default: 0."""
+    vllm_xargs: ExtraArguments = ExtraArguments()
+    """Arguments that vLLM leaves to its plugins."""
+
+    def choose_model(self, adapters: tuple[str, ...], settings: Settings) -> str:
+        """Sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""
+        if self.model in adapters:
+            if self.adapter_id not in (None, self.model):
+                raise RequestError("model and adapter_id name two different adapters.", "adapter_id")
+            self.adapter_id = self.model
+        elif adapters and self.adapter_id is None and not _names_the_base(self.model, settings):
+            # Or the base model would answer for an adapter whose name was misspelt.
+            message = f"There is no model {self.model!r:.100}; there are {', '.join(settings.model_names + adapters)}."
+            raise ApiError(404, f"{message} --served-model-name gives the model more names.", code="model_not_found")
+        return self.adapter_id or settings.model_names[0]
+
+    def _options(self, **overrides: Any) -> Options:
+        given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
+        return Options(**given | dict(self.vllm_xargs) | overrides)
+
+
+def _names_the_base(name: Any, settings: Settings) -> bool:
+    """--model-id is kept as an absolute path, so a folder's name as it was typed is only the end of it."""
+    if name in (None, "", "tgi", settings.model_id, *settings.model_names):
+        return True
+    return isinstance(name, str) and settings.model_id.endswith("/" + posixpath.normpath(name).lstrip("./~"))

@@ -1,1 +1,0 @@
-"""Tool calling in the Hermes format of Qwen's models: its fields, prompt, grammar and reader."""

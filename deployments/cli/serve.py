@@ -1,0 +1,154 @@
+"""`qwen2vl serve`: check the setup, start Ray and the application, and stop them again."""
+
+import errno
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import ray
+import torch
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
+from deployments.cli.local_ray import local_ray, ray_failure
+from deployments.settings import Settings
+from deployments.settings.sources import SERVE_VARIABLES
+from engine.checkpoint.adapters import read_adapters
+from engine.checkpoint.weights import Weights
+from engine.config import EngineConfig
+from engine.errors import SetupError
+from engine.planning.advice import require_fit
+from engine.runtime.memory import find_hardware
+
+logger = logging.getLogger(__name__)
+
+_APPLICATION = "qwen2vl"
+_FAILING_SECONDS = 8  # in which requests that wait for the model learn that it has failed
+
+
+def run_server(settings: Settings) -> None:
+    """Runs until interrupted. All that can be checked without Ray is checked first."""
+    settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
+    gpus = visible_gpus()
+    config = engine_config(settings, gpus)
+    check_hardware(config, gpus, settings.replicas[1])
+    spec = config.read_spec()
+    read_adapters(config.lora_adapters, spec)
+    Weights(config.checkpoint.weight_files(), spec)
+
+    with local_ray() as ray_is_alive, _plain_failures():
+        _check_reservations(settings, config)
+        start_serve(settings)
+        try:
+            serve.run(bind(settings, config, start_attempts=1), name=_APPLICATION)
+        except RuntimeError as error:
+            raise SetupError(_cause(str(error))) from None
+        host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
+        logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
+        try:
+            started = True if settings.min_replicas else None
+            while ray_is_alive():
+                if not started and (started := _first_start()) is False:
+                    cause = _cause("The model failed to start.")
+                    _drain(_FAILING_SECONDS)
+                    raise SetupError(cause)
+                time.sleep(1)
+        except KeyboardInterrupt:
+            seconds = settings.graceful_termination_timeout
+            logger.info("Stopping. Open requests have %g seconds to finish; interrupt again to cut them.", seconds)
+            _drain(seconds)
+            raise
+        raise SetupError("Ray's own processes ended, so the server cannot go on.")
+
+
+@contextmanager
+def _plain_failures() -> Iterator[None]:
+    """Serve gives its controller and its proxy a fixed time to start, which a busy machine can exceed."""
+    try:
+        yield
+    except (TimeoutError, ConnectionError, RayError, RayServeException) as error:
+        raise ray_failure("Ray Serve did not answer", error) from None
+
+
+def start_serve(settings: Settings) -> None:
+    variables = {name: os.environ.get(name, value) for name, value in SERVE_VARIABLES.items()}
+    serve.start(
+        http_options={"host": settings.hostname, "port": settings.port},
+        logging_config=serve_logging(settings),
+        controller_options={"runtime_env": {"env_vars": variables}},
+    )
+
+
+def _drain(seconds: float) -> None:
+    """The ingress first: Serve would stop the model with it, under a request that is still fetching or must resume."""
+    with suppress(RayError, RayServeException, TimeoutError):
+        ingresses = serve.get_deployment_handle("Ingress", _APPLICATION)
+        if all(ingresses.broadcast("drain", seconds).results(timeout_s=seconds + 10)):
+            serve.delete(_APPLICATION)  # which lets the replicas send their last traces
+
+
+def _first_start() -> bool | None:
+    """Whether the model's first replica started, or None until that is known."""
+    model = serve.status().applications[_APPLICATION].deployments["Scheduler"]
+    if "RUNNING" in model.replica_states:
+        return True
+    return False if model.status_trigger == "REPLICA_STARTUP_FAILED" else None
+
+
+def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:
+    """Refuse what cannot fit on this machine, from the config alone."""
+    if config.device == "cpu":
+        hardware = find_hardware(config, torch.device("cpu"), sharers=config.num_shard * replicas)
+    else:
+        _check_gpus(config, gpus, replicas)
+        # Ray picks the cards. Each shard checks its own again, so the largest is the one to judge by here.
+        cards = (find_hardware(config, torch.device("cuda", index), 1, in_use=False) for index in range(gpus))
+        hardware = max(cards, key=lambda card: card.memory)
+    require_fit(config, config.read_spec(), hardware)
+
+
+def listening_address(host: str, port: int) -> str:
+    """Checks that the proxy will be able to listen, and gives the address that it should use."""
+    try:
+        # As in the proxy, and unlike in `socket.create_server`, a socket on :: takes the port for IPv4 too.
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+    except OSError as error:
+        if host == "::" and error.errno == errno.EAFNOSUPPORT:
+            logger.warning("This machine has no IPv6, so the server listens on 0.0.0.0.")
+            return listening_address("0.0.0.0", port)
+        raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    return host
+
+
+def _check_gpus(config: EngineConfig, gpus: int, replicas: int) -> None:
+    if config.num_shard * replicas > gpus:
+        each = f", in each of {replicas} replicas," if replicas > 1 else ""
+        raise SetupError(f"{config.num_shard} shard(s){each} need as many GPUs, but {gpus} can be used.")
+
+
+def _check_reservations(settings: Settings, config: EngineConfig) -> None:
+    """Ray would wait for ever for bundles that cannot fit."""
+    resources, cpus = ray.cluster_resources(), reserved_cpus(settings, config)
+    if config.device == "cuda":
+        _check_gpus(config, int(resources.get("GPU", 0)), settings.replicas[1])
+    if cpus > resources.get("CPU", 0):
+        raise SetupError(
+            f"The server would reserve {cpus:g} CPUs of {resources.get('CPU', 0):g}. Lower --cpus-per-shard."
+        )
+
+
+def _cause(error: str) -> str:
+    """Serve keeps a replica's traceback, as text, in its status. One of our own errors says all that is needed."""
+    application = serve.status().applications.get(_APPLICATION)
+    deployments = application.deployments.values() if application else []
+    failure = "\n".join([error, *(deployment.message for deployment in deployments if deployment.message)])
+    ours = re.findall(r"^engine\.errors\.(?:SetupError|DoesNotFit): (.*)$", failure, re.MULTILINE)
+    return ours[-1] if ours else failure

@@ -1,0 +1,128 @@
+"""A real server in a child process, for `verify`, the demo, the benchmarks and the tests."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from deployments.cli.local_ray import loopback_environment
+from deployments.import_path import runs_from_working_directory
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def shards(self) -> list[psutil.Process]:
+        return self.actors("Shard")
+
+    def actors(self, name: str) -> list[psutil.Process]:
+        """The processes of one kind: Shard, Scheduler, Ingress or Metrics."""
+        found = []
+        for process in self.descendants():
+            with suppress(psutil.Error):
+                if re.match(rf"ray::(ServeReplica:[^:]*:)?{name}\b", " ".join(process.cmdline())):
+                    found.append(process)
+        return found
+
+    def metrics(self) -> dict[str, float]:
+        """Each sample of /metrics, by its name and labels as they are written there."""
+        text = httpx.get(f"{self.url}/metrics", timeout=30, trust_env=False).raise_for_status().text
+        return {name: float(value) for name, value in re.findall(r"^([^#\s]+) (\S+)$", text, re.MULTILINE)}
+
+    def is_healthy(self) -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health", timeout=10, trust_env=False).status_code == 200
+        return False
+
+    def wait_until_healthy(self, seconds: float = 300, echo: bool = False) -> None:
+        """With `echo`, print the project's own log lines meanwhile."""
+        deadline, shown = time.monotonic() + seconds, 0
+        while True:
+            healthy = self.is_healthy()
+            lines = re.findall(r" qwen2vl -- ([^\x1b\n]*)", self.log)  # without Ray's notes, which are in colour
+            if echo and lines[shown:]:
+                print("\n".join(f"  {line}" for line in lines[shown:]), flush=True)
+            shown = len(lines)
+            if healthy:
+                return
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"The server did not start. The end of its log:\n{self.log[-3000:]}")
+            time.sleep(0.5)
+
+    def wait_until_serving(self) -> None:
+        """For `qwen2vl serve`: until not one but all of the first replicas are up."""
+        while "Serving " not in self.log:
+            self.wait_until_healthy()
+            time.sleep(0.5)
+
+
+def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def qwen2vl_serve(
+    *flags: object, variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
+    """Starts `qwen2vl serve` on a free port, and does not wait for it."""
+    port = free_port()
+    # Without -P, Python would take a `deployments` in the working directory for ours.
+    python = [sys.executable] if runs_from_working_directory() and not cwd else [sys.executable, "-P"]
+    command = [*python, "-m", "deployments", "serve", *map(str, flags), "--port", str(port)]
+    home = {"HOME": os.path.expanduser("~")}  # for a `~` in a flag: the command gives Ray another by itself
+    with running(command, port, {**home, **(variables or {})}, cwd) as server:
+        yield server
+
+
+@contextmanager
+def running(
+    command: Sequence[str], port: int, variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
+    """Runs a command that starts Ray, on loopback. Afterwards nothing that it started is left."""
+    with loopback_environment() as loopback, tempfile.NamedTemporaryFile(suffix=".log") as log:
+        environment = {**os.environ, **loopback, **(variables or {})}
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            yield server
+        finally:
+            started = server.descendants()
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
+            for left in psutil.wait_procs(started, timeout=5)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    left.kill()

@@ -1,0 +1,179 @@
+"""`qwen2vl verify`: start the real server, replay the founding faults, and compare its answers with transformers."""
+
+import logging
+import re
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+
+import httpx
+import torch
+
+from deployments.app import engine_config, visible_gpus
+from deployments.cli.serve import check_hardware
+from deployments.cli.server_process import Server, qwen2vl_serve
+from deployments.cli.verify import chats
+from deployments.cli.verify.judge import ANSWER_TOKENS, Answer, Row, ask_engine, judge, table
+from deployments.cli.verify.replay import NULLS, Client, hosting
+from deployments.cli.verify.widened import plain_checkpoint
+from deployments.settings.definition import Settings, as_flags
+from engine.config import EngineConfig
+from engine.errors import DoesNotFit, RequestError, SetupError
+from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
+from engine.local import Engine
+from engine.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+KERNELS = "Kernels"
+GRAPHS = "Fault 1: graphs at every batch size"
+LONG = "Fault 2: a context past 32,768"
+TWICE = "Fault 3: one image URL twice"
+SHARDS = "Fault 4: more shards than KV heads"
+EXCLAMATIONS = 'Fault 5: "!" beside images'
+_ORDER = [KERNELS, *chats.AGREEMENT, GRAPHS, LONG, TWICE, SHARDS, EXCLAMATIONS]
+
+_LONG_PROMPT, _LONG_CONTEXT, _OLD_WINDOW = 40_000, 40_960, 32_768
+
+
+def verify(settings: Settings, long_context: bool) -> bool:
+    """Prints the table. True unless a check failed."""
+    gpus = visible_gpus()
+    config = engine_config(settings, gpus)
+    check_hardware(config, gpus)
+    one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
+    settings = _for_the_faults(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)
+    run = _Run(engine_config(settings, gpus))
+
+    with hosting(chats.WIDE) as host:
+        size = run.config.max_batch_size
+        room = {"max_batch_size": size, "max_concurrent_requests": size + 8}  # no check may meet a full queue
+        flags = as_flags(settings.model_copy(update={"hostname": "127.0.0.1", "allowed_media_hosts": (host,), **room}))
+        with qwen2vl_serve(*flags, variables={"API_KEY": ""}) as server:
+            try:
+                server.wait_until_healthy(seconds=float("inf"), echo=True)
+            except RuntimeError as failure:
+                raise SetupError(str(failure)) from None
+            run.ask_server(server, f"http://{host}/picture.png", long_context)
+    if SHARDS not in run.answers and SHARDS not in run.rows:
+        run.ask_more_shards()
+
+    rows = run.judged()  # only now, when the server has given its memory back
+    print(f"\n{table(rows)}\n")
+    print("A gap is the distance from transformers' float32 log-probabilities: the largest in float32, else the mean.")
+    return all(row.result != "FAIL" for row in rows)
+
+
+def _for_the_faults(settings: Settings, gpus: int, long_context: bool) -> Settings:
+    """Where the user's flags are silent, ask for what the faults need."""
+    if settings.cuda_graphs is None and settings.device == "cpu":
+        settings = settings.model_copy(update={"cuda_graphs": (1, 2, 4, 8)})
+    if long_context and not (settings.max_total_tokens or settings.max_input_tokens or settings.max_batch_total_tokens):
+        longer = settings.model_copy(update={"max_total_tokens": _LONG_CONTEXT})
+        try:
+            check_hardware(engine_config(longer, gpus), gpus)
+        except DoesNotFit:
+            return settings
+        return longer
+    return settings
+
+
+class _Run:
+    """Each check ends up either with answers to judge, or with a row that says why there are none."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, self.spec = config, config.read_spec()
+        self.answers: dict[str, list[Answer]] = {}
+        self.rows: dict[str, Row] = {}
+        self.notes: dict[str, str] = {}
+
+    def ask_server(self, server: Server, image_url: str, long_context: bool) -> None:
+        config = self.config
+        client = Client(server.url, Tokenizer(config.checkpoint.metadata_folder()), self.spec.text.vocab_size)
+        longest = min(config.max_input_tokens or _LONG_CONTEXT, client.longest_request() - ANSWER_TOKENS)
+        for check, group in (chats.AGREEMENT | {EXCLAMATIONS: chats.EXCLAMATIONS}).items():
+            self._try(check, lambda: client.ask(group))  # noqa: B023 (called at once)
+        # The longest answers live through every size of batch, so those are the ones to judge.
+        batch = list(islice(cycle(chats.BATCH), max(config.graph_sizes(), default=1)))
+        self._try(GRAPHS, lambda: client.ask(batch, tokens=3 * ANSWER_TOKENS)[-3:])
+        self._try(TWICE, lambda: client.ask([chats.ONE_IMAGE_TWICE], image_url, **NULLS))
+        if config.num_shard > self.spec.text.num_kv_heads:
+            self._try(SHARDS, lambda: client.ask(chats.AGREEMENT["Several images"]))
+            self.notes[SHARDS] = f"the server's {config.num_shard} shards"
+
+        length = min(_LONG_PROMPT, longest - 100)  # with room for the template
+        if not long_context:
+            self.rows[LONG] = Row(LONG, "not run", "--skip-long-context")
+        elif length <= _OLD_WINDOW:
+            self.rows[LONG] = Row(LONG, "not run", f"memory or your flags limit a prompt to {longest} tokens")
+        else:
+            self._try(LONG, lambda: client.ask([chats.digits(length)]))
+            self.notes[LONG] = f"a prompt of {length} digits"
+        self._read_log(server.log)
+
+    def ask_more_shards(self) -> None:
+        """In this process, on the same devices. Ranks that share a GPU talk over gloo."""
+        count = self.spec.text.num_kv_heads + 1
+        config = replace(
+            self.config,
+            num_shard=count,
+            cuda_graphs=(0,),
+            max_input_tokens=None,
+            max_total_tokens=2048,
+            max_batch_total_tokens=4096,
+            max_batch_prefill_tokens=512,
+            max_batch_size=4,
+        )
+
+        def ask() -> list[Answer]:
+            with closing(Engine(config)) as engine:
+                return ask_engine(engine, chats.AGREEMENT["Several images"])
+
+        self._try(SHARDS, ask)
+        self.notes[SHARDS] = f"{count} shards, without Ray"
+
+    def judged(self) -> list[Row]:
+        config = self.config
+        logger.info("Running transformers on the same tokens.")
+        dtype = select_dtype(config.dtype, torch.device(config.device))
+        with plain_checkpoint(config, dtype) as folder:
+            rows = judge(
+                self.answers,
+                folder,
+                self.spec,
+                dtype,
+                config.device,
+                CACHE_DTYPES.get(config.kv_cache_dtype),
+                config.fp8_activations,
+            )
+        for row in rows:
+            if row.check not in self.rows or row.result == "FAIL":
+                self.rows[row.check] = replace(row, note=row.note or self.notes.get(row.check, ""))
+        return [self.rows[check] for check in _ORDER]
+
+    def _try(self, check: str, ask: Callable[[], list[Answer]]) -> None:
+        logger.info("%s", check)
+        try:
+            self.answers[check] = ask()
+        except RequestError as limit:
+            self.rows[check] = Row(check, "not run", str(limit))
+        except DoesNotFit:
+            self.rows[check] = Row(check, "not run", "these devices have too little memory for it")
+        except (SetupError, RuntimeError, ValueError, httpx.HTTPError) as error:
+            self.rows[check] = Row(check, "FAIL", str(error).partition("\n")[0])
+
+    def _read_log(self, log: str) -> None:
+        fallbacks = re.findall(r"FALLBACK: (.*)", log)
+        of_graphs = [line for line in fallbacks if "decode graph" in line]
+        of_kernels = [line for line in fallbacks if line not in of_graphs]
+        if not (named := re.search(r"Kernels: (.*)\. Decode graphs: (.*)\.", log)):
+            self.rows[KERNELS] = Row(KERNELS, "FAIL", "the server's log does not name them")
+            return
+        kernels, sizes = named.groups()
+        self.rows[KERNELS] = Row(KERNELS, "FAIL", of_kernels[0]) if of_kernels else Row(KERNELS, "pass", kernels)
+        if of_graphs:
+            self.rows[GRAPHS] = Row(GRAPHS, "FAIL", of_graphs[0])
+        elif sizes == "none":
+            self.rows.setdefault(GRAPHS, Row(GRAPHS, "not run", "graphs are off"))
+        self.notes[GRAPHS] = f"sizes {sizes}" + (", not captured on a CPU" if self.config.device == "cpu" else "")

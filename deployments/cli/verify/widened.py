@@ -1,0 +1,77 @@
+"""A quantized model written out unquantized, which transformers can run without any quantizer's library."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from engine.checkpoint.files import read_json
+from engine.checkpoint.layout import Layer, layers
+from engine.checkpoint.quant.weight import Codes
+from engine.checkpoint.weights import Weights
+from engine.config import EngineConfig
+
+
+@contextmanager
+def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]:
+    """The model's own folder, or a temporary one with the values that its codes stand for."""
+    spec = config.read_spec()
+    weights = config.checkpoint.weight_files()
+    source = config.checkpoint.metadata_folder()
+    if not spec.quantization or spec.quantization.name == "int8":
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="qwen2vl-verify-") as temporary:
+        folder, opened = Path(temporary), Weights(weights, spec)
+        where: dict[str, str] = {}
+        for path in source.iterdir():
+            if path.suffix in (".json", ".jinja", ".txt") and not path.name.endswith(".index.json"):
+                shutil.copy(path, folder)
+        settings = read_json(source / "config.json")
+        for level in (settings, settings.get("text_config") or {}):
+            level.pop("quantization_config", None)
+            level.pop("torch_dtype", None)
+            level.pop("transformers_weights", None)
+            level["dtype"] = str(dtype).removeprefix("torch.")
+        (folder / "config.json").write_text(json.dumps(settings))
+        nested = settings["model_type"].startswith("qwen3")  # transformers renames only the older families' weights
+        for number, tensors in enumerate(_tensors(opened, list(layers(spec)))):
+            named = {_nested(name) if nested else name: t.to(dtype).contiguous() for name, t in tensors.items()}
+            save_file(named, folder / f"{number}.safetensors", {"format": "pt"})
+            where |= dict.fromkeys(named, f"{number}.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
+        yield folder
+
+
+def _tensors(weights: Weights, all_layers: list[Layer]) -> Iterator[dict[str, torch.Tensor]]:
+    """A layer at a time."""
+
+    def values(layer: Layer, name: str) -> torch.Tensor:
+        if layer.kind == "table":
+            return weights.read(f"{name}.weight")
+        matrix = weights.matrix(name, exact=layer.kind == "exact")
+        return (matrix.dense() if isinstance(matrix, Codes) else matrix).reshape(layer.shape)
+
+    gates = torch.empty(0)
+    for layer in all_layers:
+        experts, _, part = layer.name.partition(".{}.")
+        if part:  # transformers holds all of a layer's experts in two tensors
+            stacked = torch.stack([values(layer, layer.name.format(i)) for i in range(layer.copies)])
+            if part == "gate_proj":
+                gates = stacked
+            elif part == "up_proj":
+                yield {f"{experts}.gate_up_proj": torch.cat([gates, stacked], dim=1)}
+            else:
+                yield {f"{experts}.down_proj": stacked}
+        elif f"{layer.name}.weight" in weights:
+            bias = {f"{layer.name}.bias": weights.read(f"{layer.name}.bias")} if layer.bias else {}
+            yield {f"{layer.name}.weight": values(layer, layer.name), **bias}
+
+
+def _nested(name: str) -> str:
+    return f"model.{name}" if name.startswith("visual.") else name.replace("model.", "model.language_model.", 1)

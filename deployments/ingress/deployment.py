@@ -1,0 +1,72 @@
+"""The ingress deployment: the HTTP API, with the scheduler deployment as its model."""
+
+import asyncio
+import gc
+import time
+
+import ray
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from deployments.api.routes import create_api
+from deployments.ingress.remote_model import RemoteModel
+from deployments.ingress.service import Service
+from deployments.settings import Settings
+from deployments.telemetry.collector import Reporter
+from deployments.telemetry.logs import configure_logging
+from deployments.telemetry.metrics import Tally
+from deployments.telemetry.requests import RequestObserver
+from engine.config import EngineConfig
+from engine.tokenizer import Tokenizer
+
+_CUTTING_SECONDS = 1
+
+
+class Ingress:
+    _reporter = _tracer = None
+
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, config: EngineConfig, scheduler: DeploymentHandle, metrics: DeploymentHandle
+    ) -> None:
+        configure_logging(settings.json_output)
+        settings = settings.model_copy(update={"device": config.device})  # no longer auto
+        spec, tokenizer = config.read_spec(), Tokenizer(config.checkpoint.metadata_folder())
+        self._model = model = RemoteModel(scheduler, settings, config)
+        await model.listen(ray.util.get_node_ip_address())
+        if settings.otlp_endpoint:
+            from deployments.telemetry.tracing import Tracer  # slow to import
+
+            self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name)
+        tally = Tally()
+        self._observer = observer = RequestObserver(tally, self._tracer)
+        self._service = Service(settings, spec, tokenizer, model, observer)
+        self._reporter = Reporter(metrics, tally, self._gauges)
+        self._api = create_api(self._service, self._reporter.scrape)
+        gc.freeze()  # a full collection holds up every stream, so it is spared all that was imported
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._api
+
+    def _gauges(self) -> dict[str, float]:
+        waiting = self._service.admission.waiting
+        return {"qwen2vl_ingress_replicas": 1, "qwen2vl_requests_open": self._observer.open, "tgi_queue_size": waiting}
+
+    async def drain(self, seconds: float) -> bool:
+        """Refuse new requests, and give the open ones this long. True if all of them ended."""
+        self._service.stopping = True
+        if await self._empties_within(seconds):
+            return True
+        self._model.cut()
+        return await self._empties_within(_CUTTING_SECONDS)
+
+    async def _empties_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._observer.open and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        return not self._observer.open
+
+    async def __del__(self) -> None:
+        if self._reporter:
+            await self._reporter.close()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)

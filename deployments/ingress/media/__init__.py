@@ -1,0 +1,1 @@
+"""Fetching and decoding the files of requests, within limits that they all share."""

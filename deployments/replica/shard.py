@@ -1,0 +1,78 @@
+"""The `Shard` actor: one rank of a model replica."""
+
+import gc
+import os
+
+import psutil
+import ray
+
+from deployments.telemetry.logs import configure_logging
+from deployments.transport.relay import Address
+from deployments.transport.step_link import Listener
+from engine.config import EngineConfig
+from engine.types import Limits
+
+
+class Shard:
+    """torch is imported inside the methods, so that a process which only names this class need not load it.
+
+    Every method but `ping` runs on one thread, which matters since torch's thread pool belongs to its caller.
+    """
+
+    def __init__(self, config: EngineConfig, rank: int, json_output: bool) -> None:
+        configure_logging(json_output)
+        self._config, self._rank = config, rank
+        self._host = ray.util.get_node_ip_address()
+
+    @ray.method(concurrency_group="probe")
+    def ping(self) -> int:
+        """How many blocks of the model this rank has finished. It answers during a step too."""
+        return self._runner.group.progress.finished()
+
+    def host(self) -> tuple[str, int, str]:
+        """This node's id, its cores without hyperthreads, from which matrix products gain nothing, and this GPU."""
+        self._gpu = str(ray.get_gpu_ids()[0]) if self._config.device == "cuda" else ""
+        return (
+            ray.get_runtime_context().get_node_id(),
+            psutil.cpu_count(logical=False) or os.cpu_count() or 1,
+            self._gpu,
+        )
+
+    def host_store(self) -> tuple[str, int]:
+        """On rank 0: open the meeting point of the ranks, and say where it is."""
+        from engine.parallel.group import host_store
+
+        self._store = host_store(self._host)
+        return self._host, self._store.port
+
+    def load(self, store_address: tuple[str, int], threads: int, ranks_on_host: int, gpus: list[str]) -> None:
+        """`gpus` are those of this replica's shards on this node."""
+        import torch
+
+        from engine.parallel.group import Group
+        from engine.runtime.device import use_gpu
+        from engine.runtime.runner import Runner
+
+        torch.set_num_threads(threads)
+        device = torch.device("cpu")
+        if self._config.device == "cuda":
+            # Ray shows an actor only its own GPU, and then the shards could not read each other's memory.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            device = use_gpu(gpus.index(self._gpu))
+        store = torch.distributed.TCPStore(*store_address)
+        group = Group.connect(store, self._rank, self._config.num_shard, device, self._host)
+        self._runner = Runner(self._config, group, device, sharers=ranks_on_host if device.type == "cpu" else 1)
+
+    def start(self) -> Limits:
+        from engine.runtime.start import start
+
+        return start(self._runner)
+
+    def listen(self) -> Address:
+        self._listener = Listener(self._host)
+        return self._listener.address
+
+    def run(self) -> None:
+        """Carry out the scheduler's plans until it leaves."""
+        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
+        self._listener.serve(self._runner.launch, answers=self._rank == 0, overlaps=not self._runner.synchronous)

@@ -1,0 +1,1 @@
+"""The sockets that carry plans to the shards and tokens to the ingresses."""

@@ -1,0 +1,1 @@
+"""The quantized formats that checkpoints are stored in."""

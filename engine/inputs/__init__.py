@@ -1,1 +1,0 @@
-"""From messages and image bytes to a `Request`, and from tokens back to text."""

@@ -1,0 +1,1 @@
+"""FlashAttention, from the flash-attn package or from the copy inside torch."""

@@ -1,0 +1,90 @@
+"""Quantized layers and experts on Triton's kernels, and their checks. Triton is imported only when one is used.
+
+Ranks need not agree on a check, since these layers make no collective call.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from engine.checkpoint.quant.weight import CodeKind, Codes
+from engine.kernels.self_check import (
+    Inputs,
+    attempt,
+    check_experts,
+    check_quantized_linear,
+    random_codes,
+    require_close,
+)
+from engine.kernels.torch.packed import PackedLinear
+
+logger = logging.getLogger(__name__)
+
+_FP8_ROUNDING = 0.06  # of a product whose input keeps three bits of mantissa
+
+
+def linear(
+    device: torch.device, dtype: torch.dtype, matrix: Codes, bias: Tensor | None = None, fp8_activations: bool = False
+) -> PackedLinear | None:
+    """None if quantizing would save nothing."""
+    from engine.kernels.triton import matmul, scaled_matmul
+    from engine.kernels.triton.weights import Weight
+
+    if not (weight := Weight.quantized(matrix, device, dtype)):
+        return None
+    product = scaled_matmul.linear if fp8_activations and scaled_matmul.takes(weight) else matmul.linear
+    return PackedLinear(partial(product, weight, bias), order=None, bias=None)  # the kernels see to both
+
+
+def experts(
+    device: torch.device, dtype: torch.dtype, gate_up: Tensor | Codes, down: Tensor | Codes, per_token: int
+) -> Callable[[Tensor, Tensor], Tensor]:
+    from engine.kernels.triton import experts
+    from engine.kernels.triton.weights import Weight
+
+    def placed(matrix: Tensor | Codes) -> Weight:
+        if isinstance(matrix, Codes):
+            if weight := Weight.quantized(matrix, device, dtype):
+                return weight
+            matrix = matrix.dense()
+        return Weight.dense(matrix.to(device, dtype).contiguous())
+
+    return partial(experts.experts, placed(gate_up), placed(down), per_token)
+
+
+@cache
+def linear_problem(kind: CodeKind, device: torch.device, dtype: torch.dtype) -> str | None:
+    def check() -> None:
+        from engine.kernels.triton.matmul import MOST_FUSED_ROWS
+
+        rows = (2, 20, 40, 150, MOST_FUSED_ROWS + 1)  # each size of tile, and cuBLAS
+        check_quantized_linear(partial(linear, device, dtype), kind, device, dtype, rows)
+
+    return _problem(check, f"The triton kernel for {kind} weights", "torch's is far slower.")
+
+
+@cache
+def experts_problem(kind: CodeKind | None, device: torch.device, dtype: torch.dtype) -> str | None:
+    check = partial(check_experts, partial(experts, device, dtype), kind, device, dtype)
+    return _problem(check, f"The triton kernel for {kind or 'unquantized'} experts", "One by one, they are far slower.")
+
+
+@cache
+def fp8_activations_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+    def check() -> None:
+        matrix, make = random_codes("fp8", 80, torch.zeros(608, dtype=torch.int64)), Inputs(dtype, device, dtype)
+        x, bias = make.values(200, 608), make.values(80)
+        layer = linear(device, dtype, matrix, bias, fp8_activations=True)
+        assert layer
+        require_close(layer(x), x.cpu().float() @ matrix.dense().T + bias.cpu(), _FP8_ROUNDING)
+
+    return _problem(check, "The product of FP8 activations", "They stay in 16 bits.")
+
+
+def _problem(check: Callable[[], None], kernel: str, consequence: str) -> str | None:
+    if problem := attempt(check):
+        logger.warning("FALLBACK: %s failed: %s. %s", kernel, problem, consequence)
+    return problem

@@ -1,0 +1,1 @@
+"""Choosing, decoding and resizing the frames of a video."""

@@ -1,0 +1,1 @@
+"""From an answer's tokens to events: its text, its reasoning and its tool calls."""

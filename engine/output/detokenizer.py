@@ -1,0 +1,44 @@
+"""Turning tokens into text as they arrive."""
+
+import codecs
+
+from engine.checkpoint.vocabulary import TEXT_TAGS
+from engine.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back an unfinished character, and text that may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = (), skip_special_tokens: bool = True) -> None:
+        self._tokenizer, self._stop, self._skip_special_tokens = tokenizer, stop, skip_special_tokens
+        self._unfinished = b""  # the start of a character
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token_id: int) -> str:
+        data = self._tokenizer.token_bytes(token_id)
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TEXT_TAGS:
+            data = self._unfinished + data
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._unfinished = data[used:]
+            return self._release(text) if self._stop else text
+        if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
+            text, self.stopped = self.flush(), True
+            return text
+        return ""
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        text = self._release(self._unfinished.decode(errors="replace"))
+        held, self._held, self._unfinished = self._held, "", b""
+        return text + held
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)), len(text))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,1 @@
+"""From a `Chat` to a `Request`: its template, tools, tokens, spans, positions and grammar."""

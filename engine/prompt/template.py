@@ -1,0 +1,119 @@
+"""Rendering a chat with a checkpoint's template, so that no message is left out."""
+
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from engine.errors import RequestError
+from engine.tokenizer import Tokenizer
+
+THINKING_BEGINS, THINKING_ENDS = "<think>\n", "</think>"
+
+# The arguments of transformers' `apply_chat_template`, which a request may not set as a template's variables.
+RESERVED_VARIABLES = frozenset(
+    "messages conversation conversations tools documents chat_template add_generation_prompt continue_final_message "
+    "tokenize padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs "
+    "self open_answer continue_last".split()
+)
+
+_HIDDEN, _SYSTEM, _END = (f"\0{uuid.uuid4().hex}\0" for _ in range(3))
+# A system turn in a user's clothes. Qwen's templates drop the reasoning that comes before the user's last question,
+# and do not take a tool's result for one.
+_BEFORE_SYSTEM, _AFTER_SYSTEM = f"<tool_response>{_SYSTEM}", f"{_END}</tool_response>"
+
+Turn = dict[str, Any]
+
+
+def verbatim(text: str) -> str:
+    """A template would take all that comes before a `</think>` in this text for reasoning, and drop it."""
+    return text.replace(THINKING_ENDS, f"<{_HIDDEN}{THINKING_ENDS[1:]}")
+
+
+class ChatTemplate:
+    """Some templates skip a system message that is not the first, and some refuse it. It gets a turn of its own."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._verdicts: dict[tuple[tuple[str, ...], int], bool] = {}
+
+    def render(
+        self,
+        chat: Sequence[Turn],
+        places: Sequence[str],
+        open_answer: bool,
+        continue_last: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        """`places` has each turn's place in the request."""
+        turns, disguised = [], []
+        for index, (turn, where) in enumerate(zip(chat, places, strict=True)):
+            role, last = turn["role"], index == len(chat) - 1
+            if not self._has_place_for(role, first=not index, last=last):
+                if role != "system":
+                    raise _left_out(where, role)
+                turn = _disguised(turn, closed=not (continue_last and last))
+                disguised.append(where)
+            turns.append(self._shaped(turn))
+        wanted = {name: value for name, value in variables.items() if name in self._words}
+        text = self._tokenizer.render(turns, open_answer, continue_last, **wanted)
+        if disguised:
+            text = text.replace(f"<|im_start|>user\n{_BEFORE_SYSTEM}", "<|im_start|>system\n")
+            if _SYSTEM in text or text.count(_AFTER_SYSTEM) < len(disguised) - continue_last:
+                raise _left_out(disguised[0], "system")
+        return text.replace(_AFTER_SYSTEM, "").replace(_HIDDEN, "")
+
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        """Every variable that the template reads is among these."""
+        return frozenset(re.findall(r"\w+", str(self._tokenizer.template))) - RESERVED_VARIABLES
+
+    def _has_place_for(self, role: str, first: bool, last: bool) -> bool:
+        if role == "user":  # a template that is made for one task may put its own question in place of the last
+            return last or self._keeps(("user", "assistant", "user"), 0)
+        if role == "system" and first:
+            return self._keeps(("system", "user"), 0)
+        return self._keeps(("user", role, "user"), 1)
+
+    def _keeps(self, roles: tuple[str, ...], index: int) -> bool:
+        """Whether that turn of a chat with these roles is in the prompt."""
+        if (roles, index) not in self._verdicts:
+            chat = [self._shaped({"role": role, "content": f"turn{i}"}) for i, role in enumerate(roles)]
+            try:
+                kept = f"turn{index}" in self._tokenizer.render(chat)
+            except RequestError:  # a refusal drops nothing in silence, but a system turn can be saved from it
+                kept = roles[index] != "system" or not index
+            self._verdicts[roles, index] = kept
+        return self._verdicts[roles, index]
+
+    def _shaped(self, turn: Turn) -> Turn:
+        return _as_parts(turn) if self._reads_only_parts else turn
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        def shows(turn: Turn) -> bool:
+            with suppress(RequestError):
+                return "turn0" in self._tokenizer.render([turn])
+            return False
+
+        turn = {"role": "user", "content": "turn0"}
+        return not shows(turn) and shows(_as_parts(turn))
+
+
+def _as_parts(turn: Turn) -> Turn:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
+def _disguised(turn: Turn, closed: bool) -> Turn:
+    content, after = turn["content"], _AFTER_SYSTEM if closed else ""
+    if isinstance(content, str):
+        return {"role": "user", "content": _BEFORE_SYSTEM + content + after}
+    before_part, after_part = ({"type": "text", "text": text} for text in (_BEFORE_SYSTEM, after))
+    return {"role": "user", "content": [before_part, *content, after_part]}
+
+
+def _left_out(where: str, role: str) -> RequestError:
+    return RequestError(f"The model's chat template has no place for {where}, whose role is {role}.", where)

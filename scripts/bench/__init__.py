@@ -1,0 +1,1 @@
+"""The benchmarks. Each runs as `python -m scripts.bench.NAME`."""

@@ -1,0 +1,1 @@
+"""Writing checkpoints with random weights, in the layouts of the published ones."""
