@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.checkpoint.families import read_spec, stretched
+from engine.checkpoint.families import read_spec, with_rope_scaling
 from engine.checkpoint.files import Checkpoint, parse_adapters
 from engine.checkpoint.names import as_stored
 from engine.checkpoint.quant.config import with_flag
@@ -120,7 +120,7 @@ class EngineConfig:
             )
         return replace(
             spec,
-            text=self._stretched(spec.text),
+            text=self._with_rope_scaling(spec.text),
             vision=vision.within(self.max_pixels) if self.max_pixels else vision,
             quantization=quantization,
             adapters=tuple(adapters),
@@ -129,7 +129,7 @@ class EngineConfig:
     def cache_itemsize(self, activations: int) -> int:
         return min(activations, {"auto": activations, "bfloat16": 2}.get(self.kv_cache_dtype, 1))
 
-    def _stretched(self, text: TextSpec) -> TextSpec:
+    def _with_rope_scaling(self, text: TextSpec) -> TextSpec:
         """Either flag alone changes that part of the checkpoint's own scaling."""
         own = text.rope_scaling
         if not self.rope_scaling and (self.rope_factor is None or (self.rope_factor == 1 and not own)):
@@ -138,8 +138,10 @@ class EngineConfig:
         if not (kind and factor):
             raise SetupError("--rope-scaling and --rope-factor go together, as in --rope-scaling yarn --rope-factor 4.")
         if not own:
-            return stretched(text, RopeScaling(kind, factor, text.trained_length))
-        return stretched(replace(text, trained_length=own.original_length), replace(own, kind=kind, factor=factor))
+            return with_rope_scaling(text, RopeScaling(kind, factor, text.trained_length))
+        return with_rope_scaling(
+            replace(text, trained_length=own.original_length), replace(own, kind=kind, factor=factor)
+        )
 
     def graph_sizes(self) -> list[int]:
         """The batch sizes of the static decode path. A batch, drafts included, is padded to the next one."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import TextDecoder
+from engine.scheduling.sequence import DetokenizerLike
 from engine.scheduling.waiting import Work
 from engine.types import Output, Request, StepPlan, StepResult
 
@@ -54,9 +54,9 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self._in_flight) or self.scheduler.has_work
 
-    def add(self, request: Request, decoder: TextDecoder) -> Work:
+    def add(self, request: Request, detokenizer: DetokenizerLike) -> Work:
         self._wake.set()
-        return self.scheduler.add(request, decoder)
+        return self.scheduler.add(request, detokenizer)
 
     def cancel(self, request_id: str) -> None:
         self._wake.set()

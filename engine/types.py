@@ -31,7 +31,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
-    grammar: str | None = None  # in llguidance's form. Only tokens that it allows are drawn.
+    grammar: str | None = None  # in llguidance's form. Only tokens that it allows are sampled.
     skip_special_tokens: bool = True
     no_repeat_ngram_size: int = 0  # no run of so many tokens comes twice in the answer; 0 for off
     fallback_grammar: str | None = None  # a looser one, which takes over if `grammar` cannot be followed
@@ -95,28 +95,28 @@ class Placement(NamedTuple):
     length: int
 
 
-class Admission(NamedTuple):
+class NewRequest(NamedTuple):
     """What the sampler needs to know when a sequence starts, or starts again after preemption."""
 
     request_id: str
     sampling: Sampling
     prompt_ids: IntArray
     output_ids: list[int]
-    seat: int = 0  # the number by which plans name it until it is released
+    request_index: int = 0  # the number by which plans name it until it is released
     adapter: str | None = None
 
 
 class NewPages(NamedTuple):
-    """A seat's pages from index `first` on. The shards remember the earlier ones."""
+    """A request_index's pages from index `first` on. The shards remember the earlier ones."""
 
-    seat: int
+    request_index: int
     first: int
     pages: list[int]
 
 
-# A chunk is consecutive tokens of one sequence. Its columns: the sequence's seat, how many of its tokens come before,
-# how many it has, and whether a token is drawn after its last.
-SEAT, START, LENGTH, SAMPLES = range(4)
+# A chunk is consecutive tokens of one sequence. Its columns: its request index, how many of its tokens come before,
+# how many it has, and whether a token is sampled after its last.
+REQUEST_INDEX, START, LENGTH, SAMPLES = range(4)
 
 
 @dataclass(eq=False)
@@ -124,7 +124,7 @@ class StepPlan:
     """One step's work. Every shard gets the same plan, and carries out its fields in this order."""
 
     released: list[str] = field(default_factory=list)  # sequences that ended or were preempted
-    admitted: list[Admission] = field(default_factory=list)
+    admitted: list[NewRequest] = field(default_factory=list)
     free_images: list[str] = field(default_factory=list)
     encode_images: list[Image] = field(default_factory=list)
     new_pages: list[NewPages] = field(default_factory=list)
@@ -153,7 +153,7 @@ class StepPlan:
 _ARRAY_SHAPES = {"chunks": (-1, 4), "token_ids": (-1,), "positions": (-1, 3)}
 
 
-Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # of the token that was drawn, and of the likeliest
+Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # of the token that was sampled, and of the likeliest
 
 
 class StepResult(NamedTuple):
@@ -193,7 +193,7 @@ class Limits:
 
     @property
     def longest_row(self) -> int:
-        """The most tokens that a seat ever has. A dummy run's may be more than a request's."""
+        """The most tokens that a request_index ever has. A dummy run's may be more than a request's."""
         return max(self.max_total_tokens, self.max_batch_prefill_tokens)
 
     def check(self, prompt_tokens: int, max_tokens: int) -> None:

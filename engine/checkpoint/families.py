@@ -82,7 +82,7 @@ def _qwen2_text(config: Config, tied: bool) -> TextSpec:
         trained_length=length,
         tied_embeddings=tied,
     )
-    return stretched(spec, scaling) if (scaling := _rope_scaling(rope, length)) else spec
+    return with_rope_scaling(spec, scaling) if (scaling := _rope_scaling(rope, length)) else spec
 
 
 def _qwen3_text(config: Config, tied: bool) -> TextSpec:
@@ -127,7 +127,7 @@ def _rope_scaling(rope: Config, length: int) -> RopeScaling | None:
     return replace(scaling, **{key: rope[key] for key in given if key in rope})
 
 
-def stretched(text: TextSpec, scaling: RopeScaling) -> TextSpec:
+def with_rope_scaling(text: TextSpec, scaling: RopeScaling) -> TextSpec:
     length = max(text.trained_length, int(scaling.original_length * scaling.factor))
     return replace(text, rope_scaling=scaling, trained_length=length)
 

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 INTERVAL_SECONDS = 3.0
 
 
-class Progress:
+class ProgressLog:
     def __init__(self) -> None:
         self._last = time.monotonic()
 
@@ -23,7 +23,7 @@ class Progress:
 
 class DownloadProgress(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._progress = Progress()
+        self._progress = ProgressLog()
         super().__init__(*args, **kwargs | {"disable": False, "leave": False})
 
     def display(self, *args: Any, **kwargs: Any) -> None:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, first_few, published_name
 from engine.checkpoint.names import QUANTIZED_PARTS
-from engine.checkpoint.progress import Progress
-from engine.checkpoint.quant.extras import is_another_head, is_by_product
+from engine.checkpoint.progress import ProgressLog
+from engine.checkpoint.quant.extras import is_another_head, is_quantizer_leftover
 from engine.checkpoint.spec import ModelSpec, Quantization
 from engine.checkpoint.tensors import Stored, list_tensors
 
 if TYPE_CHECKING:
     import torch
 
-    from engine.checkpoint.quant.weight import Codes
+    from engine.checkpoint.quant.weight import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Weights:
             published_name(name): stored
             for path in files
             for name, stored in list_tensors(path).items()
-            if not is_by_product(name)
+            if not is_quantizer_leftover(name)
         }
         heads = [name for name in self._tensors if is_another_head(name)]
         self._tensors = {name: stored for name, stored in self._tensors.items() if not is_another_head(name)}
@@ -51,7 +51,7 @@ class Weights:
         if heads:
             logger.info("The checkpoint also holds %s, which generating text does not use.", first_few(heads))
         self._unread = {name for name in self._expected if name in self}
-        self._count, self._progress = len(self._unread), Progress()
+        self._count, self._progress = len(self._unread), ProgressLog()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name.removesuffix(".weight") in self._quantized
@@ -62,7 +62,9 @@ class Weights:
         self._note(name)
         return tensor if part is None else tensor.narrow(dim, part.start if part else 0, len(part))
 
-    def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> torch.Tensor | Codes:
+    def matrix(
+        self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False
+    ) -> torch.Tensor | QuantizedWeight:
         """A layer's weight in two dimensions."""
         from engine.checkpoint.quant import formats
 
@@ -70,7 +72,7 @@ class Weights:
         if how and layer in self._quantized:
             self._note(name)
             parts = {suffix: stored.open().to(self._device) for suffix, stored in self._quantized[layer].items()}
-            return formats.read(layer, parts, self._expected[name], how).narrowed(part, dim)
+            return formats.read(layer, parts, self._expected[name], how).sliced(part, dim)
         if how and how.at_load and not exact and how.name in formats.QUANTIZERS:
             return formats.quantize(stored := self.read(name), how, part, dim, self._device or stored.device)
         return self.read(name, part, dim).flatten(1)

@@ -10,14 +10,14 @@ from typing import get_args
 import torch
 import torch.nn.functional as F
 
-from engine.checkpoint.quant.weight import CodeKind, Codes
+from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.kernels.dtypes import CACHE_DTYPES, cpu_has_bfloat16, select_dtype
 from engine.kernels.linear import Linear
-from engine.kernels.native.linear import NativeLinear, packed_product
+from engine.kernels.native.linear import NativeLinear, packed_matmul
 from engine.kernels.self_check import Inputs, attempt, check_quantized_linear, require_close
-from engine.kernels.torch.packed import PackedLinear, pack, plain_product
+from engine.kernels.torch.packed import PackedLinear, pack, plain_matmul
 from engine.kernels.triton import layers as triton_layers
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Precision:
     cache_dtype: torch.dtype
     native: bool = False  # whether matrices stay as they were stored, for the native kernels, and do not take `dtype`
     int8: bool = False
-    bfloat16_products: bool = False  # whether the large ones are rounded, on a processor that is faster for it
+    bfloat16_matmuls: bool = False  # whether the large ones are rounded, on a processor that is faster for it
     triton: bool = False  # whether it may multiply quantized weights and experts
     fp8_activations: bool = False
     _failed: set[str] = field(default_factory=set, compare=False)
@@ -44,26 +44,26 @@ class Precision:
 
     def linear(
         self,
-        weight: torch.Tensor | Codes,
+        weight: torch.Tensor | QuantizedWeight,
         bias: torch.Tensor | None = None,
         *,
         decode: bool = True,
         exact: bool = False,
     ) -> AnyLinear:
         """`weight` is as it was read, and is copied. An `exact` one is not rounded to int8."""
-        if isinstance(weight, Codes):
+        if isinstance(weight, QuantizedWeight):
             if layer := self._quantized_linear(weight, bias):
                 return layer
             weight = weight.dense()
         if self.native:
-            return NativeLinear(weight, bias, int8=self.int8 and not exact, bfloat16=self.bfloat16_products)
+            return NativeLinear(weight, bias, int8=self.int8 and not exact, bfloat16=self.bfloat16_matmuls)
         return Linear(self.placed(weight), bias, decode=decode)
 
     def experts(
-        self, gate_up: torch.Tensor | Codes, down: torch.Tensor | Codes, per_token: int
+        self, gate_up: torch.Tensor | QuantizedWeight, down: torch.Tensor | QuantizedWeight, per_token: int
     ) -> GroupedExperts | None:
         """Each matrix holds all the experts', one below the other. None if the kernel fails its check."""
-        kinds = {matrix.kind if isinstance(matrix, Codes) else None for matrix in (gate_up, down)}
+        kinds = {matrix.kind if isinstance(matrix, QuantizedWeight) else None for matrix in (gate_up, down)}
         if not all(self._passes(triton_layers.experts_problem(kind, self.device, self.dtype)) for kind in kinds):
             return None
         return triton_layers.experts(self.device, self.dtype, gate_up, down, per_token)
@@ -73,9 +73,9 @@ class Precision:
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
-        return f"{name} with int8 products" if self.int8 else name + " with bfloat16 products" * self.bfloat16_products
+        return f"{name} with int8 products" if self.int8 else name + " with bfloat16 products" * self.bfloat16_matmuls
 
-    def _quantized_linear(self, weight: Codes, bias: torch.Tensor | None) -> PackedLinear | None:
+    def _quantized_linear(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> PackedLinear | None:
         device, dtype = self.device, self.dtype
         if self.triton and self._passes(triton_layers.linear_problem(weight.kind, device, dtype)):
             fp8 = self.fp8_activations and self._passes(triton_layers.fp8_activations_problem(device, dtype))
@@ -83,9 +83,7 @@ class Precision:
         if not (packed := pack(weight)):
             return None
         packed = packed.to(device)
-        return PackedLinear(
-            packed_product(packed) if self.native else partial(plain_product, packed), packed.order, bias
-        )
+        return PackedLinear(packed_matmul(packed) if self.native else partial(plain_matmul, packed), packed.order, bias)
 
     def _passes(self, problem: str | None) -> bool:
         if problem:
@@ -127,12 +125,12 @@ def _cache_dtype(config: EngineConfig, activations: torch.dtype) -> torch.dtype:
 @cache
 def native_problem() -> str | None:
     """Why the native kernels cannot be used on this machine, if they cannot."""
-    if problem := attempt(_check_native_products):
+    if problem := attempt(_check_native_matmuls):
         logger.warning("FALLBACK: The native CPU kernels failed: %s. Using torch's, which are slower.", problem)
     return problem
 
 
-def _check_native_products() -> None:
+def _check_native_matmuls() -> None:
     cpu = torch.device("cpu")
     make = Inputs(torch.bfloat16, cpu, torch.float32)
     weight, bias = make.values(70, 200), make.values(70)
@@ -141,9 +139,9 @@ def _check_native_products() -> None:
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             require_close(NativeLinear(weight.to(dtype), bias)(x), expected, 1e-4)
         require_close(NativeLinear(weight, bias, int8=True)(x), expected, 3e-2)
-    for kind in get_args(CodeKind):
+    for kind in get_args(QuantType):
         check_quantized_linear(_native_packed, kind, cpu, torch.float32)
 
 
-def _native_packed(matrix: Codes) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    return packed_product(packed) if (packed := pack(matrix)) else None
+def _native_packed(matrix: QuantizedWeight) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    return packed_matmul(packed) if (packed := pack(matrix)) else None

@@ -15,7 +15,7 @@ from engine.errors import SetupError
 from engine.kernels.contract import Kernels
 from engine.kernels.precision import native_problem
 from engine.kernels.self_check import Shapes, attempt, check_kernel
-from engine.kernels.torch.fp8_cache import narrowing
+from engine.kernels.torch.fp8_cache import casting_to_cache_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def select_kernels(
     for role, candidates in CANDIDATES.items():
         usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype, role)
         for name in [forced] if forced in candidates else candidates:
-            if shapes.narrow_cache and role in _READ_THE_CACHE and name in _FLASH:
+            if shapes.cache_dtype and role in _READ_THE_CACHE and name in _FLASH:
                 if name == forced:
                     raise SetupError(f"--attention-backend {name} cannot read a cache of --kv-cache-dtype.")
                 continue
@@ -107,7 +107,11 @@ def select_kernels(
         else:
             raise SetupError(f"No kernel for {role} works on this device in {dtype}.")
     kernels = load_kernels(chosen, fell_back)
-    return replace(kernels, rope_and_cache=narrowing(kernels.rope_and_cache)) if shapes.narrow_cache else kernels
+    return (
+        replace(kernels, rope_and_cache=casting_to_cache_dtype(kernels.rope_and_cache))
+        if shapes.cache_dtype
+        else kernels
+    )
 
 
 def load_kernels(back_ends: dict[str, str], fell_back: bool = False) -> Kernels:

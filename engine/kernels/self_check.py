@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from engine.checkpoint.quant.weight import CodeKind, Codes
+from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
 from engine.kernels.contract import SAMPLING_ROW, HeadNorm, Kernels, PagedLayout
 from engine.types import pages_for
 
@@ -29,7 +29,7 @@ class Shapes(NamedTuple):
     vision_heads: int
     vision_head_size: int
     page_size: int
-    narrow_cache: torch.dtype | None = None  # its dtype, if that is not the activations'
+    cache_dtype: torch.dtype | None = None  # its dtype, if that is not the activations'
 
 
 def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
@@ -53,13 +53,13 @@ def run_tuning_trials(kernels: Kernels, shapes: Shapes, device: torch.device, dt
 
 
 def check_quantized_linear(
-    linear: Callable[[Codes], Callable[[torch.Tensor], torch.Tensor] | None],
-    kind: CodeKind,
+    linear: Callable[[QuantizedWeight], Callable[[torch.Tensor], torch.Tensor] | None],
+    kind: QuantType,
     device: torch.device,
     dtype: torch.dtype,
     rows: tuple[int, ...] = (2, 40),
 ) -> None:
-    matrix, make = random_codes(kind, 80, torch.arange(608) // 64), Inputs(dtype, device, dtype)
+    matrix, make = random_quantized_weight(kind, 80, torch.arange(608) // 64), Inputs(dtype, device, dtype)
     multiply = linear(matrix)
     assert multiply
     for x in (make.values(count, 608) for count in rows):
@@ -68,14 +68,16 @@ def check_quantized_linear(
 
 def check_experts(
     experts: Callable[[Any, Any, int], Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None],
-    kind: CodeKind | None,
+    kind: QuantType | None,
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
     """Against every expert computed for every token. Without a `kind`, they are not quantized."""
     count, chosen, width, make = 12, 3, 128, Inputs(dtype, device, dtype)
     if kind:
-        given: list[Any] = [random_codes(kind, count * rows, torch.arange(width) // 128) for rows in (2 * width, width)]
+        given: list[Any] = [
+            random_quantized_weight(kind, count * rows, torch.arange(width) // 128) for rows in (2 * width, width)
+        ]
         gate_up, down = (codes.dense().view(count, -1, width) for codes in given)
     else:
         given = [make.values(count * rows, width) for rows in (2 * width, width)]
@@ -92,14 +94,16 @@ def check_experts(
         require_close(layer(x, logits), expected, _TOLERANCE[dtype])
 
 
-def random_codes(kind: CodeKind, rows: int, groups: torch.Tensor) -> Codes:
+def random_quantized_weight(kind: QuantType, rows: int, groups: torch.Tensor) -> QuantizedWeight:
     random, most = torch.Generator().manual_seed(0), 16 if kind.endswith("4") else 256
     codes = torch.randint(most, (rows, len(groups)), generator=random, dtype=torch.uint8)
     if kind == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
     scales = (torch.rand(rows, int(groups.max()) + 1, generator=random) + 0.5) / most
     zeros = torch.randint(most, scales.shape, generator=random).float() if kind.startswith("int") else None
-    return Codes(kind, codes, groups, scales, zeros, torch.randn(16, generator=random) if kind == "table4" else None)
+    return QuantizedWeight(
+        kind, codes, groups, scales, zeros, torch.randn(16, generator=random) if kind == "table4" else None
+    )
 
 
 def attempt(action: Callable[[], object]) -> str | None:
@@ -158,7 +162,7 @@ def attention_trial(query_lengths: list[int], kv_lengths: list[int]) -> Trial:
             query_starts, kv_starts, make.integers(kv_lengths), table, *bounds, decodes, len(kv_lengths) - decodes
         )
         cache = make.values(2, table.numel(), s.page_size, s.kv_heads, s.head_size)
-        key_pages, value_pages = cache.to(s.narrow_cache or cache.dtype)
+        key_pages, value_pages = cache.to(s.cache_dtype or cache.dtype)
         return [kernel(layout)(make.values(sum(query_lengths), s.heads, s.head_size), key_pages, value_pages)]
 
     return trial

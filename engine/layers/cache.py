@@ -16,7 +16,7 @@ class CacheSpec(NamedTuple):
     """The shapes of one layer's cache on one rank."""
 
     per_token: tuple[Shape, ...] = ()  # kept in pages, in the KV cache's dtype
-    per_sequence: tuple[Shape, ...] = ()  # a state of a fixed size, kept at the sequence's seat
+    per_sequence: tuple[Shape, ...] = ()  # a state of a fixed size, kept at the sequence's request_index
 
 
 def cache_specs(text: TextSpec, shard: Slice) -> list[CacheSpec]:

@@ -1,4 +1,4 @@
-"""A rank's part of a linear layer: the product, what adapters add to it, and the sum over ranks."""
+"""A rank's part of a linear layer: the matmul, what adapters add to it, and the sum over ranks."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ RowAdapters = torch.Tensor | None  # [rows, 1]: each row's adapter, from 1, or 0
 class LowRankUpdates(NamedTuple):
     """Every adapter's two factors, side by side. Each row keeps only its own adapter's channels between them.
 
-    So a batch of any mix is two products of fixed shapes, which a graph can hold.
+    So a batch of any mix is two matmuls of fixed shapes, which a graph can hold.
     """
 
     down: Layer
@@ -27,11 +27,11 @@ class LowRankUpdates(NamedTuple):
 
 
 class Projection:
-    def __init__(self, product: Layer, updates: LowRankUpdates | None = None, group: Group | None = None) -> None:
-        self._product, self._updates, self._group = product, updates, group
+    def __init__(self, matmul: Layer, updates: LowRankUpdates | None = None, group: Group | None = None) -> None:
+        self._matmul, self._updates, self._group = matmul, updates, group
 
     def __call__(self, x: torch.Tensor, adapters: RowAdapters = None) -> torch.Tensor:
-        y = self._product(x)
+        y = self._matmul(x)
         if adapters is not None and (updates := self._updates):
             y += updates.up(updates.down(x).masked_fill_(adapters != updates.owners, 0))
         return self._group.all_reduce(y) if self._group else y
@@ -45,7 +45,7 @@ def low_rank_updates(
     width: int,
     precision: Precision,
 ) -> LowRankUpdates | None:
-    """For the product whose rows are those `parts` of layers, one below the other, and which reads `columns`.
+    """For the matmul whose rows are those `parts` of layers, one below the other, and which reads `columns`.
 
     `heights` and `width` include any padding.
     """
@@ -65,8 +65,8 @@ def low_rank_updates(
             owners += [number] * update.rank
     if not owners:
         return None
-    down, up_product = (precision.linear(matrix, exact=True) for matrix in (torch.cat(downs), torch.cat(ups, dim=1)))
-    return LowRankUpdates(down, up_product, torch.tensor(owners, dtype=torch.int32).to(precision.device))
+    down, up_matmul = (precision.linear(matrix, exact=True) for matrix in (torch.cat(downs), torch.cat(ups, dim=1)))
+    return LowRankUpdates(down, up_matmul, torch.tensor(owners, dtype=torch.int32).to(precision.device))
 
 
 def padded(tensor: torch.Tensor, size: int, dim: int) -> torch.Tensor:

@@ -8,7 +8,7 @@ from itertools import zip_longest
 import torch
 
 from engine.checkpoint.adapters import Adapter
-from engine.checkpoint.quant.weight import Codes, stack
+from engine.checkpoint.quant.weight import QuantizedWeight, stack
 from engine.checkpoint.weights import Weights
 from engine.kernels.precision import GroupedExperts, Precision
 from engine.layers.linear import Layer, Projection, low_rank_updates, padded
@@ -42,11 +42,11 @@ class Loader:
         ]
         linear: Callable[..., Layer] = partial(self.precision.linear, decode=self.decode, exact=exact)
         if (whole := _stacked(matrices)) is not None:
-            product = linear(whole, torch.cat(biases) if biases else None)
+            matmul = linear(whole, torch.cat(biases) if biases else None)
         else:  # a quantizer skipped some of them, or ordered their columns differently
-            product = partial(_side_by_side, [linear(*pair) for pair in zip_longest(matrices, biases)])
+            matmul = partial(_side_by_side, [linear(*pair) for pair in zip_longest(matrices, biases)])
         updates = low_rank_updates(self.adapters, parts, heights, None, matrices[0].shape[1], self.precision)
-        return Projection(product, updates)
+        return Projection(matmul, updates)
 
     def row_parallel(self, name: str, channels: range, summed: bool = True, align: bool = False) -> Projection:
         """A layer applied to some of its input channels, and then `summed` over ranks. Only rank 0 adds the bias."""
@@ -54,8 +54,8 @@ class Loader:
         matrix = self._aligned(self.weights.matrix(name, channels, 1), 1, align)
         height, width = matrix.shape
         updates = low_rank_updates(self.adapters, [(name, None)], [height], channels, width, self.precision)
-        product = self.precision.linear(matrix, bias, decode=self.decode)
-        return Projection(product, updates, self.group if summed else None)
+        matmul = self.precision.linear(matrix, bias, decode=self.decode)
+        return Projection(matmul, updates, self.group if summed else None)
 
     def grouped_experts(self, names: list[str], channels: range, per_token: int) -> GroupedExperts | None:
         """All of a layer's experts in one kernel. None without Triton, or if they are not all quantized alike."""
@@ -73,22 +73,22 @@ class Loader:
         if tied and linear.plain_weight is not None:
             return linear.plain_weight, linear
         stored = self.weights.matrix(embedding, rows, exact=True)
-        table = stored.dense() if isinstance(stored, Codes) else stored
+        table = stored.dense() if isinstance(stored, QuantizedWeight) else stored
         return table.clone() if self.precision.native else self.precision.placed(table), linear
 
     def norm(self, name: str, eps: float) -> Norm:
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
         return Norm(self.tensor(f"{name}.weight"), bias, eps)
 
-    def _aligned(self, matrix: torch.Tensor | Codes, dim: int, align: bool) -> torch.Tensor | Codes:
+    def _aligned(self, matrix: torch.Tensor | QuantizedWeight, dim: int, align: bool) -> torch.Tensor | QuantizedWeight:
         size = aligned(matrix.shape[dim]) if align and self.precision.triton else matrix.shape[dim]
-        return matrix.padded(size, dim) if isinstance(matrix, Codes) else padded(matrix, size, dim)
+        return matrix.padded(size, dim) if isinstance(matrix, QuantizedWeight) else padded(matrix, size, dim)
 
 
-def _stacked(matrices: list[torch.Tensor | Codes]) -> torch.Tensor | Codes | None:
+def _stacked(matrices: list[torch.Tensor | QuantizedWeight]) -> torch.Tensor | QuantizedWeight | None:
     if len(matrices) == 1:
         return matrices[0]
-    quantized = [matrix for matrix in matrices if isinstance(matrix, Codes)]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
     if not quantized:
         return torch.cat([matrix for matrix in matrices if isinstance(matrix, torch.Tensor)])
     return (
@@ -96,5 +96,5 @@ def _stacked(matrices: list[torch.Tensor | Codes]) -> torch.Tensor | Codes | Non
     )
 
 
-def _side_by_side(products: list[Layer], x: torch.Tensor) -> torch.Tensor:
-    return torch.cat([product(x) for product in products], dim=1)
+def _side_by_side(matmuls: list[Layer], x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([matmul(x) for matmul in matmuls], dim=1)

@@ -12,7 +12,7 @@ class LayerCache(NamedTuple):
     """The tensors of a layer's `CacheSpec`."""
 
     pages: tuple[torch.Tensor, ...]  # each [pages, page_size, *shape]
-    states: tuple[torch.Tensor, ...]  # each [seats, *shape]
+    states: tuple[torch.Tensor, ...]  # each [max_batch_size + 1, *shape]
 
 
 class Step(NamedTuple):
@@ -21,6 +21,6 @@ class Step(NamedTuple):
     kernels: Kernels
     rotation: Rotation
     slots: torch.Tensor  # [T]: each token's place among the pages
-    seats: torch.Tensor  # [S]: each sequence's row of the states
+    request_indices: torch.Tensor  # [S]: each sequence's row of the states
     attend: PagedAttention
     adapters: RowAdapters

@@ -22,7 +22,7 @@ _ANTICLOCKWISE = {1: Transpose.ROTATE_90, 2: Transpose.ROTATE_180, 3: Transpose.
 _ALPHA_NAMES = (b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha", b"urn:mpeg:hevc:2015:auxid:1")
 
 
-class Track(NamedTuple):
+class TrackBox(NamedTuple):
     id: int
     properties: Properties
     alpha_of: int | None  # the track whose opacity this one holds
@@ -46,7 +46,7 @@ def picture_properties(file: bytes) -> Properties:
     return {}
 
 
-def tracks(file: bytes) -> list[Track]:
+def tracks(file: bytes) -> list[TrackBox]:
     return [_track(box) for name, box in _children(_find(memoryview(file), b"moov")) if name == b"trak"]
 
 
@@ -95,14 +95,16 @@ def _associations(ipma: memoryview, item: int) -> list[int]:
     return []
 
 
-def _track(trak: memoryview) -> Track:
+def _track(trak: memoryview) -> TrackBox:
     header = _find(trak, b"tkhd")
     id_at = 20 if header[:1] == b"\1" else 12  # version 1 has times of 64 bits
     _, entry = next(_children(_find(trak, b"mdia", b"minf", b"stbl", b"stsd")[8:]), (b"", _EMPTY))
     properties = dict(_children(entry[78:]))  # after the fixed fields of a visual sample entry
     is_alpha = bytes(properties.get(b"auxi", _EMPTY)[4:64]).rstrip(b"\0") in _ALPHA_NAMES
     alpha_of = int.from_bytes(_find(trak, b"tref", b"auxl")[:4]) if is_alpha else None
-    return Track(int.from_bytes(header[id_at : id_at + 4]), properties, alpha_of, bool(_find(trak, b"tref", b"prem")))
+    return TrackBox(
+        int.from_bytes(header[id_at : id_at + 4]), properties, alpha_of, bool(_find(trak, b"tref", b"prem"))
+    )
 
 
 def _find(box: memoryview, *path: bytes) -> memoryview:

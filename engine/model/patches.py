@@ -35,11 +35,11 @@ def positions(image: Image, merge: int) -> np.ndarray:
 
 
 def learned_positions(table: torch.Tensor, image: Image, spec: VisionSpec) -> torch.Tensor:
-    """[P, hidden]: a square table [side * side, hidden], stretched from corner to corner of the image."""
+    """[P, hidden]: a square table [side * side, hidden], interpolated from corner to corner of the image."""
     (rows, columns), merge, side = image.grid, spec.merge_size, spec.position_table_side
     square = table.view(1, side, side, -1).permute(0, 3, 1, 2)
-    stretched = F.interpolate(square, (rows * merge, columns * merge), mode="bilinear", align_corners=True)[0]
-    return stretched.view(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)
+    interpolated = F.interpolate(square, (rows * merge, columns * merge), mode="bilinear", align_corners=True)[0]
+    return interpolated.view(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)
 
 
 def windows(images: list[Image], spec: VisionSpec) -> Windows:

@@ -26,7 +26,7 @@ class Batch:
     token_ids: torch.Tensor  # [T]
     positions: torch.Tensor  # [T, 3]
     slots: torch.Tensor  # [T]: where in the cache each token's key and value go
-    seats: torch.Tensor  # [S]
+    request_indices: torch.Tensor  # [S]
     layout: PagedLayout
     # (first row, [rows, levels * hidden]). The first level replaces the embedding; the others follow the first layers.
     images: list[tuple[int, torch.Tensor]]
@@ -78,7 +78,9 @@ class TextDecoder:
         for rows, levels in images:
             x[rows] = levels[0]
         attend = (kernels.prefill if batch.layout.num_prefills else kernels.decode)(batch.layout)
-        step = Step(kernels, self.rope(batch.positions), batch.slots.long(), batch.seats, attend, batch.adapters)
+        step = Step(
+            kernels, self.rope(batch.positions), batch.slots.long(), batch.request_indices, attend, batch.adapters
+        )
         residual = torch.zeros_like(x)
         for level, (layer, cache) in enumerate(zip(self.layers[:-1], caches, strict=False), 1):
             x, residual = layer(x, residual, cache, step)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from engine.parallel.progress import Progress
+from engine.parallel.progress import BlockCounter
 from engine.parallel.shared_memory import SharedMemory
 from engine.parallel.symmetric import OneShotAllReduce, are_peers, checked_all_reduce
 
@@ -63,7 +63,7 @@ class Group:
         self.rank, self.size, self.collectives = rank, size, collectives if size > 1 else None
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
         self.fell_back = False
-        self.progress = Progress()  # each block of the model ends in a sum over ranks
+        self.progress = BlockCounter()  # each block of the model ends in a sum over ranks
 
     @classmethod
     def connect(

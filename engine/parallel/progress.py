@@ -8,7 +8,7 @@ import torch
 _BLOCKS_PER_EVENT = 8
 
 
-class Progress:
+class BlockCounter:
     """A GPU runs behind its host, so there a block counts only when an event that was queued after it has passed."""
 
     def __init__(self) -> None:

@@ -95,15 +95,15 @@ class SharedMemory:
 
     def _meet(self) -> None:
         libc, semaphores = _libc(), self._semaphores[self._turn]
-        mine = semaphores[self._rank]
+        own = semaphores[self._rank]
         for semaphore in semaphores:
-            if semaphore is not mine:
+            if semaphore is not own:
                 libc.sem_post(semaphore)
         spin_until = time.perf_counter() + self._spin_seconds
         for _ in range(self._size - 1):
-            while libc.sem_trywait(mine):
+            while libc.sem_trywait(own):
                 if time.perf_counter() >= spin_until:
-                    _sleep_on(mine)
+                    _sleep_on(own)
                     break
                 os.sched_yield()
 

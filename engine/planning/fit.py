@@ -78,7 +78,7 @@ def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:
     """The rank with room for the fewest tokens, which decides for all."""
-    plans = [plan_rank(config, spec, hardware, mine, r) for r, mine in enumerate(plan_shards(spec, config.num_shard))]
+    plans = [plan_rank(config, spec, hardware, shard, r) for r, shard in enumerate(plan_shards(spec, config.num_shard))]
     return min(plans, key=lambda plan: plan.room / plan.kv_bytes_per_token)
 
 

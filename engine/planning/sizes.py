@@ -40,12 +40,12 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Slice, itemsize: int) -> int:
 
 
 def state_bytes(config: EngineConfig, spec: ModelSpec, shard: Slice) -> int:
-    """What the layers keep for each seat, and for the one of padding."""
+    """What the layers keep for each request_index, and for the one of padding."""
     return (config.max_batch_size + 1) * bytes_per_sequence(cache_specs(spec.text, shard))
 
 
 def table_bytes(config: EngineConfig, spec: ModelSpec) -> int:
-    """Each seat's tokens, for the penalties, and its pages."""
+    """Each request_index's tokens, for the penalties, and its pages."""
     length = max(config.wanted_length(spec), config.max_batch_prefill_tokens)
     return (config.max_batch_size + 1) * (length + pages_for(length, config.page_size)) * _INTEGER
 

@@ -20,7 +20,7 @@ class Storage(NamedTuple):
 
 
 @lru_cache(maxsize=1024)  # advice tries many settings on the same slices
-def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage, prefix: str = "") -> int:
+def rank_bytes(spec: ModelSpec, shard: Slice, rank: int, storage: Storage, prefix: str = "") -> int:
     """Of the layers whose names begin with `prefix`."""
     text, total = spec.text, 0.0
     wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
@@ -30,13 +30,13 @@ def rank_bytes(spec: ModelSpec, mine: Slice, rank: int, storage: Storage, prefix
         shape = [layer.shape[0], math.prod(layer.shape[1:])]
         if layer.share:
             shape[layer.cut] = (
-                shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(mine, layer.share))
+                shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(shard, layer.share))
             )
         if layer.share == "vision_mlp" and storage.gpu:
             shape[layer.cut] = aligned(shape[layer.cut])
         rows, columns = shape
         if layer.name.endswith((".q_norm", ".k_norm")):  # kept once for each head
-            rows *= len(mine.heads if layer.name.endswith("q_norm") else mine.kv_heads)
+            rows *= len(shard.heads if layer.name.endswith("q_norm") else shard.kv_heads)
         bias = rows * storage.itemsize if layer.bias and (rank == 0 or not layer.cut) else 0
         total += layer.copies * (rows * _row_bytes(layer, columns, spec.quantization, storage) + bias)
     return int(total)

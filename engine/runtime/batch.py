@@ -9,7 +9,7 @@ import torch
 from engine.kernels.contract import PagedLayout
 from engine.kernels.transfer import upload
 from engine.model.text import Batch
-from engine.types import SCRATCH_PAGE, Admission, IntArray, Limits, NewPages, StepPlan, pages_for
+from engine.types import SCRATCH_PAGE, IntArray, Limits, NewPages, NewRequest, StepPlan, pages_for
 
 _NOTHING = np.empty(0, np.int32)
 
@@ -35,25 +35,25 @@ class PackedBatch(NamedTuple):
 
 
 class BatchBuilder:
-    """It keeps each seat's adapter, and its pages on the device, so that plans need carry only what is new."""
+    """It keeps each request_index's adapter, and its pages on the device, so that plans need carry only what is new."""
 
     def __init__(self, vocab_size: int, limits: Limits, device: torch.device, adapters: Sequence[str] = ()) -> None:
         self.adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self.vocab_size, self._limits, self._device = vocab_size, limits, device
-        self._scratch_seat = limits.max_batch_size  # of padding
-        self._adapters = np.zeros(self._scratch_seat + 1, np.int32)  # by seat
-        self._pages = np.zeros((self._scratch_seat + 1, pages_for(limits.longest_row, limits.page_size)), np.int32)
+        self._scratch_index = limits.max_batch_size  # of padding
+        self._adapters = np.zeros(self._scratch_index + 1, np.int32)  # by request_index
+        self._pages = np.zeros((self._scratch_index + 1, pages_for(limits.longest_row, limits.page_size)), np.int32)
         self._page_table = torch.from_numpy(self._pages).to(device)  # on a CPU, the same memory
 
-    def update(self, admitted: list[Admission], new_pages: list[NewPages]) -> None:
+    def update(self, admitted: list[NewRequest], new_pages: list[NewPages]) -> None:
         for new in admitted:
-            self._adapters[new.seat] = self.adapter_numbers[new.adapter]
+            self._adapters[new.request_index] = self.adapter_numbers[new.adapter]
         changed = []
-        for seat, first, pages in new_pages:
+        for request_index, first, pages in new_pages:
             if min(pages) < SCRATCH_PAGE or max(pages) > self._limits.num_pages:
                 raise IndexError(f"A page is outside 0 to {self._limits.num_pages}.")
-            self._pages[seat, first : first + len(pages)] = pages
-            changed.append(np.arange(first, first + len(pages)) + seat * self._pages.shape[1])
+            self._pages[request_index, first : first + len(pages)] = pages
+            changed.append(np.arange(first, first + len(pages)) + request_index * self._pages.shape[1])
         if changed and self._device.type != "cpu":
             index = np.concatenate(changed)
             self._page_table.put_(upload(index, self._device), upload(self._pages.take(index), self._device))
@@ -75,16 +75,16 @@ class BatchBuilder:
             spare = np.zeros(padding.tokens - len(token_ids), np.int32)
             token_ids, positions = np.concatenate([token_ids, spare]), np.concatenate([positions, spare.repeat(3)])
             chunks = np.concatenate([chunks, self._padding_chunks(padding.sequences - len(chunks), len(spare))])
-        seats, starts, lengths, samples = chunks.T
+        request_indices, starts, lengths, samples = chunks.T
         kv_lengths = starts + lengths
         query_starts, kv_starts = _running_sum(lengths), _running_sum(kv_lengths)
         if len(token_ids) == np.count_nonzero(lengths) == len(lengths):
-            token_seats, index = seats, starts
+            token_requests, index = request_indices, starts
         else:
-            token_seats = seats.repeat(lengths)
+            token_requests = request_indices.repeat(lengths)
             index = np.arange(len(token_ids)) + (starts - query_starts[:-1]).repeat(lengths)  # within its sequence
         page, offset = np.divmod(index, self._limits.page_size)
-        slots = self._pages[token_seats, page] * self._limits.page_size + offset
+        slots = self._pages[token_requests, page] * self._limits.page_size + offset
 
         if padding:
             decodes, prefills, longest = padding.sequences, padding.prefills, self._limits.longest_row
@@ -98,25 +98,35 @@ class BatchBuilder:
             sampled_rows = np.zeros(padding.sequences if padding else max(1, len(last_rows)), np.int32)
             sampled_rows[: len(last_rows)] = last_rows
         adapted = padding.adapters if padding else self.uses_adapters(plan)
-        adapters = self._adapters[token_seats] if adapted else _NOTHING
+        adapters = self._adapters[token_requests] if adapted else _NOTHING
 
-        fields = [token_ids, positions, slots, seats, query_starts, kv_starts, kv_lengths, sampled_rows, adapters]
+        fields = [
+            token_ids,
+            positions,
+            slots,
+            request_indices,
+            query_starts,
+            kv_starts,
+            kv_lengths,
+            sampled_rows,
+            adapters,
+        ]
         sizes = [len(field) for field in fields]
         return PackedBatch(np.concatenate(fields, dtype=np.int32), sizes, max_query_length, longest, decodes, prefills)
 
     def unpack(self, packed: PackedBatch, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
         """`buffer` is a copy of the packed values on the device. A graph must capture this call too."""
-        token_ids, positions, slots, seats, *starts_and_lengths, sampled, adapters = buffer.split_with_sizes(
+        token_ids, positions, slots, request_indices, *starts_and_lengths, sampled, adapters = buffer.split_with_sizes(
             packed.sizes
         )
         (query_starts, kv_starts, kv_lengths), page_size = starts_and_lengths, self._limits.page_size
-        table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, seats)
+        table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, request_indices)
         bounds = (packed.max_query_length, packed.max_kv_length, page_size, packed.num_decodes, packed.num_prefills)
         return Batch(
             token_ids,
             positions.view(-1, 3),
             slots,
-            seats,
+            request_indices,
             PagedLayout(query_starts, kv_starts, kv_lengths, table, *bounds),
             images,
             adapters[:, None] if packed.sizes[-1] else None,
@@ -126,7 +136,7 @@ class BatchBuilder:
     def _padding_chunks(self, count: int, tokens: int) -> IntArray:
         """Sequences on the scratch page: of one token each if that adds up, and otherwise one with all the tokens."""
         chunks = np.zeros((count, 4), np.int32)
-        chunks[:, 0] = self._scratch_seat
+        chunks[:, 0] = self._scratch_index
         if count == tokens:
             chunks[:, 2] = 1
         else:

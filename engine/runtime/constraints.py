@@ -15,7 +15,7 @@ from engine.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from engine.errors import RequestError
 from engine.kernels.contract import NOT_FINITE
 from engine.kernels.transfer import upload
-from engine.types import Admission
+from engine.types import NewRequest
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -60,7 +60,7 @@ class Constraints:
         """Index the vocabulary now, or the first grammar would hold up its step."""
         _ = self._tokenizer
 
-    def update(self, released: list[str], admitted: list[Admission]) -> None:
+    def update(self, released: list[str], admitted: list[NewRequest]) -> None:
         for request_id in released:
             self._matchers.pop(request_id, None)
         for new in admitted:

@@ -77,7 +77,9 @@ class Graphs:
                 builder.update([prompt.admitted[0]._replace(adapter=adapter)], prompt.new_pages)
                 self._forward(builder.build(prompt, {}))
             blank = synthetic_plan([1], self._limits)
-            blank.chunks[0, 0] = self._limits.max_batch_size  # the scratch seat, to leave the prompt's pages alone
+            blank.chunks[0, 0] = (
+                self._limits.max_batch_size
+            )  # the scratch request_index, to leave the prompt's pages alone
             packed = builder.pack(blank, padding)
             buffer = torch.tensor(packed.values, device=self._device)
             run = partial(self._run, packed, buffer)

@@ -16,7 +16,7 @@ _BAN = -1e4  # off a logit. It is finite, so that a token still comes when a gra
 
 class PenalizedRow(NamedTuple):
     row: int  # of the logits
-    seat: int
+    request_index: int
     prompt_length: int
     length: int  # of the prompt and the answer so far
     rules: Sampling
@@ -37,8 +37,8 @@ class Penalties:
         self._device = device
         self._tokens = torch.empty((limits.max_batch_size, limits.longest_row + 1), dtype=torch.int32, device=device)
 
-    def write(self, seat: int, first: int, token_ids: Sequence[int] | np.ndarray) -> None:
-        upload_into(self._tokens[seat, first : first + len(token_ids)], np.asarray(token_ids, np.int32))
+    def write(self, request_index: int, first: int, token_ids: Sequence[int] | np.ndarray) -> None:
+        upload_into(self._tokens[request_index, first : first + len(token_ids)], np.asarray(token_ids, np.int32))
 
     def apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         """To float32 logits, in place."""
@@ -55,18 +55,20 @@ class Penalties:
         """`tokens` has one for each row of the logits. What follows a rejected draft is overwritten later."""
         width = self._tokens.shape[1]
         index, places = upload(
-            [[row.row for row in rows], [row.seat * width + row.length for row in rows]], self._device
+            [[row.row for row in rows], [row.request_index * width + row.length for row in rows]], self._device
         )
         self._tokens.put_(places, tokens.index_select(0, index).clamp_(min=0).int())
 
     def _apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         device, vocab, longest = self._device, logits.shape[1], max(row.length for row in rows)
-        index, seats, prompt_lengths, lengths = upload([row[:4] for row in rows], device).split(1, dim=1)
+        index, request_indices, prompt_lengths, lengths = upload([row[:4] for row in rows], device).split(1, dim=1)
         factors = [(r.rules.repetition_penalty, r.rules.presence_penalty, r.rules.frequency_penalty) for r in rows]
         repetition, presence, frequency = upload(np.array(factors, np.float32), device).split(1, dim=1)
         # A shorter sequence repeats its last token. A token that is listed twice gets the same value twice.
         places = torch.arange(longest, device=device)
-        seen = self._tokens.take(seats * self._tokens.shape[1] + places.minimum(lengths - 1)).long()  # [rows, longest]
+        seen = self._tokens.take(
+            request_indices * self._tokens.shape[1] + places.minimum(lengths - 1)
+        ).long()  # [rows, longest]
         where = index * vocab + seen
         values = logits.take(where)
         values = torch.where(
@@ -82,9 +84,11 @@ class Penalties:
         """Bans each token that has followed the answer's last `size - 1` tokens before, within the answer."""
         longest = max(row.answered for row in rows)
         starts = longest - size + 1  # how many n-grams the longest answer has
-        index, seats, prompt_lengths, lengths = upload([row[:4] for row in rows], self._device).split(1, dim=1)
+        index, request_indices, prompt_lengths, lengths = upload([row[:4] for row in rows], self._device).split(
+            1, dim=1
+        )
         places = lengths - longest + torch.arange(longest, device=self._device)  # so that all rows end together
-        seen = self._tokens.take(seats * self._tokens.shape[1] + places.clamp(min=0))  # [rows, longest]
+        seen = self._tokens.take(request_indices * self._tokens.shape[1] + places.clamp(min=0))  # [rows, longest]
         ngrams = seen.unfold(1, size, 1)  # [rows, starts, size]
         repeats = (ngrams[..., :-1] == seen[:, None, starts:]).all(dim=2) & (places[:, :starts] >= prompt_lengths)
         logits.view(-1).index_add_(0, (index * logits.shape[1] + ngrams[..., -1]).flatten(), repeats.flatten() * _BAN)

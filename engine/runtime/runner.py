@@ -33,7 +33,7 @@ from engine.runtime.constraints import Constraints
 from engine.runtime.features import ImageFeatures
 from engine.runtime.graphs import Graphs
 from engine.runtime.sampler import Sampled, Sampler
-from engine.types import SAMPLES, SEAT, Limits, StepPlan, StepResult
+from engine.types import REQUEST_INDEX, SAMPLES, Limits, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -98,11 +98,11 @@ class Runner:
 
     def allocate(self, limits: Limits) -> None:
         """Makes all that depends on the limits anew, and empty."""
-        specs, seats = cache_specs(self.spec.text, self.slice), limits.max_batch_size + 1
+        specs, num_requests = cache_specs(self.spec.text, self.slice), limits.max_batch_size + 1
         self.limits = limits
         self.caches.clear()
         self.caches += allocate_caches(
-            specs, limits.num_pages + 1, limits.page_size, seats, self.precision.cache_dtype, self.device
+            specs, limits.num_pages + 1, limits.page_size, num_requests, self.precision.cache_dtype, self.device
         )
         self.builder = BatchBuilder(self.spec.text.vocab_size, limits, self.device, self.spec.adapters)
         self.sampler = Sampler(self.constraints, limits, self.device)
@@ -149,7 +149,11 @@ class Runner:
         """Fills in the tokens that the last step sampled, without their leaving the device."""
         if sampled := self._sampled:
             rows = _rows_in(sampled, plan)
-            tokens = sampled.tokens if len(rows) == len(sampled.seats) else sampled.tokens[upload(rows, self.device)]
+            tokens = (
+                sampled.tokens
+                if len(rows) == len(sampled.request_indices)
+                else sampled.tokens[upload(rows, self.device)]
+            )
             token_ids.copy_(tokens).clamp_(min=0)
         self.group.broadcast(token_ids)
 
@@ -169,5 +173,5 @@ class Runner:
 
 def _rows_in(sampled: Sampled, plan: StepPlan) -> list[int]:
     """Where the last step sampled each pending token. Sequences keep their order from step to step."""
-    row_of = {seat: row for row, seat in enumerate(sampled.seats)}
-    return [row_of[seat] for seat in plan.chunks[: plan.num_pending, SEAT].tolist()]
+    row_of = {request_index: row for row, request_index in enumerate(sampled.request_indices)}
+    return [row_of[request_index] for request_index in plan.chunks[: plan.num_pending, REQUEST_INDEX].tolist()]

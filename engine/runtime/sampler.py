@@ -11,12 +11,12 @@ from engine.kernels.contract import NOT_FINITE, SAMPLING_ROW, SamplingRows
 from engine.kernels.transfer import Download, upload
 from engine.runtime.constraints import Constraints
 from engine.runtime.penalties import PenalizedRow, Penalties, has_penalty
-from engine.types import LENGTH, SEAT, START, Admission, IntArray, Limits, Sampling, StepResult
+from engine.types import LENGTH, REQUEST_INDEX, START, IntArray, Limits, NewRequest, Sampling, StepResult
 
 _GREEDY_BELOW = 1e-5  # a temperature this low only risks overflow
 
 
-class _Seated(NamedTuple):
+class _RequestState(NamedTuple):
     request_id: str
     rules: Sampling
     prompt_length: int
@@ -29,35 +29,35 @@ class Sampled:
 
     def __init__(
         self,
-        seats: list[int],
-        seated: list[_Seated],
+        request_indices: list[int],
+        states: list[_RequestState],
         tokens: Tensor,
         logprobs: list[Tensor],
         drafted: dict[int, int],
         problems: dict[str, str],
     ) -> None:
-        self.seats, self.tokens = seats, tokens
-        self._seated, self._drafted, self._problems = seated, drafted, problems
+        self.request_indices, self.tokens = request_indices, tokens
+        self._states, self._drafted, self._problems = states, drafted, problems
         self._tokens = Download(tokens)
         self._logprobs = Download(torch.cat(logprobs, dim=1)) if logprobs else None
 
     def next_inputs(self) -> list[int]:
         """Each row's token, or NOT_FINITE if it ends its answer. This waits for the device."""
-        pairs = zip(self._seated, self._tokens.read(), strict=True)
-        return [NOT_FINITE if token_id in seated.rules.stop_token_ids else token_id for seated, token_id in pairs]
+        pairs = zip(self._states, self._tokens.read(), strict=True)
+        return [NOT_FINITE if token_id in state.rules.stop_token_ids else token_id for state, token_id in pairs]
 
     def result(self) -> StepResult:
         """This waits for the device. Any thread may call it."""
         result, drafted, previous = StepResult({}, {}, self._problems), self._drafted, None
         logprobs = self._logprobs.read() if self._logprobs else []
-        for row, (seated, token_id) in enumerate(zip(self._seated, self._tokens.read(), strict=True)):
+        for row, (state, token_id) in enumerate(zip(self._states, self._tokens.read(), strict=True)):
             if drafted and row in drafted and drafted[row] != previous:
                 previous = None
                 continue
-            name = seated.request_id
+            name = state.request_id
             previous = None if token_id == NOT_FINITE or name in self._problems else token_id
             result.token_ids.setdefault(name, []).append(previous)
-            if logprobs and previous is not None and (count := seated.rules.top_logprobs) is not None:
+            if logprobs and previous is not None and (count := state.rules.top_logprobs) is not None:
                 values = logprobs[row]
                 top = tuple(zip(map(int, values[1::2]), values[2::2], strict=True))
                 result.logprobs.setdefault(name, []).append((values[0], top[:count]))
@@ -67,28 +67,28 @@ class Sampled:
 class Sampler:
     def __init__(self, constraints: Constraints, limits: Limits, device: torch.device) -> None:
         self._constraints, self._penalties = constraints, Penalties(limits, device)
-        self._seat_of: dict[str, int] = {}
-        self._seated: dict[int, _Seated] = {}
-        # By seat. A position here is that of the prompt's first token, counted from the answer's.
+        self._index_of: dict[str, int] = {}
+        self._states: dict[int, _RequestState] = {}
+        # By request_index. A position here is that of the prompt's first token, counted from the answer's.
         self._rules = np.zeros(limits.max_batch_size, SAMPLING_ROW)
 
     def __len__(self) -> int:
-        return len(self._seated)
+        return len(self._states)
 
-    def update(self, released: list[str], admitted: list[Admission]) -> None:
+    def update(self, released: list[str], admitted: list[NewRequest]) -> None:
         for request_id in released:  # a step that was interrupted may not have added it
-            self._seated.pop(self._seat_of.pop(request_id, -1), None)
+            self._states.pop(self._index_of.pop(request_id, -1), None)
         for new in admitted:
-            rules, seat, prompt_length = new.sampling, new.seat, len(new.prompt_ids)
+            rules, request_index, prompt_length = new.sampling, new.request_index, len(new.prompt_ids)
             penalized = has_penalty(rules) or rules.no_repeat_ngram_size > 0
             plain = not (penalized or rules.logit_bias or rules.grammar is not None)
-            self._seat_of[new.request_id] = seat
-            self._seated[seat] = _Seated(new.request_id, rules, prompt_length, penalized, plain)
+            self._index_of[new.request_id] = request_index
+            self._states[request_index] = _RequestState(new.request_id, rules, prompt_length, penalized, plain)
             temperature = rules.temperature if rules.temperature >= _GREEDY_BELOW and rules.top_k != 1 else 0
             seed = (rules.seed + 2**63) % 2**64 - 2**63
-            self._rules[seat] = temperature, rules.top_p, rules.top_k, seed, -prompt_length
+            self._rules[request_index] = temperature, rules.top_p, rules.top_k, seed, -prompt_length
             if penalized:
-                self._penalties.write(seat, 0, np.concatenate([new.prompt_ids, new.output_ids]))
+                self._penalties.write(request_index, 0, np.concatenate([new.prompt_ids, new.output_ids]))
         self._constraints.update(released, admitted)
 
     def sample(
@@ -103,54 +103,58 @@ class Sampler:
         A request has one more row for each drafted token. Such a row is sampled just as a later step would sample it,
         and counts if the rows before it gave the draft. So drafts change no answer.
         """
-        seats, lengths = chunks[:, SEAT].tolist(), chunks[:, START] + chunks[:, LENGTH]
-        seated = [self._seated[seat] for seat in seats]
+        request_indices, lengths = chunks[:, REQUEST_INDEX].tolist(), chunks[:, START] + chunks[:, LENGTH]
+        states = [self._states[request_index] for request_index in request_indices]
         drafted: dict[int, int] = {}  # by row, what the row before must give
         for request_id, draft in drafts.items():
-            first = seats.index(self._seat_of[request_id])
+            first = request_indices.index(self._index_of[request_id])
             drafted |= enumerate(draft, first + 1)
-            if seated[first].penalized:
-                self._penalties.write(seats[first], lengths[first], draft)
+            if states[first].penalized:
+                self._penalties.write(request_indices[first], lengths[first], draft)
 
         logits, penalized, masks = raw, [], None
-        if not all(each.plain for each in seated):  # in the order of transformers
+        if not all(each.plain for each in states):  # in the order of transformers
             logits = raw.to(torch.float32, copy=True)
-            _add_biases(logits, seated)
-            rows = enumerate(zip(seats, seated, lengths.tolist(), strict=True))
-            penalized = [PenalizedRow(i, seat, s.prompt_length, n, s.rules) for i, (seat, s, n) in rows if s.penalized]
+            _add_biases(logits, states)
+            rows = enumerate(zip(request_indices, states, lengths.tolist(), strict=True))
+            penalized = [
+                PenalizedRow(i, request_index, s.prompt_length, n, s.rules)
+                for i, (request_index, s, n) in rows
+                if s.penalized
+            ]
             if penalized:
                 self._penalties.apply(logits, penalized)
             if self._constraints:
-                masks = self._constraints.masks([each.request_id for each in seated])
+                masks = self._constraints.masks([each.request_id for each in states])
                 masks.apply(logits)  # before top-k and top-p, which then choose among the allowed tokens
 
-        rules = self._rules[chunks[:, SEAT]]
+        rules = self._rules[chunks[:, REQUEST_INDEX]]
         rules["position"] += lengths
         tokens = kernel(logits, rules)
         del logits
         if penalized:
             self._penalties.record(tokens, penalized)
         sampled = Sampled(
-            seats, seated, tokens, _logprobs(raw, tokens, seated), drafted, masks.problems if masks else {}
+            request_indices, states, tokens, _logprobs(raw, tokens, states), drafted, masks.problems if masks else {}
         )
         if masks:
             self._constraints.expect(masks, sampled.next_inputs, at_hand=raw.device.type == "cpu")
         return sampled
 
 
-def _add_biases(logits: Tensor, seated: list[_Seated]) -> None:
+def _add_biases(logits: Tensor, states: list[_RequestState]) -> None:
     vocab = logits.shape[1]
-    if biases := {row * vocab + i: bias for row, s in enumerate(seated) for i, bias in s.rules.logit_bias.items()}:
+    if biases := {row * vocab + i: bias for row, s in enumerate(states) for i, bias in s.rules.logit_bias.items()}:
         values = np.fromiter(biases.values(), np.float32)
         logits.view(-1).index_add_(0, upload(list(biases), logits.device), upload(values, logits.device))
 
 
-def _logprobs(raw: Tensor, tokens: Tensor, seated: list[_Seated]) -> list[Tensor]:
+def _logprobs(raw: Tensor, tokens: Tensor, states: list[_RequestState]) -> list[Tensor]:
     """Columns: the chosen token's log-probability, then an id and a log-probability for each of the likeliest.
 
     float32 holds any token id exactly.
     """
-    counts = [count for each in seated if (count := each.rules.top_logprobs) is not None]
+    counts = [count for each in states if (count := each.rules.top_logprobs) is not None]
     if not counts:
         return []
     logprobs = raw.float().log_softmax(dim=1)

@@ -94,8 +94,8 @@ def shapes_of(runner: Runner) -> Shapes:
     text, shard, precision = runner.spec.text, runner.slice, runner.precision
     attention = (len(shard.heads), len(shard.kv_heads), text.head_size)
     vision = (len(shard.vision_heads), runner.spec.vision.head_size)
-    narrow = None if precision.cache_dtype == runner.dtype else precision.cache_dtype
-    return Shapes(text.hidden_size, len(shard.mlp), *attention, *vision, runner.config.page_size, narrow)
+    cache_dtype = None if precision.cache_dtype == runner.dtype else precision.cache_dtype
+    return Shapes(text.hidden_size, len(shard.mlp), *attention, *vision, runner.config.page_size, cache_dtype)
 
 
 def graph_shapes(runner: Runner) -> list[Padding]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.checkpoint.spec import VisionSpec
-from engine.types import SCRATCH_PAGE, Admission, Image, Limits, NewPages, Placement, Sampling, StepPlan, pages_for
+from engine.types import SCRATCH_PAGE, Image, Limits, NewPages, NewRequest, Placement, Sampling, StepPlan, pages_for
 
 COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetition_penalty=1.1, top_logprobs=20)
 
@@ -14,16 +14,22 @@ COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetiti
 def synthetic_plan(lengths: list[int], limits: Limits, images: Sequence[Image] = (), vocab_size: int = 1) -> StepPlan:
     """One new sequence for each length, all on the scratch page. The first one begins with the first image.
 
-    The tokens vary, so that they reach many experts. Sequences share seats if there are too few, as drafts do.
+    The tokens vary, so that they reach many experts. If request indices run out, they are shared, as with drafts.
     """
     token_ids = np.random.default_rng(0).integers(0, vocab_size, sum(lengths), dtype=np.int32)
-    seats = range(min(len(lengths), limits.max_batch_size))
-    prompts = [np.zeros(lengths[seat], np.int32) for seat in seats]
+    request_indices = range(min(len(lengths), limits.max_batch_size))
+    prompts = [np.zeros(lengths[request_index], np.int32) for request_index in request_indices]
     return StepPlan(
-        admitted=[Admission(f"synthetic-{seat}", COSTLIEST_SAMPLING, prompts[seat], [], seat) for seat in seats],
+        admitted=[
+            NewRequest(f"synthetic-{request_index}", COSTLIEST_SAMPLING, prompts[request_index], [], request_index)
+            for request_index in request_indices
+        ],
         encode_images=list(images),
-        new_pages=[NewPages(seat, 0, [SCRATCH_PAGE] * pages_for(lengths[seat], limits.page_size)) for seat in seats],
-        chunks=np.array([(i % len(seats), 0, length, True) for i, length in enumerate(lengths)], np.int32),
+        new_pages=[
+            NewPages(request_index, 0, [SCRATCH_PAGE] * pages_for(lengths[request_index], limits.page_size))
+            for request_index in request_indices
+        ],
+        chunks=np.array([(i % len(request_indices), 0, length, True) for i, length in enumerate(lengths)], np.int32),
         token_ids=token_ids,
         positions=np.zeros((len(token_ids), 3), dtype=np.int32),
         placements=[Placement(image.key, 0, 0, min(lengths[0], image.num_tokens)) for image in images[:1]],
@@ -49,7 +55,7 @@ def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[in
         indices = [index for _, start, count, _ in chunks for index in range(start, start + count)]
         return StepPlan(chunks=np.array(chunks, np.int32), token_ids=token_ids[indices], positions=positions[indices])
 
-    whole, admission = np.array([(0, 0, length, False)], np.int32), Admission("probe", Sampling(1), token_ids, [])
+    whole, admission = np.array([(0, 0, length, False)], np.int32), NewRequest("probe", Sampling(1), token_ids, [])
     return StepPlan(
         admitted=[admission], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions
     ), again

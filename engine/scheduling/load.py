@@ -9,7 +9,7 @@ from engine.types import Limits, Occupancy
 
 RATE_SECONDS = 10.0  # the time constant of every rate
 COST_STEPS = 50  # roughly how many of the latest steps a cost is averaged over
-STANDING_FILL = 1.5  # a queue for seats or pages counts in full up to here, even if it has stopped growing
+STANDING_FILL = 1.5  # a queue for room in the batch or pages counts in full up to here, even if it has stopped growing
 
 
 class Load(NamedTuple):
@@ -18,7 +18,7 @@ class Load(NamedTuple):
     backlog_seconds: float  # to compute the prompts and images that wait now
     work: float  # seconds of prefill and vision that arrive each second; above 1 in an overload
     job_seconds: float  # the prefill and vision time of a request, averaged over that work and not over requests
-    fill: float  # the share of the batch's seats or the KV pages that decoding would need if no prefill delayed it
+    fill: float  # the share of the batch or the KV pages that decoding would need if no prefill delayed it
     requests: float  # running or waiting
     idle_seconds: float  # since the last arrival or step
     load_seconds: float  # that the replica took to start
@@ -79,10 +79,11 @@ class LoadMeter:
         )
 
     def _fill(self, occupancy: Occupancy) -> float:
-        seats, pages = self._limits.max_batch_size, self._limits.num_pages
-        held = max(occupancy.running / seats, occupancy.pages_used / pages)
+        batch_size, pages = self._limits.max_batch_size, self._limits.num_pages
+        held = max(occupancy.running / batch_size, occupancy.pages_used / pages)
         asked = max(
-            (occupancy.running + occupancy.waiting) / seats, (occupancy.pages_used + occupancy.pages_wanted) / pages
+            (occupancy.running + occupancy.waiting) / batch_size,
+            (occupancy.pages_used + occupancy.pages_wanted) / pages,
         )
         # A queue grows for as long as an overload lasts, so its length overstates the need. How much faster
         # prompts come than they are let in does not.

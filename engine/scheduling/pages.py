@@ -55,7 +55,7 @@ class PagePool:
             pages.append(page)
         return True
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache_page(self, page: int, key: bytes) -> None:
         if key not in self._page_of:  # two sequences may have computed the same tokens
             self._page_of[key], self._key_of[page] = page, key
 
@@ -71,7 +71,7 @@ class PagePool:
                 self._blank.append(page)
         pages.clear()
 
-    def unpublish_all(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._blank += self._idle
         self._idle.clear()
         self._page_of.clear()

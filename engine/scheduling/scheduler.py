@@ -8,10 +8,10 @@ from typing import NamedTuple
 from engine.errors import RequestError
 from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
-from engine.scheduling.sequence import Sequence, TextDecoder
-from engine.scheduling.waiting import Queue, Work
+from engine.scheduling.sequence import DetokenizerLike, Sequence
+from engine.scheduling.waiting import RequestQueue, Work
 from engine.scheduling.writer import PlanWriter
-from engine.types import SPECULATIVE_ROWS, Admission, Limits, Occupancy, Output, Request, StepPlan, StepResult
+from engine.types import SPECULATIVE_ROWS, Limits, NewRequest, Occupancy, Output, Request, StepPlan, StepResult
 
 
 @dataclass
@@ -50,10 +50,10 @@ class Scheduler:
         self.limits = limits
         self.pool = PagePool(limits.num_pages, limits.page_size)
         self.images = ImageCache(limits.max_cached_image_tokens, limits.max_batch_prefill_tokens)
-        self.waiting = Queue(limits.page_size)
+        self.waiting = RequestQueue(limits.page_size)
         self.running: dict[str, Sequence] = {}  # oldest first
         self.counts = Counts()
-        self._seats = list(reversed(range(limits.max_batch_size)))  # the free ones
+        self._free_indices = list(reversed(range(limits.max_batch_size)))  # the free ones
         self._released: list[str] = []  # which the shards have yet to hear of
         self._lost_images: list[str] = []  # likewise
         self._in_flight: deque[_InFlight] = deque()
@@ -71,7 +71,11 @@ class Scheduler:
         return self.counts.preemptions
 
     def occupancy(self) -> Occupancy:
-        behind = [self._work(s, s.computed) for s in self.running.values() if s.known - s.computed > 1]
+        behind = [
+            self._work(s, s.num_computed_tokens)
+            for s in self.running.values()
+            if s.num_tokens - s.num_computed_tokens > 1
+        ]
         return Occupancy(
             running=len(self.running),
             waiting=len(self.waiting),
@@ -81,7 +85,7 @@ class Scheduler:
             pages_wanted=self.waiting.pages,
         )
 
-    def add(self, request: Request, decoder: TextDecoder) -> Work:
+    def add(self, request: Request, detokenizer: DetokenizerLike) -> Work:
         """Returns what the request will cost, if the caches stay as they are."""
         if request.id in self:
             raise RequestError(f"A request with the id {request.id!r} is already in progress.")
@@ -91,7 +95,7 @@ class Scheduler:
             if rules.max_tokens > room:
                 request = replace(request, sampling=replace(rules, max_tokens=room))
         self.limits.check(prompt_length, request.sampling.max_tokens)
-        return self._enqueue(Sequence(request, decoder, self.limits.page_size))
+        return self._enqueue(Sequence(request, detokenizer, self.limits.page_size))
 
     def cancel(self, request_id: str) -> None:
         """Drop a request and all that it holds. Does nothing if it has ended."""
@@ -124,8 +128,10 @@ class Scheduler:
         if self.may_admit and self.waiting.first.alone:
             return None
         size = self.limits.page_size
-        growing = (s for s in self.running.values() if s.pending and len(s.pages) * size <= s.known < s.max_length - 1)
-        if not all(self.pool.grow(sequence.pages, sequence.known + 1) for sequence in growing):
+        growing = (
+            s for s in self.running.values() if s.pending and len(s.pages) * size <= s.num_tokens < s.max_length - 1
+        )
+        if not all(self.pool.grow(sequence.pages, sequence.num_tokens + 1) for sequence in growing):
             return None
         plan = self._write(ahead=True)
         return self._issue(plan) if len(plan.chunks) else None
@@ -150,8 +156,8 @@ class Scheduler:
                 if output.finish_reason:
                     break
             # Not the newest token: its slot holds a rejected draft, or nothing yet.
-            if sequence.known > (sequence.pages_published + 1) * size:
-                self._publish(sequence, sequence.known - 1)
+            if sequence.num_tokens > (sequence.num_cached_pages + 1) * size:
+                self._cache_full_pages(sequence, sequence.num_tokens - 1)
             if output.finish_reason:
                 self._release(request_id)
         self.counts.generated_tokens += len(outputs)
@@ -164,16 +170,16 @@ class Scheduler:
             self._lost_images += plan.free_images
         self._in_flight.clear()
         self._lost_images += self.images.clear()
-        self.pool.unpublish_all()
+        self.pool.reset_prefix_cache()
         for request_id in reversed(list(self.running)):
             self._enqueue(self._release(request_id), in_front=True)
 
     def _write(self, ahead: bool = False) -> StepPlan:
         writer, budget, draft_room = PlanWriter(), self.limits.max_batch_prefill_tokens, self._draft_room()
         for sequence in self._in_turn(writer.plan, ahead):
-            gap = sequence.known - sequence.computed
+            gap = sequence.num_tokens - sequence.num_computed_tokens
             if not gap:  # the step in flight samples its next token
-                if sequence.known + 1 < sequence.max_length:
+                if sequence.num_tokens + 1 < sequence.max_length:
                     writer.pending_token(sequence)
                 continue
             # A lone token is free, so that no budget limits how many sequences decode.
@@ -184,7 +190,7 @@ class Scheduler:
                 continue
             if length := self._take_images(sequence, 1 if gap == 1 else min(gap, budget)):
                 writer.chunk(sequence, length)
-                self._publish(sequence, sequence.computed)
+                self._cache_full_pages(sequence, sequence.num_computed_tokens)
             if length < gap:
                 break
             budget -= 0 if gap == 1 else length
@@ -204,7 +210,7 @@ class Scheduler:
         if running and running[-1].alone:
             yield running[-1]
             return
-        caught_up = not running or running[-1].computed >= running[-1].prompt_length  # past its images
+        caught_up = not running or running[-1].num_computed_tokens >= running[-1].prompt_length  # past its images
         if caught_up and not ahead and (sequence := self._admit(plan, alone=True)):
             yield sequence
             return
@@ -216,24 +222,26 @@ class Scheduler:
         """The first waiting sequence, if it is of this kind and there is room for it."""
         if not self.waiting or (sequence := self.waiting.first).alone != alone:
             return None
-        found = self._find_prefix(sequence) if self._seats else []
+        found = self._find_prefix(sequence) if self._free_indices else []
         # Pages for the known tokens only. Those of the answer are taken as it is written.
-        pages = self.pool.take(found, sequence.known) if self._seats else None
+        pages = self.pool.take(found, sequence.num_tokens) if self._free_indices else None
         self._no_room = pages is None
         if pages is None:
             return None
         self.waiting.discard(sequence.id)
         self.running[sequence.id] = sequence
         first_time = sequence.cached_tokens is None
-        sequence.start(self._seats.pop(), pages, len(found))
+        sequence.start(self._free_indices.pop(), pages, len(found))
         if first_time:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            sequence.cached_tokens = min(sequence.num_computed_tokens, sequence.prompt_length)
             self.counts.cached_tokens += sequence.cached_tokens
         request = sequence.request
-        self.counts.image_hits += sum(span.end <= sequence.computed for span in request.spans)
+        self.counts.image_hits += sum(span.end <= sequence.num_computed_tokens for span in request.spans)
         answer = sequence.output_ids[:]
         plan.admitted.append(
-            Admission(sequence.id, request.sampling, request.token_ids, answer, sequence.seat, request.adapter)
+            NewRequest(
+                sequence.id, request.sampling, request.token_ids, answer, sequence.request_index, request.adapter
+            )
         )
         return sequence
 
@@ -244,25 +252,25 @@ class Scheduler:
         return work
 
     def _work(self, sequence: Sequence, done: int) -> Work:
-        images = (span.image for span in sequence.spans_between(done, sequence.known))
-        return Work(sequence.known - done, {i.key: i.num_tokens for i in images if i.key not in self.images})
+        images = (span.image for span in sequence.spans_between(done, sequence.num_tokens))
+        return Work(sequence.num_tokens - done, {i.key: i.num_tokens for i in images if i.key not in self.images})
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         """Never the page of the last token, which must be computed for its logits. So no shared page is written."""
         if not self.limits.prefix_caching:
             return []
-        return self.pool.find(map(sequence.page_key, range((sequence.known - 1) // self.limits.page_size)))
+        return self.pool.find(map(sequence.page_key, range((sequence.num_tokens - 1) // self.limits.page_size)))
 
-    def _publish(self, sequence: Sequence, tokens: int) -> None:
+    def _cache_full_pages(self, sequence: Sequence, tokens: int) -> None:
         full = tokens // self.limits.page_size
         if self.limits.prefix_caching:
-            for index in range(sequence.pages_published, full):
-                self.pool.publish(sequence.pages[index], sequence.page_key(index))
-        sequence.pages_published = full
+            for index in range(sequence.num_cached_pages, full):
+                self.pool.cache_page(sequence.pages[index], sequence.page_key(index))
+        sequence.num_cached_pages = full
 
     def _take_images(self, sequence: Sequence, length: int) -> int:
         """Take on the images in a sequence's next `length` tokens. Returns fewer tokens if one must wait."""
-        done = sequence.computed
+        done = sequence.num_computed_tokens
         for start, image in sequence.spans_between(done, done + length) if length else ():
             held = image.key in self.images
             if not self.images.use(image):
@@ -278,16 +286,16 @@ class Scheduler:
         return min(self.limits.speculate, max(0, SPECULATIVE_ROWS // max(1, len(self.running)) - 1))
 
     def _draft(self, sequence: Sequence, room: int) -> list[int]:
-        most = min(room, sequence.max_length - sequence.known - 1)
-        just_admitted = sequence.computed == sequence.started_at + 1  # so the room was shared out without it
+        most = min(room, sequence.max_length - sequence.num_tokens - 1)
+        just_admitted = sequence.num_computed_tokens == sequence.started_at + 1  # so the room was shared out without it
         # A grammar's mask is known for only one token at a time.
         if most < 1 or just_admitted or sequence.request.sampling.grammar is not None:
             return []
         draft = sequence.drafter.propose(sequence.output_ids, most)
-        return draft if self.pool.grow(sequence.pages, sequence.known + len(draft)) else []
+        return draft if self.pool.grow(sequence.pages, sequence.num_tokens + len(draft)) else []
 
     def _settle_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        sequence.computed += accepted
+        sequence.num_computed_tokens += accepted
         sequence.drafter.record(drafted, accepted)
         self.counts.drafted_tokens += drafted
         self.counts.accepted_tokens += accepted
@@ -295,8 +303,8 @@ class Scheduler:
     def _grow_or_preempt(self) -> None:
         """Give each running sequence a slot for its newest token, at the cost of the youngest of the least urgent."""
         size = self.limits.page_size
-        for sequence in [s for s in self.running.values() if s.known > len(s.pages) * size]:
-            while sequence.id in self.running and not self.pool.grow(sequence.pages, sequence.known):
+        for sequence in [s for s in self.running.values() if s.num_tokens > len(s.pages) * size]:
+            while sequence.id in self.running and not self.pool.grow(sequence.pages, sequence.num_tokens):
                 victim = max(reversed(self.running.values()), key=lambda running: running.request.priority)
                 self._enqueue(self._release(victim.id), in_front=True)
                 self.counts.preemptions += 1
@@ -304,7 +312,7 @@ class Scheduler:
     def _release(self, request_id: str) -> Sequence:
         sequence = self.running.pop(request_id)
         self.pool.release(sequence.pages)
-        self._seats.append(sequence.seat)
+        self._free_indices.append(sequence.request_index)
         self._released.append(request_id)
         for step in self._in_flight:
             step.ended.add(request_id)

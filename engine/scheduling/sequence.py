@@ -11,7 +11,7 @@ from engine.scheduling.drafts import Drafter
 from engine.types import FinishReason, IntArray, Logprobs, Output, Request, Span
 
 
-class TextDecoder(Protocol):
+class DetokenizerLike(Protocol):
     stopped: bool  # whether a stop string was reached
 
     def push(self, token_id: int) -> str:
@@ -24,25 +24,25 @@ class TextDecoder(Protocol):
 class Sequence:
     """Some of its tokens are known, and some of those are computed. There is no other notion of phase."""
 
-    def __init__(self, request: Request, decoder: TextDecoder, page_size: int) -> None:
+    def __init__(self, request: Request, detokenizer: DetokenizerLike, page_size: int) -> None:
         self.request, self.id = request, request.id
         self.output_ids = list(request.output_ids)
         self.prompt_length = len(request.token_ids)
-        self.known = self.prompt_length + len(self.output_ids)
+        self.num_tokens = self.prompt_length + len(self.output_ids)
         self.max_length = self.prompt_length + request.sampling.max_tokens
         self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # from an answer token's index
         self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
-        self._decoder, self._page_size = decoder, page_size
+        self._detokenizer, self._page_size = detokenizer, page_size
         self._page_keys = [keys.root_key(request.adapter, request.cache_salt)]
-        self.start(seat=-1, pages=[], found=0)
-        for token_id in self.output_ids:  # their text has been sent, except what the decoder holds back
-            decoder.push(token_id)
+        self.start(request_index=-1, pages=[], found=0)
+        for token_id in self.output_ids:  # their text has been sent, except what the detokenizer holds back
+            detokenizer.push(token_id)
 
-    def start(self, seat: int, pages: list[int], found: int) -> None:
+    def start(self, request_index: int, pages: list[int], found: int) -> None:
         """The first `found` pages are computed already."""
-        self.seat, self.pages = seat, pages
-        self.computed = self.started_at = found * self._page_size
-        self.pages_published = found
+        self.request_index, self.pages = request_index, pages
+        self.num_computed_tokens = self.started_at = found * self._page_size
+        self.num_cached_pages = found
         self.pages_sent = 0  # how many the shards know of
 
     @property
@@ -52,7 +52,7 @@ class Sequence:
     @property
     def pending(self) -> bool:
         """Whether a step in flight samples its next token."""
-        return self.computed == self.known
+        return self.num_computed_tokens == self.num_tokens
 
     @cached_property
     def drafter(self) -> Drafter:
@@ -87,12 +87,12 @@ class Sequence:
     def append(self, token_id: int, logprobs: Logprobs | None) -> Output:
         cached_tokens = 0 if self.output_ids else self.cached_tokens or 0
         self.output_ids.append(token_id)
-        self.known += 1
+        self.num_tokens += 1
         ends = token_id in self.request.sampling.stop_token_ids
-        text = "" if ends else self._decoder.push(token_id)
+        text = "" if ends else self._detokenizer.push(token_id)
         reason: FinishReason | None = None
-        if ends or self._decoder.stopped or self.known >= self.max_length:
-            text += self._decoder.flush()
-            reason = "stop" if ends or self._decoder.stopped else "length"
+        if ends or self._detokenizer.stopped or self.num_tokens >= self.max_length:
+            text += self._detokenizer.flush()
+            reason = "stop" if ends or self._detokenizer.stopped else "length"
         logprob, top_logprobs = logprobs or (None, ())
         return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens)

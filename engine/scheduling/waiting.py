@@ -19,7 +19,7 @@ class Work(NamedTuple):
 _Place = tuple[int, int, str]  # a priority, a number in the order of arrival, and a request's id
 
 
-class Queue:
+class RequestQueue:
     """In order of priority, and then of arrival. It keeps running totals, so that nothing has to walk it."""
 
     def __init__(self, page_size: int) -> None:
@@ -56,7 +56,7 @@ class Queue:
 
     def _count(self, sequence: Sequence, work: Work, sign: int) -> None:
         self.tokens += sign * work.tokens
-        self.pages += sign * pages_for(sequence.known, self._page_size)
+        self.pages += sign * pages_for(sequence.num_tokens, self._page_size)
         for key, tokens in work.images.items():
             before = self._wanted_images.pop(key, 0)
             if after := before + sign:

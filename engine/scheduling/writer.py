@@ -11,16 +11,16 @@ class PlanWriter:
 
     def __init__(self) -> None:
         self.plan = StepPlan()
-        self._answers: list[int] = []  # a seat, an index, a token id and a position for each
+        self._answers: list[int] = []  # a request_index, an index, a token id and a position for each
         self._chunks: list[tuple[int, int, int, bool]] = []
         self._token_ids: list[IntArray] = []
         self._positions: list[IntArray] = []
         self._rows = 0  # of those
 
     def next_token(self, sequence: Sequence, token_id: int) -> None:
-        index = sequence.computed
-        self._answers += (sequence.seat, index, token_id, index + sequence.position_offset)
-        sequence.computed = index + 1
+        index = sequence.num_computed_tokens
+        self._answers += (sequence.request_index, index, token_id, index + sequence.position_offset)
+        sequence.num_computed_tokens = index + 1
         if sequence.pages_sent < len(sequence.pages):
             self._send_pages(sequence)
 
@@ -32,12 +32,12 @@ class PlanWriter:
     def draft(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Each is a chunk of its own, so that the step stays one of decoding, with its kernels and its graphs."""
         self.plan.drafts[sequence.id] = token_ids
-        for index, token_id in enumerate(token_ids, sequence.computed):
-            self._answers += (sequence.seat, index, token_id, index + sequence.position_offset)
+        for index, token_id in enumerate(token_ids, sequence.num_computed_tokens):
+            self._answers += (sequence.request_index, index, token_id, index + sequence.position_offset)
         self._send_pages(sequence)
 
     def chunk(self, sequence: Sequence, length: int) -> None:
-        start, end = sequence.computed, sequence.computed + length
+        start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
         for span in sequence.spans_between(start, end):
             first = max(start, span.start)
             place = Placement(
@@ -45,11 +45,11 @@ class PlanWriter:
             )
             self.plan.placements.append(place)
         token_ids, positions = sequence.tokens_between(start, end)
-        self._chunks.append((sequence.seat, start, length, end == sequence.known))
+        self._chunks.append((sequence.request_index, start, length, end == sequence.num_tokens))
         self._token_ids.append(token_ids)
         self._positions.append(positions)
         self._rows += length
-        sequence.computed = end
+        sequence.num_computed_tokens = end
         self._send_pages(sequence)
 
     def finish(self) -> StepPlan:
@@ -66,5 +66,5 @@ class PlanWriter:
 
     def _send_pages(self, sequence: Sequence) -> None:
         if new := sequence.pages[sequence.pages_sent :]:
-            self.plan.new_pages.append(NewPages(sequence.seat, sequence.pages_sent, new))
+            self.plan.new_pages.append(NewPages(sequence.request_index, sequence.pages_sent, new))
             sequence.pages_sent = len(sequence.pages)

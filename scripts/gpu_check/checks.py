@@ -14,7 +14,7 @@ import torch
 from deployments.cli.verify import chats
 from deployments.cli.verify.judge import Row, ask_engine, judge
 from deployments.cli.verify.widened import plain_checkpoint
-from engine.checkpoint.quant.weight import CodeKind
+from engine.checkpoint.quant.weight import QuantType
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
 from engine.kernels.select import CANDIDATES, TRITON, find_problem, usable_back_ends
 from engine.kernels.self_check import Shapes
@@ -103,7 +103,7 @@ def _kernels(back_end: str, device_name: str, dtype: torch.dtype, name: str) -> 
 
 
 def _quantized_experts(dtype: torch.dtype, name: str) -> list[Row]:
-    problems = {kind: triton_layers.experts_problem(kind, torch.device("cuda"), dtype) for kind in get_args(CodeKind)}
+    problems = {kind: triton_layers.experts_problem(kind, torch.device("cuda"), dtype) for kind in get_args(QuantType)}
     failed = "; ".join(f"{kind}: {problem}" for kind, problem in problems.items() if problem)
     return [Row(name, "FAIL" if failed else "pass", failed or ", ".join(problems))]
 

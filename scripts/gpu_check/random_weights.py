@@ -5,7 +5,7 @@ import math
 import torch
 
 from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes, layers
-from engine.checkpoint.quant.weight import Codes
+from engine.checkpoint.quant.weight import QuantizedWeight
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
@@ -32,7 +32,9 @@ class RandomWeights(Weights):
             return values.normal_(0 if name.endswith("bias") else 1, 0.1)
         return values.normal_(0, math.prod(whole[1:]) ** -0.5)
 
-    def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> torch.Tensor | Codes:
+    def matrix(
+        self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False
+    ) -> torch.Tensor | QuantizedWeight:
         how, name = self._spec.quantization, f"{layer}.weight"
         if not how or layer not in self._matrices or how.skips(layer):
             return self.read(name, part, dim).flatten(1)
@@ -43,11 +45,11 @@ class RandomWeights(Weights):
         )
         if how.name == "fp8":
             values = torch.randn(rows, columns, dtype=torch.bfloat16, device=self._on)
-            return Codes("fp8", values.to(torch.float8_e4m3fn).view(torch.uint8), groups, scales)
+            return QuantizedWeight("fp8", values.to(torch.float8_e4m3fn).view(torch.uint8), groups, scales)
         codes = torch.randint(1, most, (rows, columns), dtype=torch.uint8, device=self._on)
         if not how.affine:
-            return Codes("table4", codes, groups, scales, table=(torch.arange(16.0) - 8) / 4)
-        return Codes(
+            return QuantizedWeight("table4", codes, groups, scales, table=(torch.arange(16.0) - 8) / 4)
+        return QuantizedWeight(
             "int4" if how.bits == 4 else "int8", codes, groups, scales * 4 / most, torch.full_like(scales, most // 2)
         )
 

@@ -1,6 +1,6 @@
 """Simulated replicas, a second at a time. Many fleets take the same requests side by side, so that a sweep is cheap.
 
-A replica admits requests in order while it has seats and pages, and computes their prompts one after another. It
+A replica admits requests in order while its batch and KV cache have room, and computes their prompts in turn. It
 decodes in the time that is left, and also once in each step of prefill. Nothing is preempted.
 """
 
@@ -16,7 +16,7 @@ Indices = NDArray[np.intp]
 
 # Assumptions, not measurements.
 PREFILL_SECONDS, VISION_SECONDS = 1 / 8000, 1 / 6000  # for each token
-STEP_SECONDS, SEAT_SECONDS = 0.02, 0.00025  # a decode step, and what each running request adds to it
+STEP_SECONDS, SECONDS_PER_REQUEST = 0.02, 0.00025  # a decode step, and what each running request adds to it
 LOAD_SECONDS, NODE_SECONDS = 60.0, 60.0  # a replica's constructor, and the wait for a node before it
 LIMITS = Limits(32767, 32768, max_batch_prefill_tokens=4096, max_batch_size=128, num_pages=512, page_size=256)
 
@@ -43,7 +43,7 @@ class Fleets:
 
     @property
     def step_seconds(self) -> Array:
-        return STEP_SECONDS + SEAT_SECONDS * self.running
+        return STEP_SECONDS + SECONDS_PER_REQUEST * self.running
 
     def serving(self, now: float) -> NDArray[np.bool_]:
         return (self.ready_at <= now) & ~self.draining

@@ -1,4 +1,4 @@
-"""Quantized weights against transformers on the values that other libraries read from them; and a narrow KV cache."""
+"""Quantized weights against transformers on the values that other libraries read from them; and an FP8 KV cache."""
 
 import sys
 from functools import cache
@@ -163,7 +163,7 @@ def test_a_damaged_layer_is_named(quantized, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "dtype"), [("bfloat16", torch.bfloat16), ("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)]
 )
-def test_a_narrow_cache_loses_what_it_would_in_transformers(make_engine, tiny, back_end, setting, dtype):
+def test_a_quantized_kv_cache_loses_what_it_would_in_transformers(make_engine, tiny, back_end, setting, dtype):
     engine, chat = make_engine(kv_cache_dtype=setting, attention_backend=back_end, cuda_graphs=(1,)), SOME[0]
     [runner] = engine.ranks.runners
     assert {pages.dtype for pages in kv_pages(engine)} == {dtype}

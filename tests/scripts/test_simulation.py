@@ -34,7 +34,7 @@ def test_routing_equals_dealing_one_request_at_a_time():
 
 
 def test_first_tokens_equal_those_of_a_plain_queue(monkeypatch):
-    monkeypatch.setattr(fleet, "SEAT_SECONDS", 0.0)
+    monkeypatch.setattr(fleet, "SECONDS_PER_REQUEST", 0.0)
     rng = np.random.default_rng(0)
     times, prompts = np.sort(rng.uniform(0, 40, 100)), rng.integers(100, 6000, 100)
     free, expected = 0.0, []
@@ -51,7 +51,7 @@ def test_first_tokens_equal_those_of_a_plain_queue(monkeypatch):
 
 
 @pytest.mark.parametrize(("prompt", "answer", "fit"), [(1, 1000, 128), (1, 20_000, 12)])
-def test_seats_and_pages_limit_a_batch_and_the_server_refuses_the_rest(prompt, answer, fit):
+def test_batch_size_and_pages_limit_a_batch_and_the_server_refuses_the_rest(prompt, answer, fit):
     fleets = Fleets(1, 1, 1)
     fleets.route(0, requests(np.zeros(300), prompt, answer), 200)
     fleets.advance(0)

@@ -67,10 +67,10 @@ def compile_real_steps(capability):
         if compiled.hash not in found:
             found[compiled.hash] = describe(kernel.__name__, compiled)
 
-    products = ("_matmul_kernel", "_dequantize_kernel", "_round_kernel")
+    matmuls = ("_matmul_kernel", "_dequantize_kernel", "_round_kernel")
     experts = ("_matmul_kernel", "_top_k_kernel", "_sort_kernel", "_weighted_sum_kernel")
-    cases = [("7b", {}, ()), ("7b-awq", {}, products), ("7b-nf4", {}, products), ("30b-a3b", {}, experts)]
-    cases += [("7b-fp8", {"fp8_activations": capability >= 89}, products), ("7b-fp8", {}, products)]
+    cases = [("7b", {}, ()), ("7b-awq", {}, matmuls), ("7b-nf4", {}, matmuls), ("30b-a3b", {}, experts)]
+    cases += [("7b-fp8", {"fp8_activations": capability >= 89}, matmuls), ("7b-fp8", {}, matmuls)]
     cases += [("7b", {"kv_cache_dtype": "fp8"}, ("_decode_kernel", "_prefill_kernel"))]
     if capability < 80:  # where prefill and images are not Triton's
         cases = [("7b-awq", {}, ("_matmul_kernel", "_decode_kernel"))]

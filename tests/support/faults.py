@@ -27,9 +27,9 @@ def plant(folder):
 
     def on_unpickling(plan, fields):  # which each shard does at the start of a step
         unpickle(plan, fields)
-        admitted.update({new.seat: new for new in plan.admitted})
-        for seat, start, length, _ in plan.chunks:
-            request = admitted[seat]
+        admitted.update({new.request_index: new for new in plan.admitted})
+        for request_index, start, length, _ in plan.chunks:
+            request = admitted[request_index]
             if start + length == len(request.prompt_ids) + 20:
                 if request.sampling.seed == CRASH:
                     os._exit(1)

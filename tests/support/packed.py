@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.kernels.self_check import Inputs, random_codes, require_close
+from engine.kernels.self_check import Inputs, random_quantized_weight, require_close
 from engine.kernels.torch.packed import PackedLinear, pack
 
 GROUPS = {
@@ -14,9 +14,9 @@ GROUPS = {
 }
 
 
-def assert_packed_product_is_right(product, kind, groups, rows, dtype=torch.float32, tolerance=1e-4):
-    matrix, make = random_codes(kind, 37, GROUPS[groups]), Inputs(dtype, torch.device("cpu"), dtype)
+def assert_packed_matmul_is_right(matmul, kind, groups, rows, dtype=torch.float32, tolerance=1e-4):
+    matrix, make = random_quantized_weight(kind, 37, GROUPS[groups]), Inputs(dtype, torch.device("cpu"), dtype)
     packed = pack(matrix)
-    layer = PackedLinear(product(packed), packed.order, None)
+    layer = PackedLinear(matmul(packed), packed.order, None)
     for x in (make.values(count, matrix.shape[1]) for count in rows):
         require_close(layer(x), x.float() @ matrix.dense().T, tolerance)

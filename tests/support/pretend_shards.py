@@ -43,7 +43,7 @@ def answer(sampling):
     return [*tokens[: sampling.seed], END] if 0 <= sampling.seed < len(tokens) else tokens
 
 
-class _Seat:
+class _Running:
     def __init__(self, request, generated):
         self.request, self.generated, self.pages = request, generated, []
         self.answer = answer(request.sampling)
@@ -60,18 +60,20 @@ class PretendShards:
 
     def __init__(self, limits):
         self.limits, self.requests = limits, {}
-        self.slots, self.features, self.seats = {}, {}, {}
+        self.slots, self.features, self.running = {}, {}, {}
 
     def step(self, plan):
         plan = pickle.loads(pickle.dumps(plan))
-        self.seats = {number: seat for number, seat in self.seats.items() if seat.request.id not in plan.released}
+        self.running = {
+            number: state for number, state in self.running.items() if state.request.id not in plan.released
+        }
         for new in plan.admitted:
-            assert new.seat not in self.seats
-            assert 0 <= new.seat < self.limits.max_batch_size
-            self.seats[new.seat] = _Seat(self.requests[new.request_id], len(new.output_ids))
+            assert new.request_index not in self.running
+            assert 0 <= new.request_index < self.limits.max_batch_size
+            self.running[new.request_index] = _Running(self.requests[new.request_id], len(new.output_ids))
         for number, first, pages in plan.new_pages:
-            assert first == len(self.seats[number].pages)  # none is sent twice
-            self.seats[number].pages += pages
+            assert first == len(self.running[number].pages)  # none is sent twice
+            self.running[number].pages += pages
         self._update_features(plan)
         assert sum(length for _, _, length, _ in plan.chunks if length > 1) <= self.limits.max_batch_prefill_tokens
 
@@ -79,20 +81,20 @@ class PretendShards:
         images = {p.row + i: (p.key, p.image_row + i) for p in plan.placements for i in range(p.length)}
         row = 0
         for number, start, length, samples in plan.chunks.tolist():
-            seat, rows, row = self.seats[number], range(row, row + length), row + length
-            if seat.request.alone and seat.generated == len(seat.request.output_ids):
+            state, rows, row = self.running[number], range(row, row + length), row + length
+            if state.request.alone and state.generated == len(state.request.output_ids):
                 assert set(plan.chunks[:, 0]) == {number}
             if rows[0] < plan.num_pending:
                 assert length == 1
-                assert seat.request.id in self.last_result.token_ids
-                token_ids[rows[0]] = seat.answer[seat.generated - 1]
+                assert state.request.id in self.last_result.token_ids
+                token_ids[rows[0]] = state.answer[state.generated - 1]
                 if token_ids[rows[0]] == END:  # a GPU computes it even so, and samples something
-                    self.slots[self._slot(seat, start)], ended[seat.request.id] = None, [0]
+                    self.slots[self._slot(state, start)], ended[state.request.id] = None, [0]
                     continue
             for index, r in enumerate(rows, start):
-                before = self.slots[self._slot(seat, index - 1)] if index else 0
-                self.slots[self._slot(seat, index)] = hash((before, token_ids[r], *plan.positions[r], images.get(r)))
-            chunks.append((seat, start + length, samples, token_ids[rows[-1]]))
+                before = self.slots[self._slot(state, index - 1)] if index else 0
+                self.slots[self._slot(state, index)] = hash((before, token_ids[r], *plan.positions[r], images.get(r)))
+            chunks.append((state, start + length, samples, token_ids[rows[-1]]))
         assert row == len(token_ids)
         self.last_result = self._sample(chunks)
         self.last_result.token_ids.update(ended)
@@ -100,17 +102,17 @@ class PretendShards:
 
     def _sample(self, chunks):
         result, rejected = StepResult({}, {}, {}), set()
-        for seat, end, samples, last_token_id in chunks:
-            name = seat.request.id
+        for state, end, samples, last_token_id in chunks:
+            name = state.request.id
             if name in rejected or result.token_ids.get(name, [last_token_id])[-1] != last_token_id:
                 rejected.add(name)
                 continue
-            assert [self.slots[self._slot(seat, i)] for i in range(end)] == seat.expected[1 : end + 1]
-            assert samples == (end == len(seat.request.token_ids) + seat.generated)
+            assert [self.slots[self._slot(state, i)] for i in range(end)] == state.expected[1 : end + 1]
+            assert samples == (end == len(state.request.token_ids) + state.generated)
             if samples:
-                result.token_ids.setdefault(name, []).append(seat.answer[seat.generated])
-                seat.generated += 1
-                if seat.generated == len(seat.answer):
+                result.token_ids.setdefault(name, []).append(state.answer[state.generated])
+                state.generated += 1
+                if state.generated == len(state.answer):
                     rejected.add(name)
         return result
 
@@ -127,6 +129,6 @@ class PretendShards:
         assert sum(tokens for key, tokens in self.features.items() if key not in read) <= capacity
         assert sum(self.features.values()) - encoded <= capacity + max([budget, *self.features.values()])
 
-    def _slot(self, seat, index):
+    def _slot(self, state, index):
         page, offset = divmod(index, self.limits.page_size)
-        return seat.pages[page], offset
+        return state.pages[page], offset

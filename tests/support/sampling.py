@@ -8,7 +8,7 @@ from engine.kernels.contract import SAMPLING_ROW
 from engine.kernels.torch import sampling as plain_sampling
 from engine.runtime.constraints import Constraints
 from engine.runtime.sampler import Sampler
-from engine.types import Admission, Limits
+from engine.types import Limits, NewRequest
 
 
 def sampling_rows(temperature, top_p, top_k, seed, position):
@@ -22,7 +22,11 @@ def sample_once(folder, spec, rules, logits):
         Constraints(Checkpoint(str(folder)), spec), Limits(9, 10, 10, len(rules), 1, 16), torch.device("cpu")
     )
     sampler.update(
-        [], [Admission(name, rules[name], np.zeros(1, np.int32), [], seat) for seat, name in enumerate(rules)]
+        [],
+        [
+            NewRequest(name, rules[name], np.zeros(1, np.int32), [], request_index)
+            for request_index, name in enumerate(rules)
+        ],
     )
-    chunks = np.array([(seat, 0, 1, True) for seat in range(len(rules))], np.int32)
+    chunks = np.array([(request_index, 0, 1, True) for request_index in range(len(rules))], np.int32)
     return sampler.sample(plain_sampling.sample, logits, chunks, {}).result()

@@ -12,8 +12,8 @@ def wanting(engine, text):
     sample = sampler.sample
 
     def steered(kernel, logits, chunks, drafts):
-        for row, (seat, start, length, _) in enumerate(chunks.tolist()):
-            position = start + length - sampler._seated[seat].prompt_length
+        for row, (request_index, start, length, _) in enumerate(chunks.tolist()):
+            position = start + length - sampler._states[request_index].prompt_length
             logits[row, script[position] if position < len(script) else end] += 1000
         return sample(kernel, logits, chunks, drafts)
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from engine.checkpoint.files import read_json
 from engine.checkpoint.layout import Layer, layers
-from engine.checkpoint.quant.weight import Codes
+from engine.checkpoint.quant.weight import QuantizedWeight
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 
@@ -55,7 +55,7 @@ def _tensors(weights: Weights, all_layers: list[Layer]) -> Iterator[dict[str, to
         if layer.kind == "table":
             return weights.read(f"{name}.weight")
         matrix = weights.matrix(name, exact=layer.kind == "exact")
-        return (matrix.dense() if isinstance(matrix, Codes) else matrix).reshape(layer.shape)
+        return (matrix.dense() if isinstance(matrix, QuantizedWeight) else matrix).reshape(layer.shape)
 
     gates = torch.empty(0)
     for layer in all_layers:

@@ -1,4 +1,4 @@
-"""Each quantizer's tensors for one layer, as `Codes`; and the quantizers that run at load."""
+"""Each quantizer's tensors for one layer, as `QuantizedWeight`; and the quantizers that run at load."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.checkpoint.quant.weight import CodeKind, Codes, stack
+from engine.checkpoint.quant.weight import QuantizedWeight, QuantType, stack
 from engine.checkpoint.spec import Quantization
 from engine.errors import SetupError
 
@@ -19,7 +19,7 @@ _FP8_LARGEST = 448
 _QUANTIZED_AT_ONCE = 2**22
 
 
-def read(layer: str, parts: Parts, shape: tuple[int, ...], how: Quantization) -> Codes:
+def read(layer: str, parts: Parts, shape: tuple[int, ...], how: Quantization) -> QuantizedWeight:
     rows, columns = shape[0], math.prod(shape[1:])
     reader = _bitsandbytes if how.name.startswith("bitsandbytes") else _READERS.get(how.name, _scaled)
     try:
@@ -36,22 +36,22 @@ def read(layer: str, parts: Parts, shape: tuple[int, ...], how: Quantization) ->
     return codes
 
 
-def _awq(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
+def _awq(parts: Parts, rows: int, columns: int, how: Quantization) -> QuantizedWeight:
     def unpacked(words: Tensor) -> Tensor:
         return _unpack(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
 
     scales, zeros = parts["scales"].float().T, unpacked(parts["qzeros"]).float()
-    return Codes("int4", unpacked(parts["qweight"]), _in_order(columns, how.group_size), scales, zeros)
+    return QuantizedWeight("int4", unpacked(parts["qweight"]), _in_order(columns, how.group_size), scales, zeros)
 
 
-def _gptq(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
+def _gptq(parts: Parts, rows: int, columns: int, how: Quantization) -> QuantizedWeight:
     codes, scales = _unpack(parts["qweight"].T, how.bits), parts["scales"].float().T
     zeros = _unpack(parts["qzeros"], how.bits).T.float() + how.zero_offset
     groups = parts["g_idx"].long().cpu() if "g_idx" in parts else _in_order(columns, how.group_size)
-    return Codes(_integers(how), codes, groups, scales, zeros)
+    return QuantizedWeight(_integers(how), codes, groups, scales, zeros)
 
 
-def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
+def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> QuantizedWeight:
     """FP8 and compressed-tensors, with a scale for the tensor, or for each row, group or block."""
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
@@ -60,7 +60,7 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
     groups = parts["weight_g_idx"].long().cpu() if ordered else _in_order(columns, how.group_size)
     if not how.affine:
         _require(parts["weight"].dtype == torch.float8_e4m3fn, f"its weight is {parts['weight'].dtype}")
-        return Codes("fp8", parts["weight"].view(torch.uint8), groups, scales)
+        return QuantizedWeight("fp8", parts["weight"].view(torch.uint8), groups, scales)
     middle, stored_zeros = 2 ** (how.bits - 1), parts.get("weight_zero_point")  # its integers are signed
     if "weight_packed" in parts:
         codes = _unpack(parts["weight_packed"], how.bits)[:, :columns]
@@ -72,10 +72,10 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
         zeros = _unpack(stored_zeros.T, how.bits).T[:rows].float()
     else:
         zeros = (stored_zeros.float() + middle).expand_as(scales)
-    return Codes(_integers(how), codes, groups, scales, zeros)
+    return QuantizedWeight(_integers(how), codes, groups, scales, zeros)
 
 
-def _bitsandbytes(parts: Parts, rows: int, columns: int, how: Quantization) -> Codes:
+def _bitsandbytes(parts: Parts, rows: int, columns: int, how: Quantization) -> QuantizedWeight:
     state = json.loads(parts[f"weight.quant_state.{how.name.replace('-', '__')}"].cpu().numpy().tobytes())
     _require(state["shape"] == [rows, columns], f"it is {state['shape']}, not {[rows, columns]}")
     scales = parts["weight.absmax"]
@@ -85,16 +85,16 @@ def _bitsandbytes(parts: Parts, rows: int, columns: int, how: Quantization) -> C
     return _from_blocks(parts["weight"], scales.float(), parts["weight.quant_map"], state["blocksize"], rows, columns)
 
 
-def _from_blocks(packed: Tensor, scales: Tensor, table: Tensor, block: int, rows: int, columns: int) -> Codes:
+def _from_blocks(packed: Tensor, scales: Tensor, table: Tensor, block: int, rows: int, columns: int) -> QuantizedWeight:
     """bitsandbytes' blocks run on from one row into the next, so a group is what divides both a block and a row."""
     pairs = packed.flatten().view(torch.uint8)
     codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[: rows * columns].view(rows, columns)
     group = math.gcd(block, columns)
     scales = scales.repeat_interleave(block // group)[: rows * columns // group].view(rows, -1)
-    return Codes("table4", codes, _in_order(columns, group), scales, table=table.to(torch.float32, copy=True))
+    return QuantizedWeight("table4", codes, _in_order(columns, group), scales, table=table.to(torch.float32, copy=True))
 
 
-def quantize(weight: Tensor, how: Quantization, part: range | None, dim: int, device: torch.device) -> Codes:
+def quantize(weight: Tensor, how: Quantization, part: range | None, dim: int, device: torch.device) -> QuantizedWeight:
     """The codes that `part` has when the whole is quantized. Only the blocks that it touches are."""
     block = how.group_size or weight.shape[1]
     whole_rows = block // math.gcd(block, weight.shape[1])  # so many rows end where a block does
@@ -104,10 +104,10 @@ def quantize(weight: Tensor, how: Quantization, part: range | None, dim: int, de
         weight = weight[:, first:end] if dim else weight[first:end]
         part = range(part.start - first, part.stop - first)
     step = whole_rows * max(1, _QUANTIZED_AT_ONCE // (whole_rows * weight.shape[1]))
-    return stack([QUANTIZERS[how.name](rows, device) for rows in weight.split(step)]).narrowed(part, dim)
+    return stack([QUANTIZERS[how.name](rows, device) for rows in weight.split(step)]).sliced(part, dim)
 
 
-def _quantize_4_bits(kind: str, weight: Tensor, device: torch.device) -> Codes:
+def _quantize_4_bits(kind: str, weight: Tensor, device: torch.device) -> QuantizedWeight:
     try:
         from bitsandbytes.functional import quantize_4bit
     except ImportError:
@@ -116,15 +116,15 @@ def _quantize_4_bits(kind: str, weight: Tensor, device: torch.device) -> Codes:
     return _from_blocks(packed, state.absmax, state.code, 64, *weight.shape)
 
 
-def _quantize_fp8(weight: Tensor, device: torch.device) -> Codes:
+def _quantize_fp8(weight: Tensor, device: torch.device) -> QuantizedWeight:
     wide = weight.to(device, torch.float32, copy=True)
     scales = wide.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / _FP8_LARGEST
     codes = wide.div_(scales).clamp_(-_FP8_LARGEST, _FP8_LARGEST).to(torch.float8_e4m3fn)
-    return Codes("fp8", codes.view(torch.uint8), _in_order(weight.shape[1], None), scales)
+    return QuantizedWeight("fp8", codes.view(torch.uint8), _in_order(weight.shape[1], None), scales)
 
 
 _READERS = {"awq": _awq, "gptq": _gptq}
-QUANTIZERS: dict[str, Callable[[Tensor, torch.device], Codes]] = {
+QUANTIZERS: dict[str, Callable[[Tensor, torch.device], QuantizedWeight]] = {
     "bitsandbytes-nf4": partial(_quantize_4_bits, "nf4"),
     "bitsandbytes-fp4": partial(_quantize_4_bits, "fp4"),
     "fp8": _quantize_fp8,
@@ -142,7 +142,7 @@ def _in_order(columns: int, group_size: int | None) -> Tensor:
     return torch.arange(columns) // (group_size or columns)
 
 
-def _integers(how: Quantization) -> CodeKind:
+def _integers(how: Quantization) -> QuantType:
     return "int4" if how.bits == 4 else "int8"
 
 

@@ -1,4 +1,4 @@
-"""`Codes`: a quantized matrix on its way from any file format to any kernel."""
+"""`QuantizedWeight`: a quantized matrix on its way from any file format to any kernel."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 
 # int4 and int8: a code is its own value. table4: it is an index into 16 values. fp8: it is an e4m3 float.
-CodeKind = Literal["int4", "int8", "table4", "fp8"]
+QuantType = Literal["int4", "int8", "table4", "fp8"]
 
 
 @dataclass(frozen=True)
-class Codes:
+class QuantizedWeight:
     """weight[n, k] = (value of codes[n, k] - zeros[n, g]) * scales[n, g], where g = groups[k]."""
 
-    kind: CodeKind
+    kind: QuantType
     codes: torch.Tensor  # [N, K] uint8, one for each weight
     groups: torch.Tensor  # [K] int64, in any order
     scales: torch.Tensor  # [N, G] float32
@@ -28,12 +28,12 @@ class Codes:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
-    def to(self, device: torch.device) -> Codes:
+    def to(self, device: torch.device) -> QuantizedWeight:
         """`groups` stays on the host."""
         zeros, table = (None if tensor is None else tensor.to(device) for tensor in (self.zeros, self.table))
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros, table=table)
 
-    def narrowed(self, part: range | None, dim: int) -> Codes:
+    def sliced(self, part: range | None, dim: int) -> QuantizedWeight:
         if part is None:
             return self
         cut = slice(part.start, part.stop) if part else slice(0, 0)
@@ -42,7 +42,7 @@ class Codes:
         zeros = None if self.zeros is None else self.zeros[cut]
         return replace(self, codes=self.codes[cut], scales=self.scales[cut], zeros=zeros)
 
-    def padded(self, size: int, dim: int) -> Codes:
+    def padded(self, size: int, dim: int) -> QuantizedWeight:
         """New rows are zeros. New columns join the last one's group and are not, so their inputs must be."""
         if not (missing := size - self.shape[dim]):
             return self
@@ -60,18 +60,18 @@ class Codes:
             values -= self.zeros[:, self.groups]
         return values.mul_(self.scales[:, self.groups])
 
-    def stacks_with(self, other: Codes) -> bool:
+    def stacks_with(self, other: QuantizedWeight) -> bool:
         same_table = self.table is None or (other.table is not None and torch.equal(self.table, other.table))
         return self.kind == other.kind and same_table and torch.equal(self.groups, other.groups)
 
 
-def stack(parts: Sequence[Codes]) -> Codes:
+def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
     zeros = [part.zeros for part in parts if part.zeros is not None]
     return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
 
 
-def values_of(kind: CodeKind, codes: torch.Tensor, table: torch.Tensor | None) -> torch.Tensor:
+def values_of(kind: QuantType, codes: torch.Tensor, table: torch.Tensor | None) -> torch.Tensor:
     if table is not None:
         return table[codes.int()]
     return (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()

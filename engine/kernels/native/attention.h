@@ -201,7 +201,7 @@ inline void attend_block(const Problem& p, const QueryBlock& block) {
 
 constexpr Index KEY_SPAN = 256;
 
-struct Span {
+struct KeyRange {
     Index sequence, token, kv_head, first, count;
 };
 
@@ -230,7 +230,7 @@ struct Reader {
 };
 
 // For each head of the group: `size` weighted sums, the highest score, and the sum of the weights.
-inline void attend_span(const Problem& p, const Span& span, float* partial) {
+inline void attend_span(const Problem& p, const KeyRange& span, float* partial) {
     const Index size = p.size, group = p.group(), padded = round_up(span.count, LANES);
     const float* q = p.q + (p.query_starts[span.sequence] + span.token) * p.q_step + span.kv_head * group * size;
     Index slots[KEY_SPAN + LANES];
@@ -285,7 +285,7 @@ inline void attend_span(const Problem& p, const Span& span, float* partial) {
 }
 
 // Weighs the `count` spans of one token and KV head against each other.
-inline void merge(const Problem& p, const Span& span, const float* partials, Index count) {
+inline void merge(const Problem& p, const KeyRange& span, const float* partials, Index count) {
     const Index size = p.size, group = p.group(), step = group * (size + 2);
     float* out = p.out + ((p.query_starts[span.sequence] + span.token) * p.heads + span.kv_head * group) * size;
     for (Index h = 0; h < group; h++, out += size, partials += size + 2) {
@@ -304,7 +304,7 @@ inline void merge(const Problem& p, const Span& span, const float* partials, Ind
 
 inline void run(const Problem& p, int threads) {
     std::vector<QueryBlock> blocks;
-    std::vector<Span> spans;
+    std::vector<KeyRange> spans;
     std::vector<Index> first_spans;  // of each token and KV head
     const bool plenty = p.query_starts[p.sequences] * p.heads >= BLOCKS_TO_SHARE * threads * MOST_QUERIES;
     const Index most_queries = plenty ? MOST_QUERIES : USUAL_QUERIES;

@@ -16,7 +16,7 @@ extern "C" {
 
 void matmul(const Matrix* matrix, const float* x, Index x_step, Index m, float* y, int threads) {
     const Matrix& w = *matrix;
-#if defined(HAS_INTEGER_PRODUCTS)
+#if defined(HAS_INT8_MATMUL)
     if (w.kind == INT8 && m > UNROUNDED_ROWS) return many::matmul(many::Integers{}, w, x, x_step, m, y, threads);
 #endif
     with_format(w, [&](auto format) {

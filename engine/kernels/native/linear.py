@@ -34,7 +34,7 @@ class NativeLinear:
         else:
             self._weight.copy_(weight)
         self._bfloat16 = bfloat16 and kept == torch.bfloat16
-        self._product = _Product(KINDS[kept], padded, columns, scales=self._scales, bias=bias)
+        self._matmul = _Matmul(KINDS[kept], padded, columns, scales=self._scales, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         m = x.shape[0]
@@ -43,15 +43,15 @@ class NativeLinear:
         if self._bfloat16 and m > SPECULATIVE_ROWS:  # so that drafts never change the rounding
             y = F.linear(x.bfloat16(), self._weight)
             return y.float() if self._bias is None else y + self._bias
-        return self._product(x)
+        return self._matmul(x)
 
 
-def packed_product(weight: Packed) -> Callable[[Tensor], Tensor]:
+def packed_matmul(weight: Packed) -> Callable[[Tensor], Tensor]:
     data = _zeros(len(weight.data), weight.data.shape[1], torch.uint8).copy_(weight.data)
-    return _Product(KINDS[weight.kind], data, weight.columns, weight.group, None, None, weight.scales, weight.table)
+    return _Matmul(KINDS[weight.kind], data, weight.columns, weight.group, None, None, weight.scales, weight.table)
 
 
-class _Product:
+class _Matmul:
     """A `Matrix`, and the tensors that it points into."""
 
     def __init__(

@@ -7,7 +7,7 @@
 #include "matmul_many.h"
 
 #if defined(__AVX2__)
-#define HAS_INTEGER_PRODUCTS
+#define HAS_INT8_MATMUL
 
 namespace many {
 

@@ -7,7 +7,7 @@
 
 #include <unistd.h>
 
-#include "fetcher.h"
+#include "prefetcher.h"
 #include "formats.h"
 #include "threads.h"
 #include "tile.h"
@@ -72,7 +72,7 @@ struct Floats {
 template <int ROWS, class Arithmetic>
 __attribute__((noinline)) void tile(
     const Matrix& w, Index top, Index column, Index depth, const float* x, const float* panel, float* out,
-    Fetcher& next_inputs, Fetcher& next_weights
+    Prefetcher& next_inputs, Prefetcher& next_weights
 ) {
     constexpr Index STEP = Arithmetic::STEP, PANEL_STEP = STEP / Arithmetic::PER_WORD * PANEL;
     const Index out_step = w.rows;
@@ -152,7 +152,7 @@ void multiply_packed(
             const bool last = column + depth >= padded;
             const Task& next = last ? following : task;
             const Index next_column = last ? 0 : column + depth;
-            Fetcher weights(
+            Prefetcher weights(
                 w.row(next.first_panel * PANEL).data + next_column * how.bits / 8, w.row_bytes, next.panels * PANEL,
                 std::min(depth, padded - next_column) * how.bits / 8,
                 (task.end_tile - task.first_tile) * task.panels * steps
@@ -162,7 +162,7 @@ void multiply_packed(
                 const float* after = t + 1 < task.end_tile
                                          ? from + tile_words
                                          : x + next.first_tile * tile_words + next_column / STEP * STEP_WORDS;
-                Fetcher inputs(after, 0, 1, 4 * steps * STEP_WORDS, task.panels * steps);
+                Prefetcher inputs(after, 0, 1, 4 * steps * STEP_WORDS, task.panels * steps);
                 with_constant<TILE_ROWS>(m - t * TILE_ROWS, [&](auto rows) {
                     for (Index p = 0; p < task.panels; p++) {
                         const float* panel = laid_out + p * panel_words;

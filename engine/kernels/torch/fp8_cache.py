@@ -6,7 +6,7 @@ from torch import Tensor
 from engine.kernels.contract import HeadNorm, RopeAndCache
 
 
-def narrowing(rope_and_cache: RopeAndCache) -> RopeAndCache:
+def casting_to_cache_dtype(rope_and_cache: RopeAndCache) -> RopeAndCache:
     """Any back end's kernel writes a page of its own, which is then rounded into the cache."""
 
     def run(

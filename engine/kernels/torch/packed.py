@@ -1,4 +1,4 @@
-"""The layout in which the native and plain kernels read quantized weights, and their product in plain torch."""
+"""The layout in which the native and plain kernels read quantized weights, and their matmul in plain torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.checkpoint.quant.weight import CodeKind, Codes, values_of
+from engine.checkpoint.quant.weight import QuantizedWeight, QuantType, values_of
 
 PADDING = 64  # a row holds a multiple of this many weights
 CHUNK = 32  # in 4 bits, byte j of a chunk has weight j in its low half and weight j + 16 in its high one
@@ -21,7 +21,7 @@ _WIDENED_AT_ONCE = 2**24
 class Packed:
     """weight[n, k] = value of its code * scales[n, k // group, 0], plus scales[n, k // group, 1] for integers."""
 
-    kind: CodeKind
+    kind: QuantType
     data: Tensor  # [N, bytes] uint8
     scales: Tensor  # [N, G, 1 or 2] float32
     group: int  # a power of two, and at least a chunk
@@ -48,7 +48,7 @@ class Grouped(NamedTuple):
     order: Tensor | None
 
 
-def regroup(matrix: Codes, padding: int) -> Grouped | None:
+def regroup(matrix: QuantizedWeight, padding: int) -> Grouped | None:
     """Rows are padded to a multiple of `padding`. None if that would save nothing over 16 bits, as with tiny groups."""
     rows, inputs = matrix.shape
     if not rows or not inputs:
@@ -81,7 +81,7 @@ def regroup(matrix: Codes, padding: int) -> Grouped | None:
     return Grouped(codes, of_each_group(matrix.scales), zeros, group, columns, matrix.table, order)
 
 
-def pack(matrix: Codes) -> Packed | None:
+def pack(matrix: QuantizedWeight) -> Packed | None:
     if not (grouped := regroup(matrix, PADDING)):
         return None
     codes, scales = grouped.codes, grouped.scales[:, :, None]
@@ -94,23 +94,23 @@ def pack(matrix: Codes) -> Packed | None:
 
 
 class PackedLinear:
-    """x @ weight.T + bias, where `product` multiplies by the weight's columns as they are packed."""
+    """x @ weight.T + bias, where `matmul` multiplies by the weight's columns as they are packed."""
 
     plain_weight = None
 
-    def __init__(self, product: Callable[[Tensor], Tensor], order: Tensor | None, bias: Tensor | None) -> None:
-        self._product, self._order, self._bias = product, order, bias
+    def __init__(self, matmul: Callable[[Tensor], Tensor], order: Tensor | None, bias: Tensor | None) -> None:
+        self._matmul, self._order, self._bias = matmul, order, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._product(x if self._order is None else F.pad(x, (0, 1)).index_select(1, self._order))
+        y = self._matmul(x if self._order is None else F.pad(x, (0, 1)).index_select(1, self._order))
         return y if self._bias is None else y.add_(self._bias)
 
 
-def plain_product(weight: Packed, x: Tensor) -> Tensor:
+def plain_matmul(weight: Packed, x: Tensor) -> Tensor:
     """Widens some rows at a time. It runs anywhere, slowly."""
     step = max(1, _WIDENED_AT_ONCE // weight.columns)
     groups = torch.arange(weight.columns, device=x.device) // weight.group
-    products = []
+    outputs = []
     for codes, scales in zip(weight.data.split(step), weight.scales.split(step), strict=True):
         if weight.kind.endswith("4"):
             chunks = codes.unflatten(1, (-1, CHUNK // 2))
@@ -118,5 +118,5 @@ def plain_product(weight: Packed, x: Tensor) -> Tensor:
         values = values_of(weight.kind, codes[:, : weight.columns], weight.table).mul_(scales[:, groups, 0])
         if scales.shape[2] > 1:
             values += scales[:, groups, 1]
-        products.append(F.linear(x, values.to(x.dtype)))
-    return torch.cat(products, dim=1)
+        outputs.append(F.linear(x, values.to(x.dtype)))
+    return torch.cat(outputs, dim=1)

@@ -10,24 +10,28 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from engine.checkpoint.quant.weight import CodeKind, Codes
+from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
 from engine.kernels.self_check import (
     Inputs,
     attempt,
     check_experts,
     check_quantized_linear,
-    random_codes,
+    random_quantized_weight,
     require_close,
 )
 from engine.kernels.torch.packed import PackedLinear
 
 logger = logging.getLogger(__name__)
 
-_FP8_ROUNDING = 0.06  # of a product whose input keeps three bits of mantissa
+_FP8_ROUNDING = 0.06  # of a matmul whose input keeps three bits of mantissa
 
 
 def linear(
-    device: torch.device, dtype: torch.dtype, matrix: Codes, bias: Tensor | None = None, fp8_activations: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    matrix: QuantizedWeight,
+    bias: Tensor | None = None,
+    fp8_activations: bool = False,
 ) -> PackedLinear | None:
     """None if quantizing would save nothing."""
     from engine.kernels.triton import matmul, scaled_matmul
@@ -35,18 +39,22 @@ def linear(
 
     if not (weight := Weight.quantized(matrix, device, dtype)):
         return None
-    product = scaled_matmul.linear if fp8_activations and scaled_matmul.takes(weight) else matmul.linear
-    return PackedLinear(partial(product, weight, bias), order=None, bias=None)  # the kernels see to both
+    multiply = scaled_matmul.linear if fp8_activations and scaled_matmul.takes(weight) else matmul.linear
+    return PackedLinear(partial(multiply, weight, bias), order=None, bias=None)  # the kernels see to both
 
 
 def experts(
-    device: torch.device, dtype: torch.dtype, gate_up: Tensor | Codes, down: Tensor | Codes, per_token: int
+    device: torch.device,
+    dtype: torch.dtype,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    per_token: int,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     from engine.kernels.triton import experts
     from engine.kernels.triton.weights import Weight
 
-    def placed(matrix: Tensor | Codes) -> Weight:
-        if isinstance(matrix, Codes):
+    def placed(matrix: Tensor | QuantizedWeight) -> Weight:
+        if isinstance(matrix, QuantizedWeight):
             if weight := Weight.quantized(matrix, device, dtype):
                 return weight
             matrix = matrix.dense()
@@ -56,7 +64,7 @@ def experts(
 
 
 @cache
-def linear_problem(kind: CodeKind, device: torch.device, dtype: torch.dtype) -> str | None:
+def linear_problem(kind: QuantType, device: torch.device, dtype: torch.dtype) -> str | None:
     def check() -> None:
         from engine.kernels.triton.matmul import MOST_FUSED_ROWS
 
@@ -67,7 +75,7 @@ def linear_problem(kind: CodeKind, device: torch.device, dtype: torch.dtype) -> 
 
 
 @cache
-def experts_problem(kind: CodeKind | None, device: torch.device, dtype: torch.dtype) -> str | None:
+def experts_problem(kind: QuantType | None, device: torch.device, dtype: torch.dtype) -> str | None:
     check = partial(check_experts, partial(experts, device, dtype), kind, device, dtype)
     return _problem(check, f"The triton kernel for {kind or 'unquantized'} experts", "One by one, they are far slower.")
 
@@ -75,7 +83,10 @@ def experts_problem(kind: CodeKind | None, device: torch.device, dtype: torch.dt
 @cache
 def fp8_activations_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     def check() -> None:
-        matrix, make = random_codes("fp8", 80, torch.zeros(608, dtype=torch.int64)), Inputs(dtype, device, dtype)
+        matrix, make = (
+            random_quantized_weight("fp8", 80, torch.zeros(608, dtype=torch.int64)),
+            Inputs(dtype, device, dtype),
+        )
         x, bias = make.values(200, 608), make.values(80)
         layer = linear(device, dtype, matrix, bias, fp8_activations=True)
         assert layer

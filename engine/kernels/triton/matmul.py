@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.triton.dequantize import dequantize_words
 from engine.kernels.triton.launch import card, cdiv, launch, next_power_of_2, wait_for_inputs
 from engine.kernels.triton.tuning import tuned
 from engine.kernels.triton.weights import RUN, SPAN, Weight, dequantize, load_words
-from engine.kernels.triton.widening import widen
 
 # Past this many rows, writing the weight out in 16 bits should cost less than cuBLAS gains on our own product.
 MOST_FUSED_ROWS = 256
@@ -147,7 +147,7 @@ def _matmul_kernel(
                     words = load_words(data, weight_rows, live, first, stride, j, KIND)
                 if j * RUN % GROUP == 0:
                     stored = tl.load(scales + (first + j * RUN) // GROUP * all_rows + weight_rows, live, 0)
-                weights = widen(words, j % CODES, stored, table, DTYPE, KIND, LOOKUP, CAPABILITY)
+                weights = dequantize_words(words, j % CODES, stored, table, DTYPE, KIND, LOOKUP, CAPABILITY)
                 k = first + j * RUN + tl.arange(0, RUN)[:, None]
                 total = tl.dot(weights, tl.load(x + k, present & (k < columns), 0.0), total, input_precision="ieee")
 

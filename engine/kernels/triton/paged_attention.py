@@ -14,10 +14,10 @@ from torch import Tensor
 
 from engine.kernels.contract import PagedAttention, PagedLayout
 from engine.kernels.torch.fp8_cache import as_bytes
+from engine.kernels.triton.dequantize import from_e4m3, from_e5m2
 from engine.kernels.triton.launch import MIN_DOT, card, cdiv, compile_only, launch, next_power_of_2, wait_for_inputs
 from engine.kernels.triton.softmax import Tiles, advance_softmax, base_2_scale, start_softmax
 from engine.kernels.triton.tuning import tuned
-from engine.kernels.triton.widening import from_e4m3, from_e5m2
 
 _SPLIT_UNIT = 64  # keys. A split holds a multiple of this, which every candidate's block divides.
 _FIELDS = tl.constexpr(6)  # of an item of work

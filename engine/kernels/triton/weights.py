@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.checkpoint.quant.weight import Codes
+from engine.checkpoint.quant.weight import QuantizedWeight
 from engine.kernels.torch.packed import regroup
+from engine.kernels.triton.dequantize import ZERO_POINT_BITS, dequantize_words, lookup_ptx
 from engine.kernels.triton.launch import card, cdiv, launch, wait_for_inputs
-from engine.kernels.triton.widening import ZERO_POINT_BITS, lookup_ptx, widen
 
 SPAN = tl.constexpr(128)  # a quantized row holds a multiple of this many weights
 RUN = tl.constexpr(32)  # adjacent weights that always share a scale
@@ -31,7 +31,7 @@ class Weight(NamedTuple):
     point. That loses nothing of a scale that was stored in 16 bits.
     """
 
-    kind: str  # a `CodeKind`, or "dense"
+    kind: str  # a `QuantType`, or "dense"
     data: Tensor
     rows: int
     columns: int  # without the padding at the end
@@ -46,7 +46,7 @@ class Weight(NamedTuple):
         return cls("dense", matrix, *matrix.shape)
 
     @classmethod
-    def quantized(cls, matrix: Codes, device: torch.device, dtype: torch.dtype) -> Weight | None:
+    def quantized(cls, matrix: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> Weight | None:
         """For inputs of `dtype`. None if that would save nothing over 16 bits."""
         if not (grouped := regroup(matrix.to(device), SPAN.value)):
             return None
@@ -105,6 +105,6 @@ def _dequantize_kernel(
             words = load_words(data, rows, rows < n, first, stride, j, KIND)
         if j * RUN % GROUP == 0:
             stored = tl.load(scales + (first + j * RUN) // GROUP * n + rows, rows < n, 0)
-        values = widen(words, j % CODES, stored, table, out.dtype.element_ty, KIND, LOOKUP, CAPABILITY)
+        values = dequantize_words(words, j % CODES, stored, table, out.dtype.element_ty, KIND, LOOKUP, CAPABILITY)
         k = first + j * RUN + tl.arange(0, RUN)[None, :]
         tl.store(out + rows * columns + k, values, (rows < n) & (k < columns))

@@ -12,7 +12,7 @@ from tests.support.chats import CHATS
 from tests.support.cluster import cluster
 from tests.support.http import assert_served_answer_agrees, sampled, streamed_text, wait_for
 
-# Few seats and little patience, so that a small load moves it quickly.
+# A small batch and little patience, so that a small load moves it quickly.
 NIMBLE = {"model_id": str(DEMO_MODEL), "max_batch_size": 3, "scale_down_delay": 5, "max_total_tokens": 16384}
 
 

@@ -50,7 +50,7 @@ def test_larger_prompts_and_a_nearer_target_need_more_room():
     assert wanted(large, target_first_token_seconds=0.01) == 18  # out of reach, and yet not the maximum
 
 
-def test_seats_and_pages_add_to_prefill():
+def test_batch_size_and_pages_add_to_prefill():
     assert wanted(BUSY._replace(fill=2.0)) == 13
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deployments.cli.verify.judge import ask_engine, judge
-from engine.checkpoint.quant.weight import CodeKind
+from engine.checkpoint.quant.weight import QuantType
 from engine.errors import SetupError
 from engine.kernels import precision
 from engine.kernels.native import library, linear, ops
@@ -25,7 +25,7 @@ from engine.runtime import runner as runner_module
 from engine.types import SPECULATIVE_ROWS
 from tests.support.agreement import assert_16_bit_error_is_small, assert_agrees, assert_batch_agrees, greedy
 from tests.support.chats import CHATS
-from tests.support.packed import GROUPS, assert_packed_product_is_right
+from tests.support.packed import GROUPS, assert_packed_matmul_is_right
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]
@@ -151,15 +151,15 @@ def test_attention_over_any_lengths(target, lengths, group, kv_heads):
     require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, plain_attention.paged)), 1e-5)
 
 
-@pytest.mark.parametrize("kind", get_args(CodeKind))
+@pytest.mark.parametrize("kind", get_args(QuantType))
 @pytest.mark.parametrize("groups", GROUPS)
 def test_quantized_weights(target, kind, groups):
-    assert_packed_product_is_right(linear.packed_product, kind, groups, [1, 3, 8, 30])
+    assert_packed_matmul_is_right(linear.packed_matmul, kind, groups, [1, 3, 8, 30])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("head_size", [32, 12])
-def test_a_narrow_cache(target, dtype, head_size):
+def test_a_quantized_kv_cache(target, dtype, head_size):
     for role in ("decode", "prefill"):
         check_kernel(
             role, ops.paged, plain_attention.paged, Shapes(0, 0, 4, 2, head_size, 0, 0, 16, dtype), CPU, torch.float32
@@ -203,12 +203,12 @@ def test_weights_stay_in_16_bits_and_a_tied_head_is_not_copied(engine):
     assert runner.text.embedding is runner.text.head.plain_weight
 
 
-def test_bfloat16_products_on_a_processor_that_has_them(make_engine, reference, monkeypatch):
+def test_bfloat16_matmuls_on_a_processor_that_has_them(make_engine, reference, monkeypatch):
     monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: True)
     engine = make_engine(dtype="auto")
     assert str(engine.ranks.runners[0].precision) == "float32 with bfloat16 products"
     assert_16_bit_error_is_small(engine, reference, torch.bfloat16)
-    assert not make_engine(dtype="float32").ranks.runners[0].precision.bfloat16_products
+    assert not make_engine(dtype="float32").ranks.runners[0].precision.bfloat16_matmuls
 
 
 @pytest.mark.parametrize("num_shard", [1, 3])

@@ -8,9 +8,16 @@ import pytest
 import torch
 
 from deployments.cli.verify.reference import Reference
-from engine.checkpoint.quant.weight import CodeKind
+from engine.checkpoint.quant.weight import QuantType
 from engine.kernels.select import CANDIDATES, find_problem
-from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_experts, random_codes, require_close
+from engine.kernels.self_check import (
+    Inputs,
+    Shapes,
+    attention_trial,
+    check_experts,
+    random_quantized_weight,
+    require_close,
+)
 from engine.kernels.torch import attention as plain_attention
 from engine.kernels.torch import sampling as plain_sampling
 from engine.kernels.triton import layers as triton_layers
@@ -86,20 +93,20 @@ def test_attention_over_an_8_bit_cache(role, cache):
     assert find_problem(role, "triton", Shapes(0, 0, 2, 1, 16, 0, 0, 64, cache), CPU, torch.float16) is None
 
 
-@pytest.mark.parametrize("kind", get_args(CodeKind))
+@pytest.mark.parametrize("kind", get_args(QuantType))
 @pytest.mark.parametrize("groups", GROUPS)
-def test_the_product_with_quantized_weights(monkeypatch, kind, groups):
+def test_the_matmul_with_quantized_weights(monkeypatch, kind, groups):
     monkeypatch.setattr(matmul, "card", lambda device: launch.Card(0, 8))  # so that the columns are split
     monkeypatch.setattr(matmul, "MOST_FUSED_ROWS", 2)
-    matrix, make = random_codes(kind, 37, GROUPS[groups]), Inputs(torch.float32, CPU, torch.float32)
+    matrix, make = random_quantized_weight(kind, 37, GROUPS[groups]), Inputs(torch.float32, CPU, torch.float32)
     layer = triton_layers.linear(CPU, torch.float32, matrix, bias := make.values(37))
     for x in (make.values(rows, matrix.shape[1]) for rows in (2, 3)):
         require_close(layer(x), x @ matrix.dense().T + bias, 1e-4)
     assert not matmul._arrivals(CPU).any()
 
 
-@pytest.mark.parametrize("kind", get_args(CodeKind))
-def test_that_product_passes_its_check_in_float16(kind):
+@pytest.mark.parametrize("kind", get_args(QuantType))
+def test_that_matmul_passes_its_check_in_float16(kind):
     assert triton_layers.linear_problem(kind, CPU, torch.float16) is None
 
 
@@ -159,7 +166,7 @@ def test_grouped_experts_and_normalized_heads(start, standin, references):
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_padded_vision_mlp_with_an_adapter(monkeypatch, standin, tmp_path, quantized):
-    """Its width of 172 becomes 192. Only the quantized products need Triton here."""
+    """Its width of 172 becomes 192. Only the quantized matmuls need Triton here."""
     use_triton(monkeypatch, roles=False)
     stored = plain = standin("qwen2_5_vl")
     if quantized:

@@ -17,7 +17,7 @@ SHARED_KIB = {
     100: 227,
     120: 99,
 }  # the most for a block, by the CUDA programming guide
-PRODUCTS = {"_matmul_kernel", "_decode_kernel", "_prefill_kernel", "_image_attention_kernel"}
+MATMULS = {"_matmul_kernel", "_decode_kernel", "_prefill_kernel", "_image_attention_kernel"}
 BOOKKEEPING = {"_list_work_kernel", "_top_k_kernel", "_sort_kernel"}  # they read a few numbers for each token
 OTHERS = {
     *("_add_norm_kernel", "_rotate_kernel", "_rope_and_cache_kernel", "_swish_kernel", "_merge_kernel"),
@@ -37,11 +37,11 @@ def without_the_interpreter(*arguments):
 def test_hot_kernels_have_wide_loads_tensor_cores_and_no_spills(capability):
     kernels = without_the_interpreter("compile", capability)
     on_fp8_cores = {"_round_kernel"} if capability >= 89 else set()
-    assert {kernel["kernel"] for kernel in kernels} == PRODUCTS | BOOKKEEPING | OTHERS | on_fp8_cores
+    assert {kernel["kernel"] for kernel in kernels} == MATMULS | BOOKKEEPING | OTHERS | on_fp8_cores
     for kernel in kernels:
         assert kernel["wide_loads"] or kernel["kernel"] in BOOKKEEPING, kernel
         assert not kernel["byte_loads"], kernel
-        assert kernel["tensor_cores"] == (kernel["kernel"] in PRODUCTS), kernel
+        assert kernel["tensor_cores"] == (kernel["kernel"] in MATMULS), kernel
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
 

@@ -17,7 +17,7 @@ def with_heads(spec, heads, kv_heads, **text):
     [(12, 2, [3, 3, 6]), (12, 2, [2, 2, 1, 1, 2, 2, 1, 1]), (28, 4, [4, 3] * 4), (28, 4, [14, 7, 7])],
 )
 def test_heads_split_along_kv_groups(spec, heads, kv_heads, expected):
-    assert [len(mine.heads) for mine in plan_shards(with_heads(spec, heads, kv_heads), len(expected))] == expected
+    assert [len(shard.heads) for shard in plan_shards(with_heads(spec, heads, kv_heads), len(expected))] == expected
 
 
 @given(kv_heads=st.integers(1, 8), group=st.integers(1, 8), mlp=st.integers(1, 30000), data=st.data())
@@ -33,14 +33,14 @@ def test_everything_has_exactly_one_owner(spec, kv_heads, group, mlp, data):
         "merger": spec.vision.merged_size,
     }
     for field, size in sizes.items():
-        assert [i for mine in plan for i in getattr(mine, field)] == list(range(size))
-    for mine in plan:
-        assert mine.heads
-        assert mine.vocab
-        assert not mine.mlp or mine.mlp.start % 128 == 0
+        assert [i for shard in plan for i in getattr(shard, field)] == list(range(size))
+    for shard in plan:
+        assert shard.heads
+        assert shard.vocab
+        assert not shard.mlp or shard.mlp.start % 128 == 0
         # The kernels pair a rank's query heads with its KV heads in equal, consecutive groups.
-        per_kv_head = len(mine.heads) // len(mine.kv_heads)
-        assert [head // group for head in mine.heads] == [kv for kv in mine.kv_heads for _ in range(per_kv_head)]
+        per_kv_head = len(shard.heads) // len(shard.kv_heads)
+        assert [head // group for head in shard.heads] == [kv for kv in shard.kv_heads for _ in range(per_kv_head)]
 
 
 def test_more_shards_than_heads(spec):

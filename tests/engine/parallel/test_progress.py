@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from engine.parallel.progress import Progress
+from engine.parallel.progress import BlockCounter
 
 
 def test_on_a_gpu_only_finished_blocks_count(monkeypatch):
@@ -17,7 +17,7 @@ def test_on_a_gpu_only_finished_blocks_count(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    progress = Progress()
+    progress = BlockCounter()
     for _ in range(30):
         progress.mark(SimpleNamespace(is_cuda=True))
     assert progress.finished() == 0
@@ -26,6 +26,6 @@ def test_on_a_gpu_only_finished_blocks_count(monkeypatch):
 
 
 def test_on_a_cpu_a_block_has_ended_when_it_is_marked():
-    progress = Progress()
+    progress = BlockCounter()
     progress.mark(torch.zeros(1))
     assert progress.finished() == 1

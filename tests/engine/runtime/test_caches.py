@@ -17,14 +17,14 @@ from tests.support.chats import CHATS, mixed_chats
 from tests.support.published import write_config
 
 
-def test_a_layer_with_a_state_is_planned_allocated_and_given_its_seats(make_engine, engine, monkeypatch):
+def test_a_layer_with_a_state_is_planned_allocated_and_given_its_request_indices(make_engine, engine, monkeypatch):
     def with_a_state(text, shard):
         first, *others = cache.cache_specs(text, shard)
         return [first._replace(per_sequence=((3, 5),)), *others]
 
     def counting(layer, x, residual, layer_cache, step, rows=None, call=DecoderLayer.__call__):
         for state in layer_cache.states:
-            state.index_add_(0, step.seats, torch.ones(len(step.seats), 3, 5))
+            state.index_add_(0, step.request_indices, torch.ones(len(step.request_indices), 3, 5))
         return call(layer, x, residual, layer_cache, step, rows)
 
     for module in (sizes, runner):

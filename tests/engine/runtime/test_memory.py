@@ -30,8 +30,8 @@ def spec_2b(spec):
 @pytest.fixture
 def cpu_cache(spec_2b):
     def tokens(host_gib, ranks_on_host=1, **config):
-        config, [mine] = EngineConfig("", **config), plan_shards(spec_2b, 1)
-        plan = plan_rank(config, spec_2b, Hardware(False, host_gib * GIB // ranks_on_host), mine, 0)
+        config, [shard] = EngineConfig("", **config), plan_shards(spec_2b, 1)
+        plan = plan_rank(config, spec_2b, Hardware(False, host_gib * GIB // ranks_on_host), shard, 0)
         return memory.cpu_cache_tokens(config, spec_2b, plan)
 
     return tokens
@@ -72,8 +72,8 @@ def card(monkeypatch):
 
 def test_the_cuda_cache_is_what_the_profiled_step_leaves(card, spec_2b):
     def gib(**config):
-        config, [mine] = EngineConfig("", device="cuda", **config), plan_shards(spec_2b, 1)
-        plan = plan_rank(config, spec_2b, Hardware(True, 24 * GIB), mine, 0)
+        config, [shard] = EngineConfig("", device="cuda", **config), plan_shards(spec_2b, 1)
+        plan = plan_rank(config, spec_2b, Hardware(True, 24 * GIB), shard, 0)
         return memory.cuda_cache_tokens(config, spec_2b, plan, 2, lambda: None) * TOKEN_BYTES / GIB
 
     assert gib() == pytest.approx(19 - 3 - 1.2 - 0.5 - (IMAGE_CACHE + 129 * 32768 * 4) / GIB, abs=0.05)

@@ -21,7 +21,7 @@ CHAT = CHATS["one image"]
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 1), (1, 5, 1), (1.3, 0, 0.6), (0.8, 12, 0.7), (1, 0, 0)]
 )
-def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p, vary):
+def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top_p, vary):
     count, logits = 8000, 3 * torch.randn(1, 1300, generator=torch.manual_seed(0))
     warped = TemperatureLogitsWarper(float(temperature))(None, logits)
     warped = TopKLogitsWarper(top_k)(None, warped) if top_k else warped
@@ -29,11 +29,11 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
 
     seeds, positions = (range(count), [0] * count) if vary == "seed" else ([7] * count, range(count))
     rows = sampling_rows(temperature, top_p, top_k, seeds, positions)
-    drawn = sample(logits.expand(count, -1), rows).bincount(minlength=1300)
-    assert drawn[expected == 0].sum() == 0
+    sampled = sample(logits.expand(count, -1), rows).bincount(minlength=1300)
+    assert sampled[expected == 0].sum() == 0
     common = expected >= 20
-    assert ((drawn - expected).abs() < 4.5 * expected.sqrt())[common].all()
-    assert abs(drawn[~common].sum() - expected[~common].sum()) <= 4.5 * expected[~common].sum().sqrt()
+    assert ((sampled - expected).abs() < 4.5 * expected.sqrt())[common].all()
+    assert abs(sampled[~common].sum() - expected[~common].sum()) <= 4.5 * expected[~common].sum().sqrt()
 
 
 # What commit e998932 answered. Users keep seeds, so these may never change.

@@ -80,11 +80,11 @@ def test_a_pause_ends_the_work_but_keeps_the_prices():
         ({"running": 1, "pages_used": 70, "waiting": 1, "pages_wanted": 60}, 1.3),
     ],
 )
-def test_fill_is_the_scarcer_of_seats_and_pages(occupancy, fill):
+def test_fill_is_the_scarcer_of_the_batch_and_pages(occupancy, fill):
     assert Replica().read(**occupancy).fill == pytest.approx(fill)
 
 
-def test_seats_held_only_because_prefill_delays_decoding_do_not_count():
+def test_room_in_the_batch_held_only_because_prefill_delays_decoding_does_not_count():
     assert Replica().steady(750).read(running=8).fill == pytest.approx(0.8 / 4, rel=0.03)
 
 

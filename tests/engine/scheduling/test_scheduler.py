@@ -15,7 +15,7 @@ from tests.support.pretend_shards import NoText, PretendShards, answer, make_req
 from tests.support.scheduling import PAGE, make_scheduler
 
 
-def drew(**token_ids):
+def sampled(**token_ids):
     return StepResult({name: [token_id] for name, token_id in token_ids.items()}, {}, {})
 
 
@@ -113,7 +113,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         running = self.scheduler.running.values()
         held = [page for sequence in running for page in sequence.pages]
         assert len(set(held)) == self.scheduler.limits.num_pages - self.scheduler.pool.num_free
-        assert all(held.count(page) == 1 for s in running for page in s.pages[s.computed // PAGE :])
+        assert all(held.count(page) == 1 for s in running for page in s.pages[s.num_computed_tokens // PAGE :])
 
     def teardown(self):
         if hasattr(self, "scheduler"):
@@ -122,7 +122,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                     break
                 self.advance(1, ahead=True)
                 self.no_page_is_lost_or_shared_while_written()
-            assert not any([self.open, self.scheduler.has_work, self.shards.seats, *self.scheduler.occupancy()])
+            assert not any([self.open, self.scheduler.has_work, self.shards.running, *self.scheduler.occupancy()])
             assert sum(self.shards.features.values()) <= self.scheduler.limits.max_cached_image_tokens
 
 
@@ -143,7 +143,7 @@ def test_decoding_goes_on_beside_a_long_prompt():
     scheduler.add(make_request("short", [3], max_tokens=9), NoText())
     scheduler.add(make_request("long", [40], max_tokens=1), NoText())
     assert scheduler.plan().chunks[:, LENGTH].tolist() == [3, 5]
-    scheduler.finish_step(drew(short=1))
+    scheduler.finish_step(sampled(short=1))
     assert scheduler.plan().chunks[:, LENGTH].tolist() == [1, 8]
 
 
@@ -153,7 +153,7 @@ def test_occupancy_counts_the_work_that_is_left():
     scheduler.add(make_request("inside an image", [2, (2, 3), (1, 2)], max_tokens=1), NoText())
     scheduler.add(make_request("waiting", [(3, 3)], max_tokens=1), NoText())
     scheduler.plan()
-    scheduler.finish_step(drew(decoding=1))
+    scheduler.finish_step(sampled(decoding=1))
     assert scheduler.occupancy() == Occupancy(
         running=2, waiting=1, prefill_tokens=5 + 9, vision_tokens=2 + 9, pages_used=1 + 3, pages_wanted=3
     )
@@ -185,7 +185,7 @@ def test_the_next_turn_finds_the_answer_and_does_not_touch_the_image():
 
 @pytest.mark.parametrize("speculate", [0, 3])
 def test_a_page_that_ends_with_an_answers_last_token_is_not_cached(speculate):
-    """That token was drawn, and never computed."""
+    """That token was sampled, and never computed."""
     driver = Driver(prefix_caching=True, speculate=speculate)
     driver.run([4], max_tokens=8)
     assert driver.run([4, [0, 1, 2, 0, 1, 2, 0, 5], 1]) == (5, 0)
@@ -229,7 +229,7 @@ def test_a_page_is_hashed_once_however_long_it_waits(monkeypatch):
         "last token",
         "an arrival joins",
         "or goes on alone",
-        "unless it has no seat",
+        "unless the batch is full",
         "a suspect",
         "drafts",
     ],
@@ -260,7 +260,7 @@ def test_drafts_that_keep_failing_become_rare():
     scheduler.add(make_request("a", [[n for first in range(200, 300) for n in (first, first + 1, 7)]], 100), NoText())
     for token_id in range(200, 299):
         drafts += bool(scheduler.plan().drafts)
-        scheduler.finish_step(drew(a=token_id))
+        scheduler.finish_step(sampled(a=token_id))
     assert 5 < drafts < 12
     assert scheduler.counts.accepted_tokens == 0
 

@@ -11,7 +11,7 @@ ZERO_POINT_BITS = tl.constexpr(0x1FF)
 
 
 @triton.jit
-def widen(
+def dequantize_words(
     words, INDEX: tl.constexpr, stored, table, DTYPE: tl.constexpr,
     KIND: tl.constexpr, LOOKUP: tl.constexpr, CAPABILITY: tl.constexpr,
 ):  # fmt: skip

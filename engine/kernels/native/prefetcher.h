@@ -4,12 +4,12 @@
 #include "simd.h"
 
 // Fetches `rows` runs of `width` bytes into L2, in equal shares over `calls` calls of `some`.
-class Fetcher {
+class Prefetcher {
     const char *at_, *row_end_;
     Index row_step_, width_, lines_, lines_each_;
 
   public:
-    Fetcher(const void* first, Index row_step, Index rows, Index width, Index calls)
+    Prefetcher(const void* first, Index row_step, Index rows, Index width, Index calls)
         : at_((const char*)first), row_end_(at_ + width), row_step_(row_step), width_(width),
           lines_(rows * ceil_div(width, CACHE_LINE)), lines_each_(ceil_div(lines_, calls)) {}
 
