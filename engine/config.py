@@ -79,7 +79,7 @@ class EngineConfig:
 
     @property
     def page_size(self) -> int:
-        """Small pages waste less, and let the prefix cache match more. A fallback to FlashAttention overrules this."""
+        """Small pages waste less, and let the prefix cache match more. Falling back to FlashAttention overrides it."""
         if self.attention_backend in ("flash-attn", "torch-flash"):
             return FLASH_PAGE_SIZE
         return 16 if self.device == "cpu" else 64
@@ -101,7 +101,7 @@ class EngineConfig:
             raise SetupError(f"--min-pixels ({both[0]}) must not exceed --max-pixels ({both[1]}).")
         folder, adapters = self.checkpoint.metadata_folder(), parse_adapters(self.lora_adapters)
         spec = read_spec(folder, both)
-        if spec.text.tied_embeddings or spec.quantization:  # otherwise the files have nothing to add
+        if spec.text.tied_embeddings or spec.quantization:  # only then can the tensor names change the spec
             spec = as_stored(spec, self.checkpoint.tensor_names())
         if (folder / "adapter_config.json").exists() and self.model_id not in (a.model_id for a in adapters.values()):
             raise SetupError(
@@ -109,7 +109,7 @@ class EngineConfig:
                 f"is already merged. Remove that file, or add --lora-adapters NAME={self.model_id} to serve the "
                 "model both with and without the adapter."
             )
-        # One limit given alone pushes the checkpoint's other limit out of its way.
+        # If only one pixel limit is given, the checkpoint's other limit moves so that min <= max still holds.
         max_pixels = self.max_pixels or max(spec.vision.max_pixels, self.min_pixels or 0)
         min_pixels = self.min_pixels or min(spec.vision.min_pixels, max_pixels)
         vision = replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels)
@@ -130,7 +130,7 @@ class EngineConfig:
         return min(activations, {"auto": activations, "bfloat16": 2}.get(self.kv_cache_dtype, 1))
 
     def _with_rope_scaling(self, text: TextSpec) -> TextSpec:
-        """Either flag alone changes that part of the checkpoint's own scaling."""
+        """Apply --rope-scaling and --rope-factor. Either alone overrides that part of the checkpoint's scaling."""
         own = text.rope_scaling
         if not self.rope_scaling and (self.rope_factor is None or (self.rope_factor == 1 and not own)):
             return text
@@ -144,18 +144,18 @@ class EngineConfig:
         )
 
     def graph_sizes(self) -> list[int]:
-        """The batch sizes of the static decode path. A batch, drafts included, is padded to the next one."""
+        """The batch sizes that get a decode graph. A batch, drafts included, is padded to the next size up."""
         most = max(self.max_batch_size, min(SPECULATIVE_ROWS, self.max_batch_size * (1 + self.speculate)))
         if self.cuda_graphs is not None:
             sizes = [size for size in self.cuda_graphs if size]
         elif self.device == "cuda":
             sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most + 32, 32)]
         else:
-            sizes = [1, 2, 4] if self.num_shard == 1 else []  # padding is free only while reading weights is the cost
+            sizes = [1, 2, 4] if self.num_shard == 1 else []  # padding is free only while memory-bound
         return sorted({min(size, most) for size in sizes})
 
     def warm_up_limits(self, page_size: int) -> Limits:
-        """For dummy runs, which use only the scratch page."""
+        """The limits for dummy runs, which use only the scratch page."""
         tokens = self.max_batch_prefill_tokens
         return Limits(tokens, tokens, tokens, self.max_batch_size, num_pages=0, page_size=page_size)
 

@@ -12,8 +12,8 @@ from engine.scheduling.sequence import DetokenizerLike
 from engine.scheduling.waiting import Work
 from engine.types import Output, Request, StepPlan, StepResult
 
-# While a decode step runs, the next plan leaves this long before it is needed, and no sooner: a request that arrives
-# after it has left must wait for that step too.
+# While a decode step runs, the next plan is sent this long before the step should end. It is not sent sooner, because a
+# request that arrives after it was sent has to wait for one more step.
 _LEAD_SECONDS = 0.005
 _STEPS_TIMED = 4
 
@@ -23,10 +23,10 @@ class PendingStep(Protocol):
 
 
 class Executor(Protocol):
-    """The shards, as threads, processes or Ray actors."""
+    """Runs plans on the shards, which may be threads, processes or Ray actors."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        """Returns at once. Plans run in order."""
+        """Queue a plan and return at once. Plans run in order."""
 
 
 class FinishedStep(NamedTuple):
@@ -38,7 +38,7 @@ class FinishedStep(NamedTuple):
 
 
 class EngineCore:
-    """It keeps up to two steps in flight, so that the shards have the next while the last one's tokens are read.
+    """Keeps up to two steps in flight, so that the shards compute one while the other's tokens are read.
 
     Call `step` if the executor's results block, or iterate over `steps` if they are asyncio futures.
     """
@@ -46,7 +46,7 @@ class EngineCore:
     def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self.scheduler, self._executor = scheduler, executor
         self._in_flight: deque[tuple[StepPlan, Any]] = deque()
-        self._started = 0.0  # the oldest step in flight
+        self._started = 0.0  # when the oldest step in flight started
         self._decode_seconds: deque[float] = deque(maxlen=_STEPS_TIMED)
         self._wake = asyncio.Event()
 
@@ -63,19 +63,19 @@ class EngineCore:
         self.scheduler.cancel(request_id)
 
     def step(self, plan_ahead: bool = True) -> FinishedStep:
-        """Sends what can be planned, and waits for the oldest step."""
+        """Send whatever can be planned, and wait for the oldest step."""
         try:
             self._send_first()
             if plan_ahead:
                 self._send_ahead()
             return self._finish()
-        except BaseException:  # Ctrl-C, say. The caches would claim pages that were never written.
+        except BaseException:  # such as Ctrl-C, after which the prefix cache could list pages that were never written
             self._in_flight.clear()
             self.scheduler.abandon_steps()
             raise
 
     async def steps(self) -> AsyncIterator[FinishedStep]:
-        """Each step as it ends, for ever."""
+        """Run for ever, and yield each step as it ends."""
         while True:
             self._wake.clear()
             if self.has_work:

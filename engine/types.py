@@ -12,7 +12,7 @@ IntArray = NDArray[np.int32]
 FinishReason = Literal["stop", "length", "error"]
 
 SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
-SPECULATIVE_ROWS = 32  # drafts fill a step up to this many tokens
+SPECULATIVE_ROWS = 32  # draft tokens are added only while a step has at most this many tokens
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
-    grammar: str | None = None  # in llguidance's form. Only tokens that it allows are sampled.
+    grammar: str | None = None  # in llguidance's format; only tokens that it allows are sampled
     skip_special_tokens: bool = True
-    no_repeat_ngram_size: int = 0  # no run of so many tokens comes twice in the answer; 0 for off
+    no_repeat_ngram_size: int = 0  # no n-gram of this size may appear twice in the answer; 0 turns this off
     fallback_grammar: str | None = None  # a looser one, which takes over if `grammar` cannot be followed
-    clip_max_tokens: bool = False  # whether a replica with less room lowers `max_tokens`, where it would refuse
+    clip_max_tokens: bool = False  # whether a replica with too little room lowers `max_tokens` instead of refusing
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Image:
     key: str  # a hash of the pixels and their shape, then the adapter's name and the cache salt
     pixels: NDArray[np.uint8]  # [height, width, 3], or [frames, height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
-    adapter: str | None = None  # which changes its features
+    adapter: str | None = None  # the LoRA adapter, which changes the image's features
 
     @property
     def num_tokens(self) -> int:
@@ -63,12 +63,18 @@ class Span(NamedTuple):
         return self.start + self.image.num_tokens
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any = ""  # JSON text. In a call that is sent back, it may also be the object itself.
+    id: str | int | None = None
+
+
 class OutputShape(NamedTuple):
     """What the prompt and the grammar make an answer look like. The output parser goes by this."""
 
     reasoning: bool = False  # whether it begins inside the model's reasoning
     tool_calls: bool = False  # whether it may call tools
-    fixed_form: bool = False  # whether it is of use only if its grammar ends it
+    fixed_form: bool = False  # whether it is usable only if it runs to the end of its grammar
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,15 +85,15 @@ class Request:
     spans: tuple[Span, ...]  # in order of `start`
     sampling: Sampling
     output_ids: tuple[int, ...] = ()  # the start of the answer, if another copy of the model wrote one
-    alone: bool = False  # whether the steps up to its next token hold nothing else, so that a crash points to it
+    alone: bool = False  # whether it runs alone until its next token, so that a crash can be blamed on it
     adapter: str | None = None
-    cache_salt: str | None = None  # a hash of the caller's. Only requests with the same one share cached work.
+    cache_salt: str | None = None  # a hash of the caller's salt; only requests with the same one share cached work
     priority: int = 0  # lower is served sooner, and preempted later
     output_shape: OutputShape = OutputShape()  # noqa: RUF009
 
 
 class Placement(NamedTuple):
-    """Rows `image_row` onward of an image's features replace `length` tokens of a step, from `row`."""
+    """Copy `length` rows of an image's features, from `image_row` on, over the step's tokens from `row` on."""
 
     key: str
     image_row: int
@@ -96,26 +102,26 @@ class Placement(NamedTuple):
 
 
 class NewRequest(NamedTuple):
-    """What the sampler needs to know when a sequence starts, or starts again after preemption."""
+    """What the shards need to know when a sequence starts, or starts again after preemption."""
 
     request_id: str
     sampling: Sampling
     prompt_ids: IntArray
     output_ids: list[int]
-    request_index: int = 0  # the number by which plans name it until it is released
+    request_index: int = 0  # its place in the batch, by which plans refer to it until it is released
     adapter: str | None = None
 
 
 class NewPages(NamedTuple):
-    """A request_index's pages from index `first` on. The shards remember the earlier ones."""
+    """A request's pages from index `first` on. The shards remember the earlier ones."""
 
     request_index: int
     first: int
     pages: list[int]
 
 
-# A chunk is consecutive tokens of one sequence. Its columns: its request index, how many of its tokens come before,
-# how many it has, and whether a token is sampled after its last.
+# A chunk is a run of consecutive tokens of one sequence. These are its columns: the sequence's request index, the index
+# of the chunk's first token, its length, and whether a token is sampled after its last one.
 REQUEST_INDEX, START, LENGTH, SAMPLES = range(4)
 
 
@@ -129,12 +135,12 @@ class StepPlan:
     encode_images: list[Image] = field(default_factory=list)
     new_pages: list[NewPages] = field(default_factory=list)
     chunks: IntArray = field(default_factory=lambda: np.empty((0, 4), np.int32))  # [S, 4]
-    token_ids: IntArray = field(default_factory=lambda: np.empty(0, np.int32))  # [T]: the chunks', end to end
+    token_ids: IntArray = field(default_factory=lambda: np.empty(0, np.int32))  # all chunks, concatenated
     positions: IntArray = field(default_factory=lambda: np.empty((0, 3), np.int32))  # [T, 3]
     placements: list[Placement] = field(default_factory=list)
-    # Guesses at what follows a sequence's newest token, by request id. Each is a chunk, right after that token's.
+    # Draft tokens by request id. Each is a chunk of its own, right after the chunk of the sequence's newest token.
     drafts: dict[str, list[int]] = field(default_factory=dict)
-    # So many chunks, at the start, are each the token that the last step samples. `token_ids` has zeros for those.
+    # The first `num_pending` chunks are tokens that the previous step is still sampling. Their `token_ids` are zero.
     num_pending: int = 0
 
     @property
@@ -153,16 +159,16 @@ class StepPlan:
 _ARRAY_SHAPES = {"chunks": (-1, 4), "token_ids": (-1,), "positions": (-1, 3)}
 
 
-Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # of the token that was sampled, and of the likeliest
+Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # the sampled token's, and the top tokens' by id
 
 
 class StepResult(NamedTuple):
-    """By request id, in built-in types, which pickle several times faster than a class for each token."""
+    """A step's results by request id. They are built-in types, which pickle several times faster than classes."""
 
-    # The accepted drafts, and one token more. That one is None if the logits were not finite, or with a problem.
+    # The accepted draft tokens and one more, which is None if the logits were not finite or the request has a problem.
     token_ids: dict[str, list[int | None]]
-    logprobs: dict[str, list[Logprobs]]  # for each of those, if the request wants them
-    problems: dict[str, str]  # of the request's own making
+    logprobs: dict[str, list[Logprobs]]  # one for each token, if the request asks for them
+    problems: dict[str, str]  # errors that the request itself caused, such as a grammar that is too costly
     vision_seconds: float = 0.0
 
 
@@ -170,11 +176,11 @@ class Output(NamedTuple):
     """One generated token, and the text that became final with it."""
 
     token_id: int | None  # None only with the finish reason "error"
-    text: str  # with that reason: what was wrong with the request, or nothing if the logits were not finite
+    text: str  # after an error, the problem with the request, or empty if the logits were not finite
     logprob: float | None
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None
-    cached_tokens: int = 0  # with an answer's first token: how much of the prompt came from the prefix cache
+    cached_tokens: int = 0  # on an answer's first token only: prompt tokens that came from the prefix cache
 
 
 @dataclass(frozen=True)
@@ -193,7 +199,7 @@ class Limits:
 
     @property
     def longest_row(self) -> int:
-        """The most tokens that a request_index ever has. A dummy run's may be more than a request's."""
+        """The most tokens that one sequence can have. A dummy run may be longer than any request."""
         return max(self.max_total_tokens, self.max_batch_prefill_tokens)
 
     def check(self, prompt_tokens: int, max_tokens: int) -> None:
@@ -210,7 +216,7 @@ class Limits:
             )
 
     def overflow(self, problem: str, param: str = "messages") -> ContextOverflow:
-        """LiteLLM knows an overflow by the words of the first sentence, and LangChain by those of the second."""
+        """LiteLLM recognizes an overflow by the first sentence's wording, and LangChain by the second's."""
         purpose = " for the answer that it asks for" if param == "max_tokens" else ""
         opening = f"This model's maximum context length is {self.max_total_tokens} tokens."
         return ContextOverflow(f"{opening} The prompt is too long{purpose}. {problem}", param)
@@ -221,10 +227,10 @@ class Occupancy(NamedTuple):
 
     running: int
     waiting: int
-    prefill_tokens: int  # yet to be computed, of both; image tokens included
-    vision_tokens: int  # of the images among those that are yet to be encoded
+    prefill_tokens: int  # still to be computed, for running and waiting requests; includes image tokens
+    vision_tokens: int  # those of them that belong to images that are not encoded yet
     pages_used: int
-    pages_wanted: int  # by the waiting requests
+    pages_wanted: int  # pages that the waiting requests need
 
 
 class InUse(NamedTuple):

@@ -1,1 +1,5 @@
-"""Finding a checkpoint, interpreting its config, and reading slices of its weights."""
+"""Finds a checkpoint (`files`), interprets its config, and reads slices of its weights.
+
+`families` turns the config files into a `spec`, with `processors`, `generation`, `template` and `vocabulary`.
+`weights` and `adapters` read `tensors` and check their `names` against the `layout` that the spec implies.
+"""

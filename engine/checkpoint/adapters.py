@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format. What one holds is either applied or refused."""
+"""LoRA adapters in PEFT's format. An adapter is applied in full or refused; no part of it is ignored."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from engine.errors import SetupError
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
-# These change what an adapter computes, some without a tensor to show for it.
+# These options change what an adapter computes, and some of them leave no trace in its tensors.
 _REFUSED_IF_SET = (
     *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "arrow_config", "alora_invocation_tokens"),
     *("layer_replication", "trainable_token_indices", "target_parameters"),
@@ -94,6 +94,6 @@ def _for_module(config: dict[str, Any], patterns: str, module: str, default: Any
 
 
 def _fits(pair: dict[str, Stored], rank: int, layer: Layer) -> bool:
-    ones = (1,) * (len(layer.shape) - 2)  # a convolution's
+    ones = (1,) * (len(layer.shape) - 2)  # a convolution has extra dimensions
     wanted = {"A": (rank, *layer.shape[1:]), "B": (layer.shape[0], rank, *ones)}
     return {half: stored.shape for half, stored in pair.items()} == wanted

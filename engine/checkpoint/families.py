@@ -17,7 +17,7 @@ Config = dict[str, Any]
 
 
 def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> ModelSpec:
-    """`pixel_limits` take the place of the checkpoint's own for images."""
+    """`pixel_limits`, if given, replace the checkpoint's own limits for images."""
     if not (folder / "config.json").exists() and (adapter := read_json(folder / "adapter_config.json", required=False)):
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise SetupError(
@@ -26,10 +26,10 @@ def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> Mode
     config = _without_nulls(read_json(folder / "config.json"))
     if (family := config.get("model_type")) not in (names := list(_FAMILIES)):
         raise SetupError(f"The checkpoint's model_type is {family!r}; these are supported: {', '.join(names)}.")
-    text = config.get("text_config", config)  # beside a nested config, top-level sizes are stale
+    text = config.get("text_config", config)  # if there is a nested config, the top-level sizes are stale
     if _rope_scaling(_rope(config), 1) and not _rope_scaling(_rope(text), 1):
         raise SetupError("The config's rope_scaling is beside its text_config, where it has no effect. Move it inside.")
-    # transformers saves a mixture's text config as tied, whether it is or not.
+    # transformers saves an MoE model's text config as tied, whether it is or not.
     tied = bool(config.get("tie_word_embeddings") or (text.get("tie_word_embeddings") and "moe" not in family))
     quantization = config.get("quantization_config") or text.get("quantization_config")
     read_text, read_vision = _FAMILIES[family]

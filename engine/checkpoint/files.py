@@ -54,7 +54,7 @@ class Checkpoint:
         raise SetupError(f"{self.model_id} has no {' or '.join(s for s, _ in self._layouts())}, whole or in parts.")
 
     def tensor_names(self) -> list[str]:
-        """As they are stored, or none if that cannot be told. Reads an index or a header, and downloads no weights."""
+        """Returns the stored names, or [] if unknown. It reads only an index or a header, and downloads no weights."""
         folder = self.metadata_folder()
         with suppress(SetupError):  # loading the weights reports a damaged file, and planning needs none
             for single, index in self._layouts():
@@ -65,7 +65,7 @@ class Checkpoint:
         return [] if Path(self.model_id).is_dir() else _names_on_the_hub(self.model_id, self.revision)
 
     def _layouts(self) -> list[tuple[str, str]]:
-        """Each one's name for a single file and for an index. The config may name the one that is meant."""
+        """Returns the (single file, index) names of each possible layout. The config may name the one to use."""
         named = read_json(self.metadata_folder() / "config.json", required=False).get("transformers_weights")
         if named is None:
             return [(single, f"{single}.index.json") for single in _WEIGHTS]
@@ -82,7 +82,7 @@ class Checkpoint:
         return read_json(folder / index, required=False).get("weight_map", {})
 
     def first_file(self, names: Sequence[str]) -> Path | None:
-        """Downloads no other."""
+        """Returns the first of these files that exists, without downloading the later ones."""
         return next((path for name in names if (path := self._fetch([name]) / name).is_file()), None)
 
     def _fetch(self, patterns: list[str]) -> Path:
@@ -127,7 +127,7 @@ def _download(model_id: str, revision: str | None, patterns: tuple[str, ...]) ->
     try:
         return Path(str(download(allow_patterns=list(patterns))))
     except OSError as error:
-        # Offline, the Hub's client refuses a cache that lacks any file asked for, even one that another supersedes.
+        # Offline, the Hub's client fails if the cache lacks any requested file, even one that another supersedes.
         cached = getattr(error, "snapshot_path", None)
         if not cached or list(patterns) != _METADATA:
             raise
@@ -157,7 +157,7 @@ def _names_on_the_hub(model_id: str, revision: str | None) -> list[str]:
     """A model in one file has no index, so the start of that file is fetched."""
     try:
         return list(parse_safetensors_file_metadata(model_id, _WEIGHTS[0], revision=revision).tensors)
-    except Exception:  # there may be no such file, or no network, and then the config's word stands
+    except Exception:  # there may be no such file, or no network; the config is then trusted
         return []
 
 

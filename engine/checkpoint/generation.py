@@ -1,4 +1,4 @@
-"""How a checkpoint wants its answers sampled and ended."""
+"""Reads a checkpoint's default sampling parameters and stop tokens."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ Config = dict[str, Any]
 
 _END_OF_TURN = "<|im_end|>"
 _BANNED = -100.0  # the lowest logit_bias
-# Each changes the answers of transformers' `generate`, unless it has this value. The engine has none of them.
+# The engine implements none of these. Each changes the output of transformers' `generate` unless it has this value.
 _UNAPPLIED: Config = {
     "num_beams": 1,
     "min_p": 0,
@@ -44,7 +44,7 @@ def read_generation(folder: Path, config: Config, vocab_size: int) -> tuple[Gene
 
 
 def _ends_of_a_turn(folder: Path) -> list[int]:
-    """A fine-tune learns the token with which its template ends a turn, even if its configs list only another."""
+    """A fine-tune learns to emit its template's end-of-turn token, even if its configs list only another one."""
     names = {special_token_names(folder).get("eos_token")}
     if _END_OF_TURN in (read_template(folder) or ""):
         names.add(_END_OF_TURN)

@@ -16,7 +16,7 @@ class Layer(NamedTuple):
     shape: tuple[int, ...]  # of its weight
     bias: bool = False
     kind: Literal["matrix", "exact", "table"] = "table"  # an exact matrix is never quantized at load
-    share: str | None = None  # the field of a rank's `Slice` that says how much of dimension `cut` it has
+    share: str | None = None  # the field of `Slice` that gives a rank's part of dimension `cut`
     cut: int = 0
     copies: int = 1  # for experts, whose numbers replace the {} in the name
 
@@ -47,7 +47,7 @@ def expected_shapes(spec: ModelSpec) -> Shapes:
 def _pair(
     ups: dict[str, int], down: str, width: int, channels: int, out: int, share: str, bias: bool, copies: int = 1
 ) -> Iterator[Layer]:
-    """Layers that are cut by output channel, each with its number of them, and the one that reads those channels."""
+    """Yield the column-parallel layers `ups`, given as name to rows, and the row-parallel layer that reads them."""
     for name, rows in ups.items():
         yield Layer(name, (rows, width), bias, "matrix", share, 0, copies)
     yield Layer(down, (out, channels), bias, "matrix", share, 1, copies)

@@ -1,4 +1,4 @@
-"""The names of a checkpoint's tensors, and what they tell of its model. Planning needs them, and has no torch."""
+"""Reads a checkpoint's tensor names, and what they imply about the model. Planning uses this, so it has no torch."""
 
 import pickletools
 import re
@@ -44,7 +44,7 @@ def tensor_names(path: Path) -> list[str]:
 
 
 def _pickled_texts(path: Path) -> list[str]:
-    """The tensors' names are among them. The pickle is only scanned, so no code of its own can run."""
+    """Returns a pickle's strings, which include the tensor names. It is only scanned, so none of its code runs."""
     with ExitStack() as stack:
         if zipfile.is_zipfile(path):
             archive = stack.enter_context(zipfile.ZipFile(path))

@@ -12,8 +12,8 @@ from engine.errors import SetupError
 _CLIP = Colours((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 _HALVES = Colours((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 _EDGES, _AREAS = ("shortest_edge", "longest_edge"), ("min_pixels", "max_pixels")
-_UNRESIZED_TOKENS = 16384  # Without resizing, memory still needs a bound. This is that of Qwen's own checkpoints.
-_FILTERS = range(6)  # Pillow's numbers for them
+_UNRESIZED_TOKENS = 16384  # bounds memory even if resizing is off; it is the limit in Qwen's own checkpoints
+_FILTERS = range(6)  # Pillow's resampling filters
 _BICUBIC = 3
 
 
@@ -40,7 +40,7 @@ class _Settings:
         return math.ceil(self.number(key, default))
 
     def pixel_limits(self, defaults: tuple[int, int], top_level: bool = True) -> tuple[int, int]:
-        """Both are areas. If `top_level`, `min_pixels` and `max_pixels` beside `size` overrule what it says."""
+        """Returns the least and most pixels. If `top_level`, `min_pixels` and `max_pixels` override `size`."""
         size = self.values.get("size") or dict(zip(_EDGES, defaults, strict=True))
         if not isinstance(size, dict):
             raise self.refusal(f"size is {size!r}, but must give shortest_edge and longest_edge")
@@ -54,7 +54,7 @@ class _Settings:
             (overruled[0] or size.get(least, 0), overruled[1] or size.get(most, 0)) for least, most in spellings
         }
         readings = readings or {(overruled[0] or defaults[0], overruled[1] or defaults[1])}
-        # Other processors mean sides by the first pair, so where the two pairs disagree neither can be preferred.
+        # In other processors, the edge keys are lengths. So if they disagree with the pixel keys, we cannot choose.
         if len(readings) != 1 or not all(limits := readings.pop()):
             raise self.refusal(
                 f"size is {size}, but must give either shortest_edge and longest_edge, or min_pixels and max_pixels. "
@@ -102,7 +102,7 @@ class _Settings:
 
 
 def with_processors(vision: VisionSpec, folder: Path, pixel_limits: tuple[int, int] | None = None) -> VisionSpec:
-    """`pixel_limits` take the place of the images' own, which are then not read."""
+    """`pixel_limits`, if given, replace the checkpoint's limits for images, which are then not read."""
     if not (images := _read(folder, "image_processor", "preprocessor_config.json")):
         raise SetupError(f"{folder} has no preprocessor_config.json.")
     if not str(kind := images.values.get("image_processor_type") or "Qwen").startswith("Qwen"):
@@ -170,5 +170,5 @@ def _video(videos: _Settings, vision: VisionSpec) -> VideoSpec:
 
 
 def _own_size(vision: VisionSpec) -> tuple[int, int]:
-    """Limits that leave a picture as it is, but for rounding its sides to whole tokens."""
+    """Limits that keep a picture's size, except for rounding its sides to whole tokens."""
     return vision.token_side**2, _UNRESIZED_TOKENS * vision.token_side**2

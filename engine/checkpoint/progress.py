@@ -1,4 +1,4 @@
-"""Progress as whole log lines: Ray forwards those from an actor, but not a bar that redraws itself."""
+"""Reports progress as whole log lines, because Ray forwards lines from an actor but not a progress bar."""
 
 import logging
 import time

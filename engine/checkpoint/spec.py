@@ -48,7 +48,7 @@ class TextSpec:
 
     @property
     def layer_matrix_parameters(self) -> int:
-        """Those of all the layers' attention and MLP matrices, in a model without experts."""
+        """The parameter count of all attention and MLP matrices, in a model without experts."""
         widths = 2 * (self.num_heads + self.num_kv_heads) * self.head_size + 3 * self.mlp_size
         return self.num_layers * self.hidden_size * widths
 
@@ -79,15 +79,15 @@ class VideoSpec:
 
     DEFAULT_FPS: ClassVar[float] = 2
 
-    sampler: Literal["qwen-vl-utils", "qwen2", "qwen3"]  # whose rounding and spacing choose the frames
+    sampler: Literal["qwen-vl-utils", "qwen2", "qwen3"]  # which library's rule picks the frames
     every_frame: bool
     fps: float | None  # None takes as many frames as `max_frames` allows
-    num_frames: int | None  # in place of `fps` and its two limits
+    num_frames: int | None  # if set, it replaces `fps`, `min_frames` and `max_frames`
     min_frames: int
     max_frames: int
     min_pixels: int
     max_pixels: int
-    bounds_clip: bool  # whether those two bound the area of all frames together, or of each
+    bounds_clip: bool  # whether the pixel limits apply to all frames together instead of to each frame
     max_tokens: int | None  # a further bound: on each frame if `bounds_clip`, and otherwise on the clip
     largest_frame: int  # in pixels
     colours: Colours
@@ -114,13 +114,13 @@ class VisionSpec:
     names: VisionNames = VisionNames()  # noqa: RUF009 (immutable)
     rms_norm: bool = False  # or layer norm
     patch_bias: bool = False
-    position_table_side: int = 0  # of a square of learned positions, which is stretched over each image
+    position_table_side: int = 0  # side of the square table of learned positions, which is resized to each image
     window_side: int = 0  # in tokens
     window_layers: frozenset[int] = frozenset()  # those that attend only within such windows
-    deepstack_layers: tuple[int, ...] = ()  # the output of the nth is added to that of the decoder's nth layer
-    # How a video tells time. With neither, each pair of frames is one position later than the last.
+    deepstack_layers: tuple[int, ...] = ()  # the nth one's output is added to that of the decoder's nth layer
+    # These two say how a video's timing is encoded. With neither, each pair of frames is one position after the last.
     positions_per_second: float | None = None
-    timestamps: bool = False  # as text, before each pair
+    timestamps: bool = False  # whether a timestamp is written as text before each pair of frames
 
     @property
     def head_size(self) -> int:
@@ -142,31 +142,31 @@ class VisionSpec:
 
     @property
     def largest_area(self) -> int:
-        """Of an image or of a video's frame, in pixels."""
+        """The largest area of an image or a video frame, in pixels."""
         return max(self.max_pixels, self.video.largest_frame if self.video else 0)
 
     def within(self, pixels: int) -> "VisionSpec":
-        """With no image and no frame larger than this."""
+        """Returns a copy in which no image or frame has more than this many pixels."""
         video = self.video and replace(self.video, largest_frame=min(self.video.largest_frame, pixels))
         return replace(self, max_pixels=min(self.max_pixels, pixels), video=video)
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """How the matrices are stored, or are to be rounded as they load."""
+    """How the matrices are stored, or how they are to be quantized as they load."""
 
     name: str  # as `--quantize` spells it
     bits: int
     group_size: int | None = None  # columns that share a scale; None for a whole row
     affine: bool = False  # whether a group has a zero point too
     at_load: bool = False
-    skipped: tuple[str, ...] = ()  # patterns of the layers that are not quantized. If there are files, they decide.
-    zero_offset: int = 0  # what GPTQ took off its zero points
+    skipped: tuple[str, ...] = ()  # patterns of layers that are not quantized; `stored_layers` overrides them
+    zero_offset: int = 0  # what GPTQ subtracted from its zero points
     block_rows: int = 1  # rows that share a scale
-    stored_layers: frozenset[str] | None = None  # the quantized ones but for experts, if the files' names are known
+    stored_layers: frozenset[str] | None = None  # the quantized layers other than experts, if the files were seen
 
     def skips(self, layer: str) -> bool:
-        """Quantizers name layers as their own version of transformers did."""
+        """Whether `layer` is unquantized. Both spellings are tried, as they vary with the version of transformers."""
         if self.stored_layers is not None and ".experts." not in layer:
             return layer not in self.stored_layers
         nested = (
@@ -177,7 +177,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    """What holds where a request is silent. The first four hold only if it also leaves its temperature unset."""
+    """Defaults for what a request leaves unset. The first four apply only if it leaves its temperature unset too."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -198,11 +198,11 @@ class ModelSpec:
     image_token_id: int
     video_token_id: int
     eos_token_ids: frozenset[int]
-    stored_itemsize: int = 2  # of the weights, by the config's word
+    stored_itemsize: int = 2  # bytes per weight, according to the config
     quantization: Quantization | None = None
     adapters: tuple[str, ...] = ()  # the names by which requests choose them
 
     @property
     def feature_size(self) -> int:
-        """Of an image's token: its embedding, and beside that what each deep-stack layer adds."""
+        """The width of an image token's features: its embedding, and what each DeepStack layer adds."""
         return self.text.hidden_size * (1 + len(self.vision.deepstack_layers))

@@ -29,9 +29,9 @@ def list_tensors(path: Path) -> dict[str, Stored]:
 
 
 class _Mapping:
-    """Mapped anew now and then, so that file pages do not stay resident beside the loaded weights.
+    """A memory map that is reopened now and then, so that file pages do not stay resident beside the loaded weights.
 
-    Not for each tensor, since that parses the header again, and with experts it lists tens of thousands.
+    Reopening for every tensor would parse the header each time, and an MoE's header lists tens of thousands.
     """
 
     def __init__(self, path: Path) -> None:

@@ -18,7 +18,7 @@ from engine.checkpoint.tensors import Stored, list_tensors
 if TYPE_CHECKING:
     import torch
 
-    from engine.checkpoint.quant.weight import QuantizedWeight
+    from engine.checkpoint.quant.weight import AnyWeight
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_sca
 
 
 class Weights:
-    """Opening them reads only the files' headers, and checks those against the spec."""
+    """The constructor reads only the files' headers, and checks them against the spec."""
 
     def __init__(self, files: list[Path], spec: ModelSpec, device: torch.device | None = None) -> None:
         """Quantized matrices are made and unpacked on `device`, or else on the CPU."""
@@ -62,9 +62,7 @@ class Weights:
         self._note(name)
         return tensor if part is None else tensor.narrow(dim, part.start if part else 0, len(part))
 
-    def matrix(
-        self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False
-    ) -> torch.Tensor | QuantizedWeight:
+    def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> AnyWeight:
         """A layer's weight in two dimensions."""
         from engine.checkpoint.quant import formats
 
@@ -82,7 +80,7 @@ class Weights:
         self._progress.report("Loading weights: %.0f%%", 100 - 100 * len(self._unread) / self._count)
 
     def _set_aside_quantized(self) -> dict[str, dict[str, Stored]]:
-        """By layer and suffix. The tensors show which layers a quantizer skipped, whatever it called them."""
+        """Group quantized tensors by layer and suffix. Unlike the config, they reliably show which were skipped."""
         found: dict[str, dict[str, Stored]] = {}
         if not self._quantization or self._quantization.at_load:
             return found
@@ -105,7 +103,7 @@ class Weights:
                 del self._tensors[name]
 
     def _split_experts(self, spec: ModelSpec) -> None:
-        """Names each expert's matrices, and their scales, in tensors that hold all of a layer's."""
+        """Split tensors that fuse all of a layer's experts into a named view of each expert's matrices and scales."""
         if not (experts := spec.text.experts):
             return
         fused = {name: match for name in self._tensors if (match := _FUSED_EXPERTS.fullmatch(name))}
@@ -115,7 +113,7 @@ class Weights:
             if len(tensors[name].shape) != 3 or name.removesuffix(suffix) not in tensors:
                 self._tensors[name] = tensors[name]  # to be reported
                 continue
-            # The published files have inputs before outputs, and transformers saves either order.
+            # The published files store [inputs, outputs], and transformers saves either order.
             outputs = 2 * experts.mlp_size if kind == "gate_up" else spec.text.hidden_size
             turned = tensors[name.removesuffix(suffix)].shape[1] != outputs
             count, rows, columns = (tensors[name].shape[i] for i in ((0, 2, 1) if turned else (0, 1, 2)))
@@ -140,7 +138,7 @@ def _is_read(suffix: str, parts: dict[str, Stored], how: Quantization) -> bool:
 
 
 def _changes_nothing(suffix: str, stored: Stored, how: Quantization) -> bool:
-    """Some quantizers save every part that any of their formats has, with the values that stand for none."""
+    """Whether a tensor has only neutral values. Some quantizers save every tensor that any of their formats has."""
     values = stored.open().float()
     if suffix.endswith("g_idx"):
         return values.flatten().tolist() == [i // (how.group_size or values.numel()) for i in range(values.numel())]

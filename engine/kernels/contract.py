@@ -1,4 +1,4 @@
-"""What the model asks of a back end."""
+"""The interface that every kernel back end implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ PagedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 # (queries, keys, values, all [P, heads, size]) -> [P, heads, size]
 ImageAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-NOT_FINITE = -1  # in place of the token of a row of logits that overflowed
+NOT_FINITE = -1  # returned instead of a token for a row of logits that overflowed
 
 
 @dataclass(frozen=True)
 class PagedLayout:
-    """Where each of S sequences has its queries and its keys. A sequence's queries are its last keys.
+    """Where each of S sequences has its queries and keys. The queries are the sequence's last tokens.
 
-    In a graph, the integers here are upper bounds, and a sequence may have no queries.
+    In a graph, the integer fields are upper bounds, and a sequence may have no queries.
     """
 
     query_starts: Tensor  # [S + 1] int32
@@ -32,7 +32,7 @@ class PagedLayout:
     max_kv_length: int
     page_size: int
     num_decodes: int  # sequences with one query
-    num_prefills: int  # and with several
+    num_prefills: int  # sequences with several
 
 
 class Rotation(NamedTuple):
@@ -52,24 +52,24 @@ class HeadNorm(NamedTuple):
 RopeAndCache = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
 
 
-# The rules for one row of logits. A temperature of 0 is greedy, and a top_k of 0 keeps every token. The position is
-# that of the token in its answer.
+# The sampling parameters for one row of logits. A temperature of 0 is greedy, and a top_k of 0 keeps every token.
+# `position` is the index of the new token in its answer.
 SAMPLING_ROW = np.dtype([("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8"), ("seed", "i8"), ("position", "i8")])
-SamplingRows = NDArray[np.void]  # of those, on the host
+SamplingRows = NDArray[np.void]  # an array of SAMPLING_ROW, on the host
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """One implementation for each role. Those for attention are set up once a step, and return what layers call."""
+    """One kernel for each operation, or "role". Attention is set up once per step, which returns what layers call."""
 
     # Causal, grouped-query attention over the cache, which already holds this step's keys.
     decode: Callable[[PagedLayout], PagedAttention]  # every sequence has one query
-    prefill: Callable[[PagedLayout], PagedAttention]  # any mix
+    prefill: Callable[[PagedLayout], PagedAttention]  # any mix of prefills and decodes
     # Full attention within each of several images, given their lengths, laid end to end.
     images: Callable[[list[int], torch.device], ImageAttention]
     # (x, residual, weight, eps): adds x to the residual in place, and returns the norm of the sum.
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    # (x, residual, weight, bias, eps): likewise.
+    # (x, residual, weight, bias, eps): the same with a layer norm.
     add_layer_norm: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
     # (qkv [T, heads + 2 * kv_heads, size], cos, sin, key pages, value pages, slots [T] int64, norm): normalizes and
     # rotates queries and keys, writes keys and values to their slots, and returns the queries. It may overwrite qkv.

@@ -1,4 +1,4 @@
-"""A matrix product with a weight that is laid out for this device."""
+"""A matmul whose weight is stored in the best layout for this device."""
 
 import os
 
@@ -7,14 +7,14 @@ import torch.nn.functional as F
 
 from engine.kernels.dtypes import cpu_has_bfloat16
 
-# oneDNN, and torch in front of it, each keep a kernel for the last 1,024 shapes. Every step brings new ones, and the
-# heap that they pin grows by gigabytes. A step uses about a dozen. Both read these at their first product.
+# oneDNN and torch each cache a kernel for the last 1,024 shapes. Every step brings new shapes, so the heap that the
+# caches pin grows by gigabytes, although a step uses about a dozen. Both read these at their first matmul.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "32")
 
 
 class Linear:
-    """x @ weight.T + bias. Either side of the weight may be empty."""
+    """x @ weight.T + bias. The weight may have no rows or no columns."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, decode: bool = True) -> None:
         """`decode` says that the layer mostly sees a few rows at a time, which decides the layout on a CPU."""

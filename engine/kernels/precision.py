@@ -1,4 +1,4 @@
-"""In what numbers a rank keeps its weights and computes, and so which code multiplies its matrices."""
+"""Chooses the dtypes in which a rank stores weights and computes, and from them the matmul implementation."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import get_args
 import torch
 import torch.nn.functional as F
 
-from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
+from engine.checkpoint.quant.weight import AnyWeight, QuantizedWeight, QuantType
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.kernels.dtypes import CACHE_DTYPES, cpu_has_bfloat16, select_dtype
@@ -18,7 +18,7 @@ from engine.kernels.linear import Linear
 from engine.kernels.native.linear import NativeLinear, packed_matmul
 from engine.kernels.self_check import Inputs, attempt, check_quantized_linear, require_close
 from engine.kernels.torch.packed import PackedLinear, pack, plain_matmul
-from engine.kernels.triton import layers as triton_layers
+from engine.kernels.triton import layers
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ class Precision:
     device: torch.device
     dtype: torch.dtype  # of activations
     cache_dtype: torch.dtype
-    native: bool = False  # whether matrices stay as they were stored, for the native kernels, and do not take `dtype`
+    native: bool = False  # whether the native CPU kernels are used, which keep weights in their stored dtype
     int8: bool = False
-    bfloat16_matmuls: bool = False  # whether the large ones are rounded, on a processor that is faster for it
-    triton: bool = False  # whether it may multiply quantized weights and experts
+    bfloat16_matmuls: bool = False  # whether large matmuls run in bfloat16, on a CPU where that is faster
+    triton: bool = False  # whether Triton kernels may be used for quantized weights and experts
     fp8_activations: bool = False
     _failed: set[str] = field(default_factory=set, compare=False)
 
@@ -43,14 +43,9 @@ class Precision:
         return bool(self._failed)
 
     def linear(
-        self,
-        weight: torch.Tensor | QuantizedWeight,
-        bias: torch.Tensor | None = None,
-        *,
-        decode: bool = True,
-        exact: bool = False,
+        self, weight: AnyWeight, bias: torch.Tensor | None = None, *, decode: bool = True, exact: bool = False
     ) -> AnyLinear:
-        """`weight` is as it was read, and is copied. An `exact` one is not rounded to int8."""
+        """Build a layer from a copy of the checkpoint's `weight`. An `exact` one is never quantized to int8."""
         if isinstance(weight, QuantizedWeight):
             if layer := self._quantized_linear(weight, bias):
                 return layer
@@ -59,14 +54,12 @@ class Precision:
             return NativeLinear(weight, bias, int8=self.int8 and not exact, bfloat16=self.bfloat16_matmuls)
         return Linear(self.placed(weight), bias, decode=decode)
 
-    def experts(
-        self, gate_up: torch.Tensor | QuantizedWeight, down: torch.Tensor | QuantizedWeight, per_token: int
-    ) -> GroupedExperts | None:
-        """Each matrix holds all the experts', one below the other. None if the kernel fails its check."""
+    def experts(self, gate_up: AnyWeight, down: AnyWeight, per_token: int) -> GroupedExperts | None:
+        """Each matrix holds all experts, stacked by rows. Returns None if the kernel fails its self-check."""
         kinds = {matrix.kind if isinstance(matrix, QuantizedWeight) else None for matrix in (gate_up, down)}
-        if not all(self._passes(triton_layers.experts_problem(kind, self.device, self.dtype)) for kind in kinds):
+        if not all(self._passes(layers.experts_problem(kind, self.device, self.dtype)) for kind in kinds):
             return None
-        return triton_layers.experts(self.device, self.dtype, gate_up, down, per_token)
+        return layers.experts(self.device, self.dtype, gate_up, down, per_token)
 
     def placed(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -77,9 +70,9 @@ class Precision:
 
     def _quantized_linear(self, weight: QuantizedWeight, bias: torch.Tensor | None) -> PackedLinear | None:
         device, dtype = self.device, self.dtype
-        if self.triton and self._passes(triton_layers.linear_problem(weight.kind, device, dtype)):
-            fp8 = self.fp8_activations and self._passes(triton_layers.fp8_activations_problem(device, dtype))
-            return triton_layers.linear(device, dtype, weight, bias, fp8)
+        if self.triton and self._passes(layers.linear_problem(weight.kind, device, dtype)):
+            fp8 = self.fp8_activations and self._passes(layers.fp8_activations_problem(device, dtype))
+            return layers.linear(device, dtype, weight, bias, fp8)
         if not (packed := pack(weight)):
             return None
         packed = packed.to(device)
@@ -124,7 +117,7 @@ def _cache_dtype(config: EngineConfig, activations: torch.dtype) -> torch.dtype:
 
 @cache
 def native_problem() -> str | None:
-    """Why the native kernels cannot be used on this machine, if they cannot."""
+    """Returns the reason why the native kernels cannot be used on this machine, or None if they can."""
     if problem := attempt(_check_native_matmuls):
         logger.warning("FALLBACK: The native CPU kernels failed: %s. Using torch's, which are slower.", problem)
     return problem

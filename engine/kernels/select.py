@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 PLAIN, NATIVE, TRITON = "torch", "native", "triton"
 _FLASH, _READ_THE_CACHE = ("flash-attn", "torch-flash"), ("decode", "prefill")
 
-# Best first. Triton's attention takes small pages, finds its work on the device, and uses Hopper's own instructions.
+# Best first. Triton's attention allows small pages, reads lengths on the device, and uses Hopper's instructions.
 CANDIDATES = {
     "decode": {
         TRITON: "triton.paged_attention:paged",
@@ -54,7 +54,7 @@ CANDIDATES = {
 
 
 def usable_back_ends(device: torch.device, dtype: torch.dtype, role: str = "decode") -> set[str]:
-    """Those that ought to work here, so that one which then fails is worth a warning."""
+    """The back ends that should work here. If one of them then fails its check, that deserves a warning."""
     if device.type == "cpu":
         return {PLAIN, NATIVE} if dtype == torch.float32 and not native_problem() else {PLAIN}
     ampere = torch.cuda.get_device_capability(device) >= (8, 0)
@@ -62,14 +62,14 @@ def usable_back_ends(device: torch.device, dtype: torch.dtype, role: str = "deco
     usable = {
         "flash-attn": flash and _has_flash_attn_2(),
         "torch-flash": flash and torch.__version__ >= "2.13",  # older ones may lack its paged arguments
-        # Before Ampere, Triton uses no tensor cores, without which large tiles spill.
+        # Before Ampere, Triton uses no tensor cores, and without them large tiles spill registers.
         TRITON: find_spec("triton") and (ampere or role not in ("prefill", "images")),
     }
     return {PLAIN, *(name for name, yes in usable.items() if yes)}
 
 
 def _has_flash_attn_2() -> bool:
-    """By the distribution's name, since flash-attn-4 installs another interface under the same module name."""
+    """Check the distribution, since flash-attn-4 installs a different interface under the same module name."""
     return any(found.version.startswith("2.") for found in distributions(name="flash-attn"))
 
 
@@ -84,7 +84,7 @@ def select_kernels(
     dtype: torch.dtype,
     everyone: Callable[[bool], bool],
 ) -> Kernels:
-    """`everyone` is a collective: whether all ranks passed True. Every rank returns the same choice."""
+    """`everyone` is a collective that says whether all ranks passed True, so every rank makes the same choice."""
     chosen, fell_back = {}, False
     for role, candidates in CANDIDATES.items():
         usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype, role)
@@ -107,11 +107,9 @@ def select_kernels(
         else:
             raise SetupError(f"No kernel for {role} works on this device in {dtype}.")
     kernels = load_kernels(chosen, fell_back)
-    return (
-        replace(kernels, rope_and_cache=casting_to_cache_dtype(kernels.rope_and_cache))
-        if shapes.cache_dtype
-        else kernels
-    )
+    if shapes.cache_dtype:
+        return replace(kernels, rope_and_cache=casting_to_cache_dtype(kernels.rope_and_cache))
+    return kernels
 
 
 def load_kernels(back_ends: dict[str, str], fell_back: bool = False) -> Kernels:

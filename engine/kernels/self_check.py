@@ -1,4 +1,4 @@
-"""Comparing a kernel, on a small input of this rank's own shapes, with plain torch in float32 on the CPU."""
+"""Checks a kernel against plain torch in float32 on the CPU, using a small input with this rank's shapes."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -29,7 +29,7 @@ class Shapes(NamedTuple):
     vision_heads: int
     vision_head_size: int
     page_size: int
-    cache_dtype: torch.dtype | None = None  # its dtype, if that is not the activations'
+    cache_dtype: torch.dtype | None = None  # set only if the KV cache has a smaller dtype than the activations
 
 
 def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
@@ -41,9 +41,9 @@ def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: tor
 
 
 def run_tuning_trials(kernels: Kernels, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
-    """Attention on inputs of a typical size. A dummy run would not do, since all its keys are on one page.
+    """Run attention on inputs of typical size, to tune it. A dummy run has all its keys on one page, so it won't do.
 
-    The lengths are uneven, so that each setting's partial tiles are compared with the default's too.
+    The lengths are uneven, so that each candidate's partial tiles are compared with the default's too.
     """
     make = Inputs(dtype, device, dtype, made_on=device)
     attention_trial([1] * 32, [1, *range(700, 3800, 100)])(kernels.decode, shapes, make)
@@ -72,7 +72,7 @@ def check_experts(
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
-    """Against every expert computed for every token. Without a `kind`, they are not quantized."""
+    """Compare with computing every expert for every token. Without a `kind`, the experts are not quantized."""
     count, chosen, width, make = 12, 3, 128, Inputs(dtype, device, dtype)
     if kind:
         given: list[Any] = [
@@ -101,13 +101,12 @@ def random_quantized_weight(kind: QuantType, rows: int, groups: torch.Tensor) ->
         codes[codes & 127 == 127] = 0  # NaN
     scales = (torch.rand(rows, int(groups.max()) + 1, generator=random) + 0.5) / most
     zeros = torch.randint(most, scales.shape, generator=random).float() if kind.startswith("int") else None
-    return QuantizedWeight(
-        kind, codes, groups, scales, zeros, torch.randn(16, generator=random) if kind == "table4" else None
-    )
+    table = torch.randn(16, generator=random) if kind == "table4" else None
+    return QuantizedWeight(kind, codes, groups, scales, zeros, table)
 
 
 def attempt(action: Callable[[], object]) -> str | None:
-    """What went wrong, in one line: an import, a compiler, a library's own checks, or a mismatch."""
+    """Run `action`. Returns None, or one line on its failure: an import, a compiler, an assertion or a mismatch."""
     try:
         action()
     except Exception as error:
@@ -117,7 +116,7 @@ def attempt(action: Callable[[], object]) -> str | None:
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """Each row's error against its own size, so that one wrong row among many is seen."""
+    """Compare each row's error with that row's own norm, so that one wrong row among many is noticed."""
     if actual.shape != expected.shape:
         raise Mismatch(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
     actual, expected = actual.cpu().float(), expected.cpu().float()
@@ -127,12 +126,12 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float
 
 
 class Inputs:
-    """The same seeded values for both sides: rounded to `rounding`, then given in `dtype` on `device`."""
+    """Makes the same seeded inputs for a kernel and its reference: rounded to `rounding`, then cast to `dtype`."""
 
     def __init__(
         self, rounding: torch.dtype, device: torch.device, dtype: torch.dtype, made_on: torch.device | None = None
     ) -> None:
-        """Values that are `made_on` a GPU come sooner, but no CPU can repeat them."""
+        """Values that are `made_on` a GPU are faster to generate, but a CPU cannot reproduce them."""
         self._rounding, self.device, self._dtype, self._made_on = rounding, device, dtype, made_on
         self._random = torch.Generator().manual_seed(0)
 
@@ -214,7 +213,7 @@ def _sample(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     logits = make.values(len(rules), 1300)
     logits[-1, 7:8] = torch.nan
     tokens = kernel(logits, np.array([(*rule, i - 2, 3 * i) for i, rule in enumerate(rules)], SAMPLING_ROW))
-    return [F.one_hot(tokens.cpu() + 1, 1301)]  # so that a neighbouring token is not taken for rounding
+    return [F.one_hot(tokens.cpu() + 1, 1301)]  # one-hot, or an adjacent token id would pass as rounding
 
 
 TRIALS: dict[str, Trial] = {

@@ -1,4 +1,4 @@
-"""Every copy between host and device that a step makes. None waits, until a download is read."""
+"""All of a step's copies between host and device. They are asynchronous: only reading a download waits."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Download:
             self._arrived.record()
 
     def read(self) -> list[Any]:
-        """Waits for that work, and for nothing that was queued later. Any thread may call it."""
+        """Wait for the copy, but not for work that was queued after it. Any thread may call it."""
         if self._arrived:
             self._arrived.synchronize()
         return self._host.tolist()

@@ -22,7 +22,7 @@ class Attention:
         self.out = load.row_parallel(f"{name}.o_proj", q)
 
     def __call__(self, x: torch.Tensor, cache: LayerCache, step: Step) -> torch.Tensor:
-        """The heads' outputs side by side, [T, heads * head_size]. The caller applies `out` to the rows it needs."""
+        """Returns the concatenated heads, [T, heads * head_size]. The caller applies `out` to the rows it needs."""
         keys, values = cache.pages
         x = self.qkv(x, step.adapters).view(x.shape[0], -1, self.head_size)
         x = step.kernels.rope_and_cache(x, *step.rotation, keys, values, step.slots, self.qk_norm)

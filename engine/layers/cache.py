@@ -1,4 +1,4 @@
-"""What each layer keeps between steps. Planning and allocation both add these up, so this needs no torch."""
+"""Describes what each layer keeps between steps. It imports no torch, because memory planning uses it too."""
 
 import math
 from collections.abc import Iterable
@@ -9,18 +9,18 @@ from engine.parallel.plan import Slice
 
 Shape = tuple[int, ...]
 
-STATE_ITEMSIZE = 4  # a state is float32, since rounding would build up in it
+STATE_ITEMSIZE = 4  # states are float32, since rounding errors would accumulate in them
 
 
 class CacheSpec(NamedTuple):
     """The shapes of one layer's cache on one rank."""
 
     per_token: tuple[Shape, ...] = ()  # kept in pages, in the KV cache's dtype
-    per_sequence: tuple[Shape, ...] = ()  # a state of a fixed size, kept at the sequence's request_index
+    per_sequence: tuple[Shape, ...] = ()  # a fixed-size state, stored at the sequence's request index
 
 
 def cache_specs(text: TextSpec, shard: Slice) -> list[CacheSpec]:
-    """One for each layer of the decoder."""
+    """Returns one spec for each layer of the decoder."""
     keys = values = (len(shard.kv_heads), text.head_size)
     return [CacheSpec(per_token=(keys, values))] * text.num_layers
 

@@ -10,7 +10,7 @@ from engine.layers.mlp import Mlp
 
 
 class MoE:
-    """Each rank has some channels of every expert, so the router's choice does not change its share of the work."""
+    """Every expert is split across all ranks, so the ranks have equal work whichever experts the router picks."""
 
     def __init__(self, load: Loader, name: str, spec: Experts, channels: range) -> None:
         self.per_token, self.group = spec.per_token, load.group
@@ -33,7 +33,7 @@ class MoE:
         return self.group.all_reduce(y)
 
     def _one_by_one(self, x: torch.Tensor, logits: torch.Tensor, kernels: Kernels) -> torch.Tensor:
-        """The host reads which experts were chosen. That costs nothing on a CPU, and rules out graphs on a GPU."""
+        """Run the chosen experts in turn. The host must read the choice, which on a GPU rules out graphs."""
         shares, chosen = logits.softmax(dim=1, dtype=torch.float32).topk(self.per_token)
         shares /= shares.sum(dim=1, keepdim=True)
         experts, order = chosen.flatten().sort(stable=True)

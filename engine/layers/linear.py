@@ -1,4 +1,4 @@
-"""A rank's part of a linear layer: the matmul, what adapters add to it, and the sum over ranks."""
+"""One rank's part of a linear layer: the matmul, the LoRA updates, and the all-reduce."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -16,9 +16,10 @@ RowAdapters = torch.Tensor | None  # [rows, 1]: each row's adapter, from 1, or 0
 
 
 class LowRankUpdates(NamedTuple):
-    """Every adapter's two factors, side by side. Each row keeps only its own adapter's channels between them.
+    """The LoRA factors of all adapters, concatenated along the rank dimension.
 
-    So a batch of any mix is two matmuls of fixed shapes, which a graph can hold.
+    Between `down` and `up`, each row zeroes the channels of all adapters but its own. So any mix of adapters takes two
+    matmuls of fixed shapes, which a graph can capture.
     """
 
     down: Layer
@@ -45,7 +46,7 @@ def low_rank_updates(
     width: int,
     precision: Precision,
 ) -> LowRankUpdates | None:
-    """For the matmul whose rows are those `parts` of layers, one below the other, and which reads `columns`.
+    """Build the LoRA updates for a weight that stacks the given `parts` of layers and reads the input `columns`.
 
     `heights` and `width` include any padding.
     """
@@ -70,7 +71,7 @@ def low_rank_updates(
 
 
 def padded(tensor: torch.Tensor, size: int, dim: int) -> torch.Tensor:
-    """With zeros at the end of a dimension, up to `size`."""
+    """Pad dimension `dim` with zeros at its end, up to `size`."""
     missing = size - tensor.shape[dim]
     return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor
 

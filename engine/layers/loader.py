@@ -8,7 +8,7 @@ from itertools import zip_longest
 import torch
 
 from engine.checkpoint.adapters import Adapter
-from engine.checkpoint.quant.weight import QuantizedWeight, stack
+from engine.checkpoint.quant.weight import AnyWeight, QuantizedWeight, stack
 from engine.checkpoint.weights import Weights
 from engine.kernels.precision import GroupedExperts, Precision
 from engine.layers.linear import Layer, Projection, low_rank_updates, padded
@@ -29,9 +29,9 @@ class Loader:
         return self.precision.placed(self.weights.read(name, part))
 
     def column_parallel(self, *parts: tuple[str, range | None], exact: bool = False, align: bool = False) -> Projection:
-        """Some output channels of one or more layers that read the same input, as one matrix product if they can be.
+        """Load some output channels of one or more layers that read the same input, fused into one matmul if possible.
 
-        With `align`, a GPU pads each layer's channels with zeros. The layer that reads them must `align` too.
+        With `align`, each layer's channels are padded with zeros on a GPU. The layer that reads them must `align` too.
         """
         matrices = [self._aligned(self.weights.matrix(name, rows, exact=exact), 0, align) for name, rows in parts]
         heights = [matrix.shape[0] for matrix in matrices]
@@ -49,7 +49,7 @@ class Loader:
         return Projection(matmul, updates)
 
     def row_parallel(self, name: str, channels: range, summed: bool = True, align: bool = False) -> Projection:
-        """A layer applied to some of its input channels, and then `summed` over ranks. Only rank 0 adds the bias."""
+        """Load some input channels of a layer. If `summed`, its output is all-reduced. Only rank 0 adds the bias."""
         bias = self.tensor(f"{name}.bias") if self.group.rank == 0 and f"{name}.bias" in self.weights else None
         matrix = self._aligned(self.weights.matrix(name, channels, 1), 1, align)
         height, width = matrix.shape
@@ -58,7 +58,7 @@ class Loader:
         return Projection(matmul, updates, self.group if summed else None)
 
     def grouped_experts(self, names: list[str], channels: range, per_token: int) -> GroupedExperts | None:
-        """All of a layer's experts in one kernel. None without Triton, or if they are not all quantized alike."""
+        """Load a layer's experts for the fused kernel. None without Triton, or if they are quantized differently."""
         if not self.precision.triton:
             return None
         read = self.weights.matrix
@@ -67,7 +67,7 @@ class Loader:
         return None if gate_up is None or down is None else self.precision.experts(gate_up, down, per_token)
 
     def embedding_and_head(self, embedding: str, head: str, rows: range) -> tuple[torch.Tensor, Layer]:
-        """Without a head of its own, the embedding is the head, and they share memory if the head's layout allows."""
+        """If the checkpoint has no head, the embedding is the head. They share memory if the head's layout allows."""
         tied = f"{head}.weight" not in self.weights  # as in transformers, the files overrule the config
         linear = self.precision.linear(self.weights.matrix(embedding if tied else head, rows, exact=True))
         if tied and linear.plain_weight is not None:
@@ -80,12 +80,12 @@ class Loader:
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
         return Norm(self.tensor(f"{name}.weight"), bias, eps)
 
-    def _aligned(self, matrix: torch.Tensor | QuantizedWeight, dim: int, align: bool) -> torch.Tensor | QuantizedWeight:
+    def _aligned(self, matrix: AnyWeight, dim: int, align: bool) -> AnyWeight:
         size = aligned(matrix.shape[dim]) if align and self.precision.triton else matrix.shape[dim]
         return matrix.padded(size, dim) if isinstance(matrix, QuantizedWeight) else padded(matrix, size, dim)
 
 
-def _stacked(matrices: list[torch.Tensor | QuantizedWeight]) -> torch.Tensor | QuantizedWeight | None:
+def _stacked(matrices: list[AnyWeight]) -> AnyWeight | None:
     if len(matrices) == 1:
         return matrices[0]
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]

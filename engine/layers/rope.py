@@ -34,7 +34,7 @@ def frequencies(pairs: int, theta: float, scaling: RopeScaling | None = None) ->
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(scaling.original_length / (2 * math.pi * times), theta)
 
-    # YaRN (arXiv:2309.00071): pairs that turn often within the original length stay, and the slowest are stretched.
+    # YaRN (arXiv:2309.00071) keeps frequencies that turn often within the original length, and scales the slowest.
     first, last = pair_that_turns(scaling.beta_fast), pair_that_turns(scaling.beta_slow)
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
@@ -44,7 +44,7 @@ def frequencies(pairs: int, theta: float, scaling: RopeScaling | None = None) ->
 
 
 def gain(scaling: RopeScaling | None) -> float:
-    """By which YaRN multiplies queries and keys, to keep attention as sharp over more tokens."""
+    """The factor by which YaRN multiplies queries and keys, to keep attention as sharp over a longer context."""
     if not scaling or scaling.kind != "yarn":
         return 1
     return scaling.attention_factor or 1 + 0.1 * math.log(max(1, scaling.factor))

@@ -16,11 +16,11 @@ class LayerCache(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What all layers share."""
+    """The inputs that all layers share in one step."""
 
     kernels: Kernels
     rotation: Rotation
-    slots: torch.Tensor  # [T]: each token's place among the pages
-    request_indices: torch.Tensor  # [S]: each sequence's row of the states
+    slots: torch.Tensor  # each token's slot in the KV cache
+    request_indices: torch.Tensor  # each sequence's row in `LayerCache.states`
     attend: PagedAttention
     adapters: RowAdapters

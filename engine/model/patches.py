@@ -1,4 +1,4 @@
-"""From images to the rows that the vision encoder reads. A token's patches are always adjacent."""
+"""Cuts images into the patches that the vision encoder reads. A token's patches are always adjacent."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from engine.types import Image
 
 
 class Windows(NamedTuple):
-    order: np.ndarray  # of the images' tokens, such that each window's are adjacent
+    order: np.ndarray  # a permutation of the images' tokens that makes each window's tokens adjacent
     lengths: list[int]  # in patches
 
 
 def cut(images: list[Image], spec: VisionSpec, frames: int, device: torch.device) -> torch.Tensor:
-    """[P, 3, frames * patch * patch] bytes. A picture is repeated to make up the frames."""
+    """Returns uint8 patches [P, 3, frames * patch * patch]. A still image is repeated to fill the frames."""
     merge, patch, tokens = spec.merge_size, spec.patch_size, [image.num_tokens for image in images]
     patches = torch.empty((sum(tokens), merge, merge, 3, frames, patch, patch), dtype=torch.uint8, device=device)
     for image, own in zip(images, patches.split(tokens), strict=True):
@@ -35,7 +35,7 @@ def positions(image: Image, merge: int) -> np.ndarray:
 
 
 def learned_positions(table: torch.Tensor, image: Image, spec: VisionSpec) -> torch.Tensor:
-    """[P, hidden]: a square table [side * side, hidden], interpolated from corner to corner of the image."""
+    """Returns [P, hidden]: a square table [side * side, hidden], interpolated so its corners meet the image's."""
     (rows, columns), merge, side = image.grid, spec.merge_size, spec.position_table_side
     square = table.view(1, side, side, -1).permute(0, 3, 1, 2)
     interpolated = F.interpolate(square, (rows * merge, columns * merge), mode="bilinear", align_corners=True)[0]
@@ -43,7 +43,7 @@ def learned_positions(table: torch.Tensor, image: Image, spec: VisionSpec) -> to
 
 
 def windows(images: list[Image], spec: VisionSpec) -> Windows:
-    """Squares from each image's top left corner. Those at its far edges may be smaller."""
+    """Tile each image with square windows from its top left corner. Those at the far edges may be smaller."""
     order, lengths = [], []
     for first, image in zip(accumulate((image.num_tokens for image in images), initial=0), images, strict=False):
         row, column = np.indices(image.grid).reshape(2, -1) // spec.window_side

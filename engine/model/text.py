@@ -28,10 +28,11 @@ class Batch:
     slots: torch.Tensor  # [T]: where in the cache each token's key and value go
     request_indices: torch.Tensor  # [S]
     layout: PagedLayout
-    # (first row, [rows, levels * hidden]). The first level replaces the embedding; the others follow the first layers.
+    # Each is (first row, features [rows, levels * hidden]). The first level replaces the token embeddings. The others
+    # are DeepStack features, which are added to the outputs of the first layers.
     images: list[tuple[int, torch.Tensor]]
     adapters: RowAdapters = None
-    sampled_rows: torch.Tensor | None = None  # the rows whose hidden states are wanted, unless all are
+    sampled_rows: torch.Tensor | None = None  # the rows whose hidden states are wanted, or None for all
 
 
 class DecoderLayer:
@@ -46,7 +47,7 @@ class DecoderLayer:
     def __call__(
         self, x: torch.Tensor, residual: torch.Tensor, cache: LayerCache, step: Step, rows: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`x` is the last branch's output, which the next norm adds to `residual`. Returns both, for `rows` or all."""
+        """The first norm adds `x`, the previous branch's output, to `residual`. Returns the next two, for `rows`."""
         kernels, adapters = step.kernels, step.adapters
         x = self.attention(self.attention_norm.add(x, residual, kernels), cache, step)
         if rows is not None:
@@ -87,7 +88,7 @@ class TextDecoder:
             for rows, levels in images:
                 if level < len(levels):
                     x[rows] += levels[level]
-        # Of the last layer, later steps need only the keys and values.
+        # Later steps need only the last layer's keys and values, so the rest of it runs only on the sampled rows.
         x, residual = self.layers[-1](x, residual, caches[-1], step, batch.sampled_rows)
         return self.norm.add(x, residual, kernels)
 

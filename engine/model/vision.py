@@ -54,7 +54,7 @@ class VisionBlock:
         self.down = load.row_parallel(f"{name}.mlp.{spec.names.down}", shard.vision_mlp, align=True)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor, attend: ImageAttention, shared: _Pass) -> torch.Tensor:
-        """`x` is the last branch's output, which the next norm adds to `residual`. Returns this block's."""
+        """The first norm adds `x`, the previous branch's output, to `residual`. Returns this block's MLP output."""
         kernels, adapters = shared.kernels, shared.adapters
         x = self.out(self._attention(self.attention_norm.add(x, residual, kernels), attend, shared), adapters)
         x = self.up(self.mlp_norm.add(x, residual, kernels), adapters)
@@ -81,20 +81,20 @@ class Merger:
         self.down = load.row_parallel(f"{name}.{spec.names.merger_down}", shard.merger)
 
     def __call__(self, x: torch.Tensor, adapters: RowAdapters) -> torch.Tensor:
-        """From a row for each patch to one for each token."""
+        """Merge the rows of each token's patches into one row."""
         merged = self.norm(x.view(-1, self.normed_size)).view(-1, self.merged_size)
         return self.down(F.gelu(self.up(merged, adapters)), adapters)
 
 
 class PatchEmbedding:
-    """A convolution whose stride is its kernel, and so a matrix product."""
+    """A convolution whose stride equals its kernel size, computed as a matmul."""
 
     def __init__(self, load: Loader, spec: VisionSpec) -> None:
         self.spec, self.device, self.dtype = spec, load.precision.device, load.precision.dtype
         self.picture_colours = self._placed((spec.pixel_mean, spec.pixel_std))
         self.clip_colours = self._placed(spec.video.colours) if spec.video else self.picture_colours
         self.of_clips = load.column_parallel((PATCHES, None), exact=True)
-        # A picture is a clip of equal frames, so it meets the sum of the frames' weights, once.
+        # A still image is a clip of identical frames, so one frame times the sum of the frames' weights is enough.
         summed = load.weights.read(f"{PATCHES}.weight").float().sum(dim=2).flatten(1)
         bias = load.tensor(f"{PATCHES}.bias") if spec.patch_bias else None
         self.of_pictures = load.precision.linear(summed, bias, decode=False, exact=True)
@@ -139,7 +139,7 @@ class VisionEncoder:
         }
 
     def __call__(self, images: list[Image], kernels: Kernels, adapters: Sequence[int] = ()) -> list[torch.Tensor]:
-        """Each image's features, [tokens, feature size], from one pass over all of them. `adapters` has each one's."""
+        """Encode all images in one pass, each with its entry of `adapters`. Returns [tokens, feature size] for each."""
         spec, device, tokens = self.spec, self.device, [image.num_tokens for image in images]
         by_token = by_patch = None
         if any(adapters):
@@ -151,7 +151,7 @@ class VisionEncoder:
             x += torch.cat([patches.learned_positions(self.position_table, image, spec) for image in images])
         positions = upload(np.concatenate([patches.positions(image, spec.merge_size) for image in images]), device)
         whole = in_windows = kernels.images([count * spec.patches_per_token for count in tokens], device)
-        if spec.window_layers:  # each image keeps its own run of rows, in which attention does not mind the order
+        if spec.window_layers:  # reordering stays within each image, so full attention is unaffected
             windows = patches.windows(images, spec)
             order, in_windows = upload(windows.order, device), kernels.images(windows.lengths, device)
             x, positions = (rows.unflatten(0, (len(order), -1))[order].flatten(0, 1) for rows in (x, positions))

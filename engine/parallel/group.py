@@ -15,7 +15,7 @@ from engine.parallel.symmetric import OneShotAllReduce, are_peers, checked_all_r
 
 
 class Collectives(Protocol):
-    """On contiguous tensors, of the same shape on every rank."""
+    """Collective operations on contiguous tensors that have the same shape on every rank."""
 
     def all_reduce(self, tensor: torch.Tensor) -> None: ...
 
@@ -55,7 +55,7 @@ class Distributed:
 
 
 class Group:
-    """Every rank must make the same calls in the same order. With one rank they cost nothing."""
+    """The tensor-parallel group. All ranks must make the same calls in the same order. With one, they are free."""
 
     def __init__(
         self, rank: int = 0, size: int = 1, collectives: Collectives | None = None, capturable: bool = True
@@ -63,16 +63,16 @@ class Group:
         self.rank, self.size, self.collectives = rank, size, collectives if size > 1 else None
         self.capturable = capturable  # whether its calls can be part of a CUDA graph
         self.fell_back = False
-        self.progress = BlockCounter()  # each block of the model ends in a sum over ranks
+        self.progress = BlockCounter()  # counted here because every block of the model ends in an all-reduce
 
     @classmethod
     def connect(
         cls, store: dist.Store, rank: int, size: int, device: torch.device, host: str, own_gpu: bool = True
     ) -> Group:
-        """Meet the other ranks.
+        """Connect to the other ranks.
 
-        Over NCCL if each has a GPU of its own, in memory if they are CPU ranks that can share some, and otherwise
-        over gloo, listening on `host` alone.
+        They use NCCL if each has its own GPU, and shared memory if they are CPU ranks that can map the same memory.
+        Otherwise they use gloo, which listens only on `host`.
         """
         if size == 1:
             return cls()
@@ -100,13 +100,13 @@ class Group:
         return partial
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rank 0's values on every rank, in place. The tensor must be contiguous."""
+        """Copy rank 0's values to every rank, in place. The tensor must be contiguous."""
         if self.collectives:
             self.collectives.broadcast(tensor)
         return tensor
 
     def gather_columns(self, part: torch.Tensor, widths: list[int]) -> torch.Tensor | None:
-        """On rank 0, each rank's [rows, widths[rank]] side by side. None on the others."""
+        """Concatenate each rank's [rows, widths[rank]] on rank 0. The other ranks get None."""
         if not self.collectives:
             return part
         missing = max(widths) - part.shape[1]
@@ -120,7 +120,7 @@ class Group:
 
 
 def host_store(host: str) -> dist.TCPStore:
-    """The meeting point for ranks in different processes, on a free port of `host`."""
+    """Start the rendezvous store for ranks in different processes, on a free port of `host`."""
     # Given only an address, the store would listen on every interface.
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]

@@ -19,7 +19,7 @@ class Slice:
     vision_heads: range
     vision_mlp: range
     merger: range
-    expert_mlp: range  # of every expert
+    expert_mlp: range  # the same channels of every expert
 
 
 ShardPlan = tuple[Slice, ...]  # by rank
@@ -45,12 +45,12 @@ def plan_shards(spec: ModelSpec, num_shard: int) -> ShardPlan:
 
 
 def scaled(part: range, factor: int, offset: int = 0) -> range:
-    """A range of heads as a range of their channels."""
+    """Convert a range of heads to the range of their channels."""
     return range(offset + part.start * factor, offset + part.stop * factor)
 
 
 def aligned(channels: int) -> int:
-    """With the zeros that a GPU adds. Without a multiple of 16, as with Qwen2.5-VL's 3,420, loads are narrow."""
+    """The size after a GPU's zero padding. Loads are slow unless it is a multiple of 16; Qwen2.5-VL has 3,420."""
     return -(-channels // 64) * 64 if channels % 16 else channels
 
 
@@ -67,7 +67,7 @@ def _split_heads(text: TextSpec, num_shard: int) -> list[tuple[range, range]]:
 
 
 def _split(whole: range, parts: int, unit: int = 1) -> list[range]:
-    """Consecutive ranges, as even as whole units allow, the larger ones first."""
+    """Split into consecutive ranges, as evenly as whole units allow, with the larger ones first."""
     each, extra = divmod(-(-len(whole) // unit), parts)
     cuts = [(i * each + min(i, extra)) * unit for i in range(parts + 1)]
     return [whole[cuts[i] : cuts[i + 1]] for i in range(parts)]

@@ -9,7 +9,7 @@ _BLOCKS_PER_EVENT = 8
 
 
 class BlockCounter:
-    """A GPU runs behind its host, so there a block counts only when an event that was queued after it has passed."""
+    """A GPU lags behind its host, so there a block counts only once a CUDA event queued after it has completed."""
 
     def __init__(self) -> None:
         self._queued = self._finished = 0
@@ -17,7 +17,7 @@ class BlockCounter:
         self._lock = threading.Lock()
 
     def mark(self, output: torch.Tensor) -> None:
-        """A block has been launched."""
+        """Record that a block has been launched."""
         self._queued += 1
         if not output.is_cuda:
             self._finished = self._queued
@@ -28,7 +28,7 @@ class BlockCounter:
             self._events.append((event, self._queued))
 
     def finished(self) -> int:
-        """Any thread may call it."""
+        """Returns how many blocks have finished. Any thread may call it."""
         with self._lock:
             while self._events and self._events[0][0].query():
                 self._finished = self._events.popleft()[1]

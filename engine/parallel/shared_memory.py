@@ -26,7 +26,7 @@ _SPIN_SECONDS = 200e-6  # waking from a sleep takes tens of microseconds
 
 
 class SharedMemory:
-    """`engine.parallel.group.Collectives`. Every rank adds in the same order, so all get the same bits."""
+    """Implements `Collectives`. Every rank adds in the same order, so all get bit-identical results."""
 
     def __init__(self, memory: mmap.mmap, rank: int, size: int, spins: bool) -> None:
         self._rank, self._size, self._spin_seconds = rank, size, _SPIN_SECONDS if spins else 0.0
@@ -38,7 +38,7 @@ class SharedMemory:
 
     @classmethod
     def connect(cls, store: dist.Store, rank: int, size: int) -> SharedMemory | None:
-        """None, on every rank, unless every rank can map what rank 0 made."""
+        """Returns None on every rank, unless every rank can map the memory that rank 0 created."""
         memory = None
         with ExitStack() as until_all_have_tried:
             if rank == 0:
@@ -52,7 +52,7 @@ class SharedMemory:
             pids = [store.get(f"memory/{other}") for other in range(size)]
         if not (memory and all(pids)):
             return None
-        # A rank that spins must not keep the one that it waits for from a core, or from the interpreter's lock.
+        # Spin only if each rank has its own process and core. Otherwise it could starve the rank that it waits for.
         return cls(memory, rank, size, spins=len(set(pids)) == size <= len(os.sched_getaffinity(0)))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
@@ -76,7 +76,7 @@ class SharedMemory:
         return [tensor, *others] if others else []
 
     def _rounds(self, tensor: torch.Tensor, writes: bool) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
-        """Each piece of the tensor, with every rank's slot once they have all written theirs."""
+        """Yield each piece of the tensor, together with every rank's slot once all ranks have written theirs."""
         flat, most = tensor.view(-1), SLOT_BYTES // tensor.itemsize
         for piece in (flat,) if flat.numel() <= most else flat.split(most):
             self._turn, count = 1 - self._turn, piece.numel()
@@ -109,7 +109,7 @@ class SharedMemory:
 
 
 def _create(size: int, open_files: ExitStack) -> str:
-    """Says where the memory can be opened. It is in no file system, so it goes with the last process that maps it."""
+    """Create the memory and return its name and path. It is a memfd, so it is freed with its last mapping."""
     if sys.platform != "linux":
         raise OSError("This needs memfd and /proc.")
     name, length = f"qwen2vl-{secrets.token_hex(16)}", 2 * size * (SLOT_BYTES + _SEMAPHORE_BYTES)
@@ -124,14 +124,14 @@ def _create(size: int, open_files: ExitStack) -> str:
 
 def _attach(offer: str) -> mmap.mmap:
     name, _, path = offer.partition(" ")
-    if not os.readlink(path).startswith(f"/memfd:{name}"):  # on another host or in another pod, some other file
+    if not os.readlink(path).startswith(f"/memfd:{name}"):  # on another host or pod, the path is some other file
         raise FileNotFoundError(path)
     with open(path, "r+b") as file:
         return mmap.mmap(file.fileno(), 0)
 
 
 def _semaphores(memory: mmap.mmap, size: int) -> list[ctypes.c_void_p]:
-    """One for each rank and each set of slots. They lie after the slots."""
+    """Returns a semaphore for each rank and each set of slots. They are stored after the slots."""
     first = ctypes.addressof(ctypes.c_char.from_buffer(memory, 2 * size * SLOT_BYTES))
     return [ctypes.c_void_p(first + index * _SEMAPHORE_BYTES) for index in range(2 * size)]
 

@@ -1,6 +1,6 @@
-"""Small sums between GPUs that NVLink joins, in one kernel of torch's symmetric memory.
+"""A one-shot all-reduce for small tensors between GPUs on NVLink, using torch's symmetric memory.
 
-NCCL's own latency is most of the time of such a sum, and a decode step makes two for each layer.
+NCCL's own latency is most of the time of such an all-reduce, and a decode step makes two for each layer.
 """
 
 import ctypes
@@ -31,7 +31,7 @@ class OneShotAllReduce:
         _symmetric_memory.rendezvous(self._buffer, process_group)
 
     def takes(self, tensor: torch.Tensor) -> bool:
-        """It must come out the same on every rank, so it does not look at the address."""
+        """Every rank must give the same answer, so this does not depend on the tensor's address."""
         return tensor.dtype in _DTYPES and 0 < tensor.nbytes <= _MOST_BYTES and tensor.nbytes % _ALIGNMENT == 0
 
     def __call__(self, tensor: torch.Tensor) -> None:
@@ -52,9 +52,10 @@ def are_peers(process_group: Any, device: torch.device) -> bool:
 
 
 def _has_peer_atomics(source: int, target: int) -> bool:
-    """The kernel's ranks meet by atomic operations on each other's memory, and could wait for ever without them.
+    """The kernel synchronizes ranks with atomics on each other's memory, and could hang without them.
 
-    NVLink has those. Cards on PCIe often do not, although they can read each other's memory. torch does not tell.
+    NVLink supports them. Cards on PCIe often do not, even if they can read each other's memory. torch does not report
+    this, so we ask the driver.
     """
     driver, supported, first, second = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     failed = (
@@ -66,7 +67,7 @@ def _has_peer_atomics(source: int, target: int) -> bool:
 
 
 def checked_all_reduce(process_group: Any, device: torch.device) -> OneShotAllReduce | None:
-    """None on every rank, unless on every rank it gives the group's own sums. It is a collective."""
+    """A collective that returns None on every rank, unless the kernel matches NCCL's result on every rank."""
 
     def everyone(passed: bool) -> bool:
         failures = torch.tensor([not passed], dtype=torch.int32, device=device)
@@ -75,7 +76,7 @@ def checked_all_reduce(process_group: Any, device: torch.device) -> OneShotAllRe
 
     def is_right(reduce: OneShotAllReduce, dtype: torch.dtype) -> bool:
         random = torch.Generator().manual_seed(process_group.rank())
-        expected = torch.randint(-8, 8, (4, 1024), generator=random).to(device, dtype)  # whose sums are exact
+        expected = torch.randint(-8, 8, (4, 1024), generator=random).to(device, dtype)  # so sums are exact
         actual = expected.clone()
         with suppress(RuntimeError, AttributeError):  # which leaves `actual` wrong
             reduce(actual)

@@ -1,4 +1,4 @@
-"""When a setup does not fit: the smallest changes that would."""
+"""Suggests the smallest changes that would make a setup fit in memory."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -30,9 +30,9 @@ def shortfall(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> str:
 
 
 def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[str]:
-    """Sentences. Each is enough alone."""
+    """Returns suggestions as sentences. Each one is enough on its own."""
     found = []
-    if hardware.gpu:  # the server goes by what it measures, so advise nothing that only just fits
+    if hardware.gpu:  # the server measures for itself, so suggest nothing that only just fits
         hardware = replace(hardware, taken=hardware.taken + hardware.memory // 100)
     more_shards = range(config.num_shard + 1, spec.text.num_heads + 1) if hardware.gpu else ()
     if shards := next((n for n in more_shards if fits(replace(config, num_shard=n), spec, hardware)), None):
@@ -71,7 +71,7 @@ def longest_context(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -
 
 
 def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> str | None:
-    """The vision budget is the prefill budget, so below that size fewer pixels help only if it falls too."""
+    """Images share the prefill budget, so a pixel limit below the budget helps only if the budget falls too."""
     token_pixels, budget = spec.vision.token_side**2, config.max_batch_prefill_tokens
 
     def fits_with(tokens: int) -> bool:
@@ -87,6 +87,6 @@ def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) ->
 
 
 def _highest(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """The highest value in a range for which `holds`, given that it holds for all lower ones. 0 if for none."""
+    """The highest value from `low` to `high` that `holds`, or 0 if none. It must hold for all lower values too."""
     count = bisect_left(range(low, high + 1), True, key=lambda value: not holds(value))
     return low + count - 1 if count else 0

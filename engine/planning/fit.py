@@ -10,12 +10,12 @@ from engine.planning.weights import Storage, picture_embedding_bytes, rank_bytes
 
 GIB = 2**30
 
-# Allowances, not measurements. On a GPU the server replaces the first two with what it finds free.
+# These are estimates. On a GPU the server replaces the first two by measuring the free memory.
 CUDA_CONTEXT_BYTES = GIB // 2
 NCCL_BYTES = GIB // 2
 _GRAPH_BYTES = GIB // 2
 _CUDA_MARGIN = 0.05  # of the card: fragmentation, and libraries' workspaces
-_VISION_COPY_SHARE = 0.1  # the most of the KV cache's room that a copy of the vision encoder may take
+_VISION_COPY_SHARE = 0.1  # the largest share of the KV cache's memory that a copy of the vision encoder may take
 _CPU_PROCESS_BYTES = GIB // 2  # Python, torch and Ray
 
 
@@ -36,7 +36,7 @@ class RankPlan:
     rank: int
     weights: int
     peaks: sizes.Peaks
-    step: int  # the largest peak, and the features of an image that is still being consumed
+    step: int  # the largest peak, plus the features of an image whose prompt is still being prefilled
     image_cache: int
     overhead: int
     kv_bytes_per_token: int
@@ -58,7 +58,7 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: 
     token_bytes = sizes.kv_bytes_per_token(spec, shard, config.cache_itemsize(size))
     image_cache, states = sizes.image_cache_bytes(config, spec, size), sizes.state_bytes(config, spec, shard)
     if not hardware.gpu:
-        # A host hands out memory as it is used, so the largest step, which may never come, does not stop a start.
+        # A host commits memory only on use, so the largest step, which may never come, does not prevent a start.
         room = hardware.memory - weights - _CPU_PROCESS_BYTES - image_cache - states
         return RankPlan(rank, weights, peaks, step, image_cache, _CPU_PROCESS_BYTES, token_bytes, states, room)
 
@@ -77,7 +77,7 @@ def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
 
 
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:
-    """The rank with room for the fewest tokens, which decides for all."""
+    """The rank with room for the fewest tokens, which sets the limit for all ranks."""
     plans = [plan_rank(config, spec, hardware, shard, r) for r, shard in enumerate(plan_shards(spec, config.num_shard))]
     return min(plans, key=lambda plan: plan.room / plan.kv_bytes_per_token)
 

@@ -40,12 +40,12 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Slice, itemsize: int) -> int:
 
 
 def state_bytes(config: EngineConfig, spec: ModelSpec, shard: Slice) -> int:
-    """What the layers keep for each request_index, and for the one of padding."""
+    """The layers' per-sequence states, for a full batch and one more row for padding."""
     return (config.max_batch_size + 1) * bytes_per_sequence(cache_specs(spec.text, shard))
 
 
 def table_bytes(config: EngineConfig, spec: ModelSpec) -> int:
-    """Each request_index's tokens, for the penalties, and its pages."""
+    """The page table, and the token history that the penalties use."""
     length = max(config.wanted_length(spec), config.max_batch_prefill_tokens)
     return (config.max_batch_size + 1) * (length + pages_for(length, config.page_size)) * _INTEGER
 
@@ -59,7 +59,7 @@ def image_cache_bytes(config: EngineConfig, spec: ModelSpec, itemsize: int) -> i
 
 
 def step_peaks(spec: ModelSpec, shard: Slice, rank: int, step: LargestStep, itemsize: int, gpu: bool = True) -> Peaks:
-    """Those of a `gpu` are with its fused kernels, and the others with plain torch, which needs more."""
+    """With `gpu` this assumes the fused kernels. Otherwise it assumes plain torch, which needs more memory."""
     features = feature_bytes(spec, step, itemsize)
     # Rank 0 holds whole rows of logits, and float32 copies of them for log-probabilities, or to sort them for top-p.
     copies = 2 * _FLOAT if gpu else 5 * _FLOAT + 1
@@ -71,7 +71,7 @@ def step_peaks(spec: ModelSpec, shard: Slice, rank: int, step: LargestStep, item
 
 def _vision_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: bool) -> int:
     text, vision = spec.text, spec.vision
-    # The rest are for each patch. Beside any branch are the residual, the block's input and the rotation.
+    # These sizes are per patch. The residual, the block's input and the rotation are alive during every branch.
     width, heads, channels = vision.hidden_size, len(shard.vision_heads) * vision.head_size, len(shard.vision_mlp)
     attention = (width + 6 * heads) * size if gpu else width * size + heads * (5 * size + 4 * _FLOAT)
     up, in_place = len(vision.names.up) * channels, gpu and vision.activation == "quick_gelu"
@@ -85,11 +85,11 @@ def _vision_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: boo
 
 def _prefill_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: bool) -> int:
     text, experts = spec.text, spec.text.experts
-    # For each token: the residual, the layer's input and a norm, beside a branch's channels.
+    # These sizes are per token. The residual, the layer's input and a norm are alive during every branch.
     qkv = (len(shard.heads) + 2 * len(shard.kv_heads)) * text.head_size
     channels = len(shard.mlp) if not experts or len(experts.layers) < text.num_layers else 0
     branch = max(3 * channels, 2 * qkv)
-    if experts and gpu:  # which computes all of a token's experts at once
+    if experts and gpu:  # the fused kernel computes all of a token's experts at once
         width = len(shard.expert_mlp)
         branch = max(branch, experts.per_token * max(3 * width, width + text.hidden_size) + text.hidden_size)
     dequantized = max(2 * channels, qkv) * text.hidden_size * size if gpu and spec.quantization else 0  # for cuBLAS

@@ -21,7 +21,7 @@ class Storage(NamedTuple):
 
 @lru_cache(maxsize=1024)  # advice tries many settings on the same slices
 def rank_bytes(spec: ModelSpec, shard: Slice, rank: int, storage: Storage, prefix: str = "") -> int:
-    """Of the layers whose names begin with `prefix`."""
+    """The bytes of this rank's part of the layers whose names begin with `prefix`."""
     text, total = spec.text, 0.0
     wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
     for layer in (layer for layer in layers(spec) if layer.name.startswith(prefix)):

@@ -1,4 +1,4 @@
-"""The one builder of model inputs: serving, memory profiling and graph capture all go through it."""
+"""Builds the model's inputs. Serving, memory profiling and graph capture all use this one builder."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Padding(NamedTuple):
 
 
 class PackedBatch(NamedTuple):
-    """A step's integers in one array, so that they reach the device in one copy. The token ids come first."""
+    """A step's integer inputs in one array, so that one copy uploads them all. The token ids come first."""
 
     values: IntArray
     sizes: list[int]  # of the fields in `values`
@@ -35,13 +35,13 @@ class PackedBatch(NamedTuple):
 
 
 class BatchBuilder:
-    """It keeps each request_index's adapter, and its pages on the device, so that plans need carry only what is new."""
+    """Keeps each request's adapter, and its page table on the device, so that a plan carries only what changed."""
 
     def __init__(self, vocab_size: int, limits: Limits, device: torch.device, adapters: Sequence[str] = ()) -> None:
         self.adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self.vocab_size, self._limits, self._device = vocab_size, limits, device
-        self._scratch_index = limits.max_batch_size  # of padding
-        self._adapters = np.zeros(self._scratch_index + 1, np.int32)  # by request_index
+        self._scratch_index = limits.max_batch_size  # the request index that padding uses
+        self._adapters = np.zeros(self._scratch_index + 1, np.int32)  # by request index
         self._pages = np.zeros((self._scratch_index + 1, pages_for(limits.longest_row, limits.page_size)), np.int32)
         self._page_table = torch.from_numpy(self._pages).to(device)  # on a CPU, the same memory
 
@@ -75,13 +75,13 @@ class BatchBuilder:
             spare = np.zeros(padding.tokens - len(token_ids), np.int32)
             token_ids, positions = np.concatenate([token_ids, spare]), np.concatenate([positions, spare.repeat(3)])
             chunks = np.concatenate([chunks, self._padding_chunks(padding.sequences - len(chunks), len(spare))])
-        request_indices, starts, lengths, samples = chunks.T
+        requests, starts, lengths, samples = chunks.T
         kv_lengths = starts + lengths
         query_starts, kv_starts = _running_sum(lengths), _running_sum(kv_lengths)
         if len(token_ids) == np.count_nonzero(lengths) == len(lengths):
-            token_requests, index = request_indices, starts
+            token_requests, index = requests, starts
         else:
-            token_requests = request_indices.repeat(lengths)
+            token_requests = requests.repeat(lengths)
             index = np.arange(len(token_ids)) + (starts - query_starts[:-1]).repeat(lengths)  # within its sequence
         page, offset = np.divmod(index, self._limits.page_size)
         slots = self._pages[token_requests, page] * self._limits.page_size + offset
@@ -93,40 +93,28 @@ class BatchBuilder:
             prefills, longest = int(np.count_nonzero(lengths > 1)), int(kv_lengths.max())
             decodes, max_query_length = len(lengths) - prefills, int(lengths.max())
         sampled_rows = _NOTHING
-        if prefills:  # and otherwise every row is computed. A step that samples none still computes one.
+        if prefills:  # a decode-only step keeps every row; a prefill that samples nothing still keeps one
             last_rows = query_starts[1:][samples > 0] - 1
             sampled_rows = np.zeros(padding.sequences if padding else max(1, len(last_rows)), np.int32)
             sampled_rows[: len(last_rows)] = last_rows
         adapted = padding.adapters if padding else self.uses_adapters(plan)
         adapters = self._adapters[token_requests] if adapted else _NOTHING
 
-        fields = [
-            token_ids,
-            positions,
-            slots,
-            request_indices,
-            query_starts,
-            kv_starts,
-            kv_lengths,
-            sampled_rows,
-            adapters,
-        ]
+        fields = [token_ids, positions, slots, requests, query_starts, kv_starts, kv_lengths, sampled_rows, adapters]
         sizes = [len(field) for field in fields]
         return PackedBatch(np.concatenate(fields, dtype=np.int32), sizes, max_query_length, longest, decodes, prefills)
 
     def unpack(self, packed: PackedBatch, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
-        """`buffer` is a copy of the packed values on the device. A graph must capture this call too."""
-        token_ids, positions, slots, request_indices, *starts_and_lengths, sampled, adapters = buffer.split_with_sizes(
-            packed.sizes
-        )
-        (query_starts, kv_starts, kv_lengths), page_size = starts_and_lengths, self._limits.page_size
-        table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, request_indices)
+        """`buffer` holds the packed values on the device. A graph must capture this call too."""
+        fields, page_size = buffer.split_with_sizes(packed.sizes), self._limits.page_size
+        token_ids, positions, slots, requests, query_starts, kv_starts, kv_lengths, sampled, adapters = fields
+        table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, requests)
         bounds = (packed.max_query_length, packed.max_kv_length, page_size, packed.num_decodes, packed.num_prefills)
         return Batch(
             token_ids,
             positions.view(-1, 3),
             slots,
-            request_indices,
+            requests,
             PagedLayout(query_starts, kv_starts, kv_lengths, table, *bounds),
             images,
             adapters[:, None] if packed.sizes[-1] else None,
@@ -134,7 +122,7 @@ class BatchBuilder:
         )
 
     def _padding_chunks(self, count: int, tokens: int) -> IntArray:
-        """Sequences on the scratch page: of one token each if that adds up, and otherwise one with all the tokens."""
+        """Make `count` dummy sequences that hold `tokens` tokens: one each if possible, or else all in the first."""
         chunks = np.zeros((count, 4), np.int32)
         chunks[:, 0] = self._scratch_index
         if count == tokens:

@@ -1,4 +1,4 @@
-"""Which tokens each request's grammar allows next. Runs on rank 0, in threads, while the model computes."""
+"""Structured output: computes each grammar's token mask on rank 0, in threads, while the model runs."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # llguidance's own limits miss some costly grammars, and every request in a step waits for the slowest mask.
-_PATIENCE_SECONDS = 3.0  # a step's longest wait
-_CPU_SECONDS = 1.0  # what a request may use at once
-_CPU_SECONDS_PER_TOKEN = 0.025  # and on average
+_PATIENCE_SECONDS = 3.0  # the longest that a step waits for its masks
+_CPU_SECONDS = 1.0  # the most CPU time that a request may use in one burst
+_CPU_SECONDS_PER_TOKEN = 0.025  # the most that it may use on average
 _MOST_THREADS = 1024  # started as needed, so that no mask queues behind one that is stuck
 _TOO_COSTLY = "it takes too long to compute"
 
@@ -32,7 +32,7 @@ class Masks(NamedTuple):
     rows: list[int]
     bits: list[bytes]  # for each of those rows, a bit for each token, lowest first
     problems: dict[str, str]  # by request id
-    matchers: list["_Matcher"]  # of those rows
+    matchers: list["_Matcher"]  # one for each of those rows
 
     def apply(self, logits: torch.Tensor) -> None:
         """Sets the logit of each token that is not allowed to minus infinity."""
@@ -57,7 +57,7 @@ class Constraints:
         return len(self._matchers)
 
     def warm_up(self) -> None:
-        """Index the vocabulary now, or the first grammar would hold up its step."""
+        """Index the vocabulary now, because otherwise the first grammar would stall its step."""
         _ = self._tokenizer
 
     def update(self, released: list[str], admitted: list[NewRequest]) -> None:
@@ -73,7 +73,7 @@ class Constraints:
         return matcher
 
     def masks(self, request_ids: list[str]) -> Masks:
-        """A mask follows from the last token, so on a GPU this waits for the last step, while this one computes."""
+        """A mask depends on the previous token, so on a GPU this waits for the previous step while this one runs."""
         self._catch_up()
         masks = Masks([], [], {}, [])
         matchers = {row: self._matchers[i] for row, i in enumerate(request_ids) if i in self._matchers}
@@ -94,7 +94,7 @@ class Constraints:
         return masks
 
     def expect(self, masks: Masks, read_tokens: Callable[[], list[int]], at_hand: bool) -> None:
-        """Of the step that used `masks`. Unless its tokens are `at_hand`, they are read when a mask is next needed."""
+        """Note how to read the tokens sampled under `masks`. Unless `at_hand`, they are read at the next `masks`."""
         self._unread = (masks, read_tokens) if masks.rows else None
         if at_hand:
             self._catch_up()
@@ -109,7 +109,7 @@ class Constraints:
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer | str":
-        """Or why there is none. Requests without a grammar are served even so."""
+        """Returns the tokenizer, or the reason why there is none. Requests without a grammar work either way."""
         try:
             from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -129,7 +129,7 @@ def _wait_for(matchers: Collection["_Matcher"]) -> None:
 
 
 class _Matcher:
-    """One request's place in its grammar. llguidance releases the GIL while it works."""
+    """One request's state in its grammar. llguidance releases the GIL while it works."""
 
     next_mask: Future[bytes]
 
@@ -165,7 +165,7 @@ class _Matcher:
 
 
 class _Tokens:
-    """A tokenizer as llguidance wraps one."""
+    """The tokenizer interface that llguidance's `TokenizerWrapper` expects."""
 
     bos_token_id = None
 
@@ -175,5 +175,5 @@ class _Tokens:
         self._id_of_byte = {token[0]: i for i, token in enumerate(self.tokens) if len(token) == 1}
 
     def __call__(self, text: bytes) -> Sequence[int]:
-        """Byte by byte will do, since our grammars never force a tokenization."""
+        """One token per byte is enough, since our grammars never force a particular tokenization."""
         return [self._id_of_byte[byte] for byte in text]

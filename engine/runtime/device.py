@@ -1,4 +1,4 @@
-"""Taking a GPU into use, or saying in plain words why torch cannot."""
+"""Selects a GPU, or explains in plain words why torch cannot use it."""
 
 import re
 
@@ -8,7 +8,7 @@ from engine.errors import SetupError
 
 
 def use_gpu(index: int | None = None) -> torch.device:
-    """Makes it the current one. Without an index, that stays as it is."""
+    """Make GPU `index` the current device and return it. Without an index, the current device stays."""
     if torch.version.cuda is None:
         raise SetupError("The device is cuda, but this torch was built without CUDA.")
     try:

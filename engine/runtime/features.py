@@ -11,20 +11,20 @@ from engine.model.vision import VisionEncoder
 from engine.parallel.group import Group
 from engine.types import Image
 
-# The split encoder sums over ranks twice a block, which is taken to double its time.
+# The tensor-parallel encoder does two all-reduces per block, which we assume doubles its time.
 _SPLIT_COST = 2
 
 
 class ImageFeatures(dict[str, torch.Tensor]):
-    """[tokens, feature size] by image key."""
+    """The encoder cache: each image's features [tokens, feature size], by image key."""
 
     def __init__(self, split: VisionEncoder, whole: VisionEncoder | None, group: Group, feature_size: int) -> None:
-        """`split` is this rank's share of the encoder. With a `whole` copy too, ranks can take an image each."""
+        """`split` is this rank's tensor-parallel slice. Given a `whole` encoder too, ranks can each take an image."""
         super().__init__()
         self.split, self.whole, self._group, self._feature_size = split, whole, group, feature_size
 
     def encode(self, images: list[Image], kernels: Kernels, adapters: Mapping[str | None, int]) -> Callable[[], float]:
-        """Returns what gives the seconds that it took, once the device is done."""
+        """Encode and store the images. Returns a function that waits for the device and gives the seconds taken."""
         stop = _stopwatch(self.split.device)
         owners = _owners(images, self._group.size) if self.whole else None
         if self.whole and owners:
@@ -45,7 +45,7 @@ class ImageFeatures(dict[str, torch.Tensor]):
 
 
 def _owners(images: list[Image], ranks: int) -> list[int] | None:
-    """A rank for each image, the largest first and each to the least loaded. None if splitting would be faster."""
+    """Assign each image, largest first, to the least loaded rank. None if tensor parallelism would be faster."""
     loads, owners = [0] * ranks, [0] * len(images)
     for index in sorted(range(len(images)), key=lambda index: -images[index].num_tokens):
         owners[index] = loads.index(min(loads))
@@ -54,7 +54,7 @@ def _owners(images: list[Image], ranks: int) -> list[int] | None:
 
 
 def _stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:
-    """Calling the result stops it. On a GPU it times the work that was queued in between, without waiting."""
+    """Start a timer, and return the function that stops it. On a GPU, stopping does not wait for the device."""
     if device.type != "cuda":
         started = time.perf_counter()
         return lambda: partial(float, time.perf_counter() - started)

@@ -1,4 +1,4 @@
-"""Small steps through static buffers: replayed as CUDA graphs, or as recordings of the native CPU kernels."""
+"""Replays small steps from static buffers, as CUDA graphs or as recordings of the native CPU kernels."""
 
 import logging
 from collections.abc import Callable
@@ -14,20 +14,20 @@ from engine.layers.step import LayerCache
 from engine.model.text import Batch
 from engine.runtime.batch import BatchBuilder, PackedBatch, Padding
 from engine.runtime.synthetic import probe_plans, synthetic_plan
-from engine.types import LENGTH, Limits, StepPlan
+from engine.types import LENGTH, REQUEST_INDEX, Limits, StepPlan
 
 logger = logging.getLogger(__name__)
 
 Replay = Callable[[], torch.Tensor]
 
-# A step of more tokens keeps a card busy for longer than the host takes to launch its kernels.
+# A longer step keeps the GPU busy for longer than the host takes to launch it, so a graph would gain nothing.
 _PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 _MOST_PREFILLS = 8
 _TOLERANCE = 0.1  # the kernels are the same, but NCCL may add in another order; a stale input is off by far more
 
 
 def paddings(decode_sizes: list[int], limits: Limits, prefill: bool, adapters: bool) -> list[Padding]:
-    """The graphs to capture. Those with adapters are apart, so that a step without any does not pay for them."""
+    """List the graphs to capture. Those with LoRA are separate, so that a step without it does not pay for it."""
     shapes = [Padding(size, size) for size in decode_sizes]
     if prefill and decode_sizes:  # padding takes one more sequence
         sizes = [size for size in _PREFILL_TOKENS if size <= limits.longest_row]
@@ -38,7 +38,7 @@ def paddings(decode_sizes: list[int], limits: Limits, prefill: bool, adapters: b
 
 
 class Graphs:
-    """Empty until `prepare` is called."""
+    """The captured graphs. There are none until `prepare` is called."""
 
     def __init__(
         self, forward: Callable[[Batch], torch.Tensor], caches: list[LayerCache], builder: BatchBuilder, limits: Limits
@@ -51,17 +51,13 @@ class Graphs:
 
     @property
     def sizes(self) -> list[int]:
-        """Of the decode graphs."""
+        """The batch sizes of the decode graphs."""
         return [padding.tokens for padding in self._graphs if not (padding.prefills or padding.adapters)]
-
-    @property
-    def prefill_sizes(self) -> list[int]:
-        return [padding.tokens for padding in self._graphs if padding.prefills and not padding.adapters]
 
     def prepare(self, shapes: list[Padding], everyone: Callable[[bool], bool], native: bool = False) -> None:
         """Capture and check each shape. If one fails on any rank, every rank goes without graphs.
 
-        On a CPU, a step that is not `native` is run as it is.
+        On a CPU without `native` kernels nothing is recorded, and the padded step runs eagerly.
         """
         if not shapes:
             return
@@ -71,15 +67,13 @@ class Graphs:
         prompt, probe = probe_plans(self._limits, builder.vocab_size)
         # Largest first, so that the others reuse its memory.
         for padding in sorted(shapes, key=lambda shape: (shape.adapters, shape.tokens), reverse=True):
-            # What runs collectives is outside `attempt`: a rank cannot leave those halfway and carry on.
+            # Code with collectives stays outside `attempt`, since a rank cannot abandon one halfway and carry on.
             adapter = list(builder.adapter_numbers)[padding.adapters]
             if not self._graphs or builder.uses_adapters(prompt) != padding.adapters:
                 builder.update([prompt.admitted[0]._replace(adapter=adapter)], prompt.new_pages)
                 self._forward(builder.build(prompt, {}))
             blank = synthetic_plan([1], self._limits)
-            blank.chunks[0, 0] = (
-                self._limits.max_batch_size
-            )  # the scratch request_index, to leave the prompt's pages alone
+            blank.chunks[0, REQUEST_INDEX] = self._limits.max_batch_size  # scratch, to spare the prompt's pages
             packed = builder.pack(blank, padding)
             buffer = torch.tensor(packed.values, device=self._device)
             run = partial(self._run, packed, buffer)
@@ -115,7 +109,7 @@ class Graphs:
         return None
 
     def load(self, padding: Padding, plan: StepPlan) -> tuple[torch.Tensor, Replay]:
-        """Fills the graph's inputs. Returns its token ids, and what runs it. The output lasts until the next replay."""
+        """Fill the graph's inputs. Returns its token ids and its replay function. Each replay overwrites the output."""
         buffer, replay = self._graphs[padding]
         upload_into(buffer, self._builder.pack(plan, padding).values)
         return buffer[: padding.tokens], replay
@@ -127,14 +121,14 @@ class Graphs:
         self._graphs[padding] = buffer, record(run)
 
     def _check(self, padding: Padding, plan: StepPlan) -> str | None:
-        """Against an eager step, on other tokens, positions, pages and lengths than those of the capture.
+        """Compare a replay with an eager step, using other tokens, positions, pages and lengths than the capture.
 
-        That step is padded alike. With other rounding, a router could choose other experts.
+        The eager step is padded the same way, because with different rounding a router could choose other experts.
         """
         packed = self._builder.pack(plan, padding)
         batch = self._builder.unpack(packed, upload(packed.values, self._device), images=[])
         expected, slots = self._forward(batch), batch.slots.long()
-        for pages in self._pages:  # all ones is NaN in every dtype, and the replay must write these slots itself
+        for pages in self._pages:  # 0xFF bytes are NaN in every dtype, so the replay has to write these slots itself
             pages.flatten(0, 1).index_fill_(0, slots, 255)
         return attempt(partial(require_close, self.load(padding, plan)[1](), expected, _TOLERANCE))
 

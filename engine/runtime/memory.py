@@ -22,7 +22,7 @@ _CPU_CACHE_BYTES = 2 * GIB  # the default for one model copy, if a full-length r
 
 
 def find_hardware(config: EngineConfig, device: torch.device, sharers: int, in_use: bool = True) -> Hardware:
-    """One of `sharers` equal shares of a card or the host. Unless `in_use`, this takes no memory on the card."""
+    """Describe one of `sharers` equal shares of a GPU or the host. Unless `in_use`, it allocates nothing there."""
     precision = select_precision(config, device)
     dtype = precision.dtype
     if device.type == "cpu":
@@ -38,7 +38,7 @@ def find_hardware(config: EngineConfig, device: torch.device, sharers: int, in_u
 def cuda_cache_tokens(
     config: EngineConfig, spec: ModelSpec, plan: RankPlan, itemsize: int, run_largest_step: Callable[[], None]
 ) -> int:
-    """What is free on the current card, less the measured peak of the largest step."""
+    """The profile run: how many tokens fit in the GPU's free memory, less the largest step's measured peak."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     run_largest_step()
@@ -47,14 +47,14 @@ def cuda_cache_tokens(
     peak = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     logger.info("The largest step took %.2f GiB, and %.2f was predicted.", peak / GIB, max(plan.peaks) / GIB)
     free, total = torch.cuda.mem_get_info()
-    # Features of an image that is still being consumed outlive the step that encoded them.
+    # An image's features outlive the step that encoded them if its prompt is prefilled in chunks.
     features = sizes.feature_bytes(spec, sizes.largest_step(config, spec), itemsize)
     later = plan.image_cache + sizes.table_bytes(config, spec) + withheld_bytes(config, total)
     return max(0, (free - peak - features - later) // plan.kv_bytes_per_token)
 
 
 def cpu_cache_tokens(config: EngineConfig, spec: ModelSpec, plan: RankPlan) -> int:
-    """A modest cache that holds a full-length request. The largest step would take minutes, so it is computed."""
+    """Size a modest cache that holds a full-length request. A profile run would take minutes, so it is estimated."""
     token_bytes, length = plan.kv_bytes_per_token, config.wanted_length(spec)
     if plan.room < plan.step + length * token_bytes:
         logger.warning(

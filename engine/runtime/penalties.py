@@ -1,4 +1,4 @@
-"""Penalties and the ban on repeated n-grams, from each sequence's tokens as the device holds them."""
+"""Penalties and the ban on repeated n-grams, computed from a copy of each sequence's tokens on the device."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from torch import Tensor
 from engine.kernels.transfer import upload, upload_into
 from engine.types import Limits, Sampling
 
-_AT_ONCE = 2**22  # tokens of history, which bounds the memory that this takes
-_BAN = -1e4  # off a logit. It is finite, so that a token still comes when a grammar allows only banned ones.
+_AT_ONCE = 2**22  # tokens of history processed in one go, which bounds the temporary memory
+_BAN = -1e4  # added to a banned logit. It is finite, so a grammar that allows only banned tokens still gets one.
 
 
 class PenalizedRow(NamedTuple):
@@ -31,7 +31,7 @@ def has_penalty(rules: Sampling) -> bool:
 
 
 class Penalties:
-    """Sampled tokens are added where they are, so the host need not know them when it queues the next step."""
+    """Sampled tokens are appended on the device, so the host can queue the next step without reading them."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._device = device
@@ -41,18 +41,18 @@ class Penalties:
         upload_into(self._tokens[request_index, first : first + len(token_ids)], np.asarray(token_ids, np.int32))
 
     def apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
-        """To float32 logits, in place."""
+        """Apply the penalties to float32 logits, in place."""
         if penalized := [row for row in rows if has_penalty(row.rules)]:
             for group in _groups(penalized, max(logits.shape[1], *(row.length for row in penalized))):
                 self._apply(logits, group)
         for size in {row.rules.no_repeat_ngram_size for row in rows} - {0}:
             if banning := [row for row in rows if row.rules.no_repeat_ngram_size == size <= row.answered]:
-                # A comparison takes a byte, a quarter of what a token of history does.
+                # Each token needs `size` comparisons of one byte each, and a token of history counts as four bytes.
                 for group in _groups(banning, max(row.answered for row in banning) * max(1, size // 4)):
                     self._ban_repeats(logits, group, size)
 
     def record(self, tokens: Tensor, rows: list[PenalizedRow]) -> None:
-        """`tokens` has one for each row of the logits. What follows a rejected draft is overwritten later."""
+        """Append the sampled `tokens`, one per row of logits. Those after a rejected draft are overwritten later."""
         width = self._tokens.shape[1]
         index, places = upload(
             [[row.row for row in rows], [row.request_index * width + row.length for row in rows]], self._device
@@ -61,21 +61,18 @@ class Penalties:
 
     def _apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         device, vocab, longest = self._device, logits.shape[1], max(row.length for row in rows)
-        index, request_indices, prompt_lengths, lengths = upload([row[:4] for row in rows], device).split(1, dim=1)
+        index, requests, prompt_lengths, lengths = upload([row[:4] for row in rows], device).split(1, dim=1)
         factors = [(r.rules.repetition_penalty, r.rules.presence_penalty, r.rules.frequency_penalty) for r in rows]
         repetition, presence, frequency = upload(np.array(factors, np.float32), device).split(1, dim=1)
-        # A shorter sequence repeats its last token. A token that is listed twice gets the same value twice.
+        # Shorter sequences are padded with their last token. Duplicates are harmless, as each writes the same value.
         places = torch.arange(longest, device=device)
-        seen = self._tokens.take(
-            request_indices * self._tokens.shape[1] + places.minimum(lengths - 1)
-        ).long()  # [rows, longest]
-        where = index * vocab + seen
+        seen = self._tokens.take(requests * self._tokens.shape[1] + places.minimum(lengths - 1)).long()
+        where = index * vocab + seen  # [rows, longest]
         values = logits.take(where)
-        values = torch.where(
-            values < 0, values * repetition, values / repetition
-        )  # the prompt counts, as in transformers
+        # The repetition penalty counts the prompt too, as in transformers.
+        values = torch.where(values < 0, values * repetition, values / repetition)
         if any(row.rules.presence_penalty or row.rules.frequency_penalty for row in rows):
-            answered = ((places >= prompt_lengths) & (places < lengths)).float()  # only the answer, as at OpenAI
+            answered = ((places >= prompt_lengths) & (places < lengths)).float()  # OpenAI skips the prompt
             counts = logits.new_zeros(len(rows), vocab).scatter_add_(1, seen, answered).gather(1, seen)
             values -= presence * counts.sign() + frequency * counts
         logits.put_(where, values)
@@ -84,11 +81,9 @@ class Penalties:
         """Bans each token that has followed the answer's last `size - 1` tokens before, within the answer."""
         longest = max(row.answered for row in rows)
         starts = longest - size + 1  # how many n-grams the longest answer has
-        index, request_indices, prompt_lengths, lengths = upload([row[:4] for row in rows], self._device).split(
-            1, dim=1
-        )
-        places = lengths - longest + torch.arange(longest, device=self._device)  # so that all rows end together
-        seen = self._tokens.take(request_indices * self._tokens.shape[1] + places.clamp(min=0))  # [rows, longest]
+        index, requests, prompt_lengths, lengths = upload([row[:4] for row in rows], self._device).split(1, dim=1)
+        places = lengths - longest + torch.arange(longest, device=self._device)  # right-aligned rows
+        seen = self._tokens.take(requests * self._tokens.shape[1] + places.clamp(min=0))  # [rows, longest]
         ngrams = seen.unfold(1, size, 1)  # [rows, starts, size]
         repeats = (ngrams[..., :-1] == seen[:, None, starts:]).all(dim=2) & (places[:, :starts] >= prompt_lengths)
         logits.view(-1).index_add_(0, (index * logits.shape[1] + ngrams[..., -1]).flatten(), repeats.flatten() * _BAN)

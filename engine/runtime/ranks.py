@@ -1,4 +1,4 @@
-"""Driving all ranks from one caller, without Ray."""
+"""Executors that drive all ranks from one caller, without Ray."""
 
 import gc
 import multiprocessing
@@ -40,7 +40,7 @@ class ThreadRanks:
         self.in_use = in_use(self.runners[0])
 
     def submit(self, plan: StepPlan) -> _Deferred:
-        """A CPU runs the step only when its result is asked for, so that it does not hold up the one before."""
+        """On a CPU the step runs only when its result is asked for, so that it does not delay the previous result."""
         if self.runners[0].synchronous:
             return _Deferred(partial(self.step, plan))
         return _Deferred(self._launch(plan).result)
@@ -66,7 +66,7 @@ class ThreadRanks:
 class ProcessRanks:
     """An `engine.core.Executor` with a process for each rank.
 
-    If ranks outnumber GPUs they share them, over gloo, which NCCL does not allow.
+    If there are more ranks than GPUs, they share the GPUs and use gloo, since NCCL does not allow sharing.
     """
 
     def __init__(self, config: EngineConfig, weights: OpenWeights = open_files) -> None:

@@ -49,15 +49,15 @@ class LaunchedStep(NamedTuple):
     vision_seconds: Callable[[], float] | None
 
     def result(self) -> StepResult:
-        """This waits for the device. Any thread may call it."""
+        """Waits for the device. Any thread may call it."""
         result = self.sampled.result() if self.sampled else StepResult({}, {}, {})
         return result._replace(vision_seconds=self.vision_seconds()) if self.vision_seconds else result
 
 
 class Runner:
-    """Loading makes no collective call, so it can fail on one rank alone.
+    """The constructor loads the weights without any collective, so it can fail on one rank without hanging others.
 
-    `engine.runtime.start.start` then makes it ready. That and `launch` need every rank.
+    `engine.runtime.start.start` then makes the runner ready. Every rank must call that, and every `launch`.
     """
 
     kernels: Kernels
@@ -97,7 +97,7 @@ class Runner:
         self.caches: list[LayerCache] = []
 
     def allocate(self, limits: Limits) -> None:
-        """Makes all that depends on the limits anew, and empty."""
+        """Allocate, empty, everything whose size depends on the limits. Any earlier allocation is dropped."""
         specs, num_requests = cache_specs(self.spec.text, self.slice), limits.max_batch_size + 1
         self.limits = limits
         self.caches.clear()
@@ -107,7 +107,7 @@ class Runner:
         self.builder = BatchBuilder(self.spec.text.vocab_size, limits, self.device, self.spec.adapters)
         self.sampler = Sampler(self.constraints, limits, self.device)
         self.graphs = Graphs(self.forward, self.caches, self.builder, limits)
-        self._sampled: Sampled | None = None  # by the last step
+        self._sampled: Sampled | None = None  # what the previous step sampled
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
@@ -139,26 +139,23 @@ class Runner:
         hidden, sampling = run(), plan.chunks[:, SAMPLES].nonzero()[0]
         if not len(sampling):
             return None
-        if len(plan.token_ids) == len(plan.chunks) > len(sampling):  # a budget cut a prompt after one token
+        if len(plan.token_ids) == len(plan.chunks) > len(sampling):  # a prompt chunk of one token samples nothing
             hidden = hidden.index_select(0, upload(sampling, self.device))
         if (logits := self.text.logits(hidden[: len(sampling)])) is None:
             return None
         return self.sampler.sample(self.kernels.sample, logits, plan.chunks[sampling], plan.drafts)
 
     def _feed(self, plan: StepPlan, token_ids: torch.Tensor) -> None:
-        """Fills in the tokens that the last step sampled, without their leaving the device."""
+        """Fill in the tokens that the previous step sampled, without copying them to the host."""
         if sampled := self._sampled:
-            rows = _rows_in(sampled, plan)
-            tokens = (
-                sampled.tokens
-                if len(rows) == len(sampled.request_indices)
-                else sampled.tokens[upload(rows, self.device)]
-            )
+            rows, tokens = _rows_in(sampled, plan), sampled.tokens
+            if len(rows) != len(sampled.request_indices):
+                tokens = tokens[upload(rows, self.device)]
             token_ids.copy_(tokens).clamp_(min=0)
         self.group.broadcast(token_ids)
 
     def _without_ended(self, plan: StepPlan) -> StepPlan:
-        """When the last tokens are at hand, they complete the plan, and a sequence that they ended costs no row."""
+        """On a CPU the previous tokens are ready: fill them in, and drop the rows of sequences that they ended."""
         token_ids = plan.token_ids.copy()
         if sampled := self._sampled:
             token_ids[: plan.num_pending] = np.array(sampled.next_inputs())[_rows_in(sampled, plan)]
@@ -172,6 +169,6 @@ class Runner:
 
 
 def _rows_in(sampled: Sampled, plan: StepPlan) -> list[int]:
-    """Where the last step sampled each pending token. Sequences keep their order from step to step."""
+    """The row in which the previous step sampled each pending token. Sequences keep their order between steps."""
     row_of = {request_index: row for row, request_index in enumerate(sampled.request_indices)}
     return [row_of[request_index] for request_index in plan.chunks[: plan.num_pending, REQUEST_INDEX].tolist()]

@@ -1,4 +1,4 @@
-"""Applying each request's sampling rules to its row of logits. Runs on rank 0, and never waits for the device."""
+"""Applies each request's sampling parameters to its logits. It runs on rank 0, and never waits for the device."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from engine.runtime.constraints import Constraints
 from engine.runtime.penalties import PenalizedRow, Penalties, has_penalty
 from engine.types import LENGTH, REQUEST_INDEX, START, IntArray, Limits, NewRequest, Sampling, StepResult
 
-_GREEDY_BELOW = 1e-5  # a temperature this low only risks overflow
+_GREEDY_BELOW = 1e-5  # a lower temperature is as good as greedy, and could overflow
 
 
 class _RequestState(NamedTuple):
@@ -25,7 +25,7 @@ class _RequestState(NamedTuple):
 
 
 class Sampled:
-    """A step's tokens, which stay on the device for the next step, and their copy on its way to the host."""
+    """A step's sampled tokens. They stay on the device for the next step while a copy goes to the host."""
 
     def __init__(
         self,
@@ -42,12 +42,12 @@ class Sampled:
         self._logprobs = Download(torch.cat(logprobs, dim=1)) if logprobs else None
 
     def next_inputs(self) -> list[int]:
-        """Each row's token, or NOT_FINITE if it ends its answer. This waits for the device."""
+        """Returns each row's token, or NOT_FINITE if that token ends the answer. Waits for the device."""
         pairs = zip(self._states, self._tokens.read(), strict=True)
         return [NOT_FINITE if token_id in state.rules.stop_token_ids else token_id for state, token_id in pairs]
 
     def result(self) -> StepResult:
-        """This waits for the device. Any thread may call it."""
+        """Waits for the device. Any thread may call it."""
         result, drafted, previous = StepResult({}, {}, self._problems), self._drafted, None
         logprobs = self._logprobs.read() if self._logprobs else []
         for row, (state, token_id) in enumerate(zip(self._states, self._tokens.read(), strict=True)):
@@ -69,7 +69,8 @@ class Sampler:
         self._constraints, self._penalties = constraints, Penalties(limits, device)
         self._index_of: dict[str, int] = {}
         self._states: dict[int, _RequestState] = {}
-        # By request_index. A position here is that of the prompt's first token, counted from the answer's.
+        # By request index. `position` holds minus the prompt's length, so adding a sequence's length gives the position
+        # in the answer.
         self._rules = np.zeros(limits.max_batch_size, SAMPLING_ROW)
 
     def __len__(self) -> int:
@@ -98,14 +99,14 @@ class Sampler:
         chunks: IntArray,
         drafts: Mapping[str, list[int]],
     ) -> Sampled:
-        """A token for each row of `raw` [rows, vocab], which follows that row of `chunks`.
+        """Sample a token for each row of `raw` [rows, vocab], the logits after the same row of `chunks`.
 
-        A request has one more row for each drafted token. Such a row is sampled just as a later step would sample it,
-        and counts if the rows before it gave the draft. So drafts change no answer.
+        A request has one more row for each draft token. Such a row is sampled exactly as a later step would sample it,
+        and is kept only if the rows before it sampled the draft. So speculation never changes an answer.
         """
         request_indices, lengths = chunks[:, REQUEST_INDEX].tolist(), chunks[:, START] + chunks[:, LENGTH]
         states = [self._states[request_index] for request_index in request_indices]
-        drafted: dict[int, int] = {}  # by row, what the row before must give
+        drafted: dict[int, int] = {}  # by row: the token that the previous row must sample for this one to count
         for request_id, draft in drafts.items():
             first = request_indices.index(self._index_of[request_id])
             drafted |= enumerate(draft, first + 1)
@@ -113,15 +114,11 @@ class Sampler:
                 self._penalties.write(request_indices[first], lengths[first], draft)
 
         logits, penalized, masks = raw, [], None
-        if not all(each.plain for each in states):  # in the order of transformers
+        if not all(each.plain for each in states):  # processors run in the same order as in transformers
             logits = raw.to(torch.float32, copy=True)
             _add_biases(logits, states)
             rows = enumerate(zip(request_indices, states, lengths.tolist(), strict=True))
-            penalized = [
-                PenalizedRow(i, request_index, s.prompt_length, n, s.rules)
-                for i, (request_index, s, n) in rows
-                if s.penalized
-            ]
+            penalized = [PenalizedRow(i, r, s.prompt_length, n, s.rules) for i, (r, s, n) in rows if s.penalized]
             if penalized:
                 self._penalties.apply(logits, penalized)
             if self._constraints:
@@ -150,9 +147,9 @@ def _add_biases(logits: Tensor, states: list[_RequestState]) -> None:
 
 
 def _logprobs(raw: Tensor, tokens: Tensor, states: list[_RequestState]) -> list[Tensor]:
-    """Columns: the chosen token's log-probability, then an id and a log-probability for each of the likeliest.
+    """Returns these columns: the sampled token's logprob, then an id and a logprob for each top token.
 
-    float32 holds any token id exactly.
+    The ids are stored as float32, which holds any token id exactly.
     """
     counts = [count for each in states if (count := each.rules.top_logprobs) is not None]
     if not counts:

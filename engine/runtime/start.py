@@ -1,4 +1,4 @@
-"""From a loaded `Runner` to one that serves: kernels, warm-up, the size of the cache, and graphs."""
+"""Makes a loaded `Runner` ready: chooses kernels, warms up, sizes the KV cache and captures graphs."""
 
 import logging
 from dataclasses import replace
@@ -57,7 +57,7 @@ def in_use(runner: Runner) -> InUse:
 
 
 def warm_up(runner: Runner) -> None:
-    """On a GPU, meet every form of every Triton kernel now, so that none is tuned or compiled during a request."""
+    """On a GPU, run every variant of every Triton kernel now, so that none is tuned or compiled in a request."""
     if runner.device.type == "cpu" or not runner.precision.triton:
         dummy_run(runner, LargestStep(image_tokens=4, prefill_tokens=min(8, runner.limits.longest_row), sequences=2))
         return
@@ -67,7 +67,7 @@ def warm_up(runner: Runner) -> None:
     with tuning(runner.device):
         shapes = shapes_of(runner)._replace(page_size=runner.limits.page_size)
         run_tuning_trials(runner.kernels, shapes, runner.device, runner.dtype)
-        # A product is tuned for each power of two of its rows. The last layer has a row for each sequence.
+        # Matmuls are tuned for each power of two of rows. The last layer sees one row per sequence, not per token.
         tokens = max(largest.prefill_tokens, largest.sequences, min(largest.image_tokens, _LARGEST_TUNED_IMAGE))
         for count in (1 << shift for shift in reversed(range(tokens.bit_length() + 1))):
             image_tokens = min(count, largest.image_tokens, _LARGEST_TUNED_IMAGE)
@@ -110,7 +110,7 @@ def graph_shapes(runner: Runner) -> list[Padding]:
         if not runner.group.capturable or back_ends["decode"] == PLAIN:
             logger.warning("Decoding without graphs, which cannot hold plain torch attention or gloo's collectives.")
             return []
-    # Only Triton's prefill kernel finds its work on the device.
+    # Only Triton's prefill kernel reads the lengths on the device, which a graph needs.
     prefill = captures(runner.device) and back_ends["prefill"] == TRITON
     return paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
 
@@ -120,7 +120,7 @@ def _everyone(runner: Runner, passed: bool) -> bool:
 
 
 def _require_one_dtype(runner: Runner) -> None:
-    """Each rank chose for its own machine, and a sum would read one dtype's bytes as another's."""
+    """Each rank picks a dtype for its own hardware. If they differed, an all-reduce would misread the bytes."""
     own = (torch.float32, torch.bfloat16, torch.float16).index(runner.dtype)
     if runner.group.minimum(own, runner.device) != -runner.group.minimum(-own, runner.device):
         raise SetupError(

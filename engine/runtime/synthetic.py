@@ -12,24 +12,17 @@ COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetiti
 
 
 def synthetic_plan(lengths: list[int], limits: Limits, images: Sequence[Image] = (), vocab_size: int = 1) -> StepPlan:
-    """One new sequence for each length, all on the scratch page. The first one begins with the first image.
+    """Plan one new sequence for each length, all on the scratch page. The first begins with the first image.
 
-    The tokens vary, so that they reach many experts. If request indices run out, they are shared, as with drafts.
+    The tokens vary, so that they reach many experts. If request indices run out, chunks share them, as drafts do.
     """
     token_ids = np.random.default_rng(0).integers(0, vocab_size, sum(lengths), dtype=np.int32)
-    request_indices = range(min(len(lengths), limits.max_batch_size))
-    prompts = [np.zeros(lengths[request_index], np.int32) for request_index in request_indices]
+    first = list(enumerate(lengths[: limits.max_batch_size]))
     return StepPlan(
-        admitted=[
-            NewRequest(f"synthetic-{request_index}", COSTLIEST_SAMPLING, prompts[request_index], [], request_index)
-            for request_index in request_indices
-        ],
+        admitted=[NewRequest(f"synthetic-{i}", COSTLIEST_SAMPLING, np.zeros(n, np.int32), [], i) for i, n in first],
         encode_images=list(images),
-        new_pages=[
-            NewPages(request_index, 0, [SCRATCH_PAGE] * pages_for(lengths[request_index], limits.page_size))
-            for request_index in request_indices
-        ],
-        chunks=np.array([(i % len(request_indices), 0, length, True) for i, length in enumerate(lengths)], np.int32),
+        new_pages=[NewPages(i, 0, [SCRATCH_PAGE] * pages_for(n, limits.page_size)) for i, n in first],
+        chunks=np.array([(i % len(first), 0, length, True) for i, length in enumerate(lengths)], np.int32),
         token_ids=token_ids,
         positions=np.zeros((len(token_ids), 3), dtype=np.int32),
         placements=[Placement(image.key, 0, 0, min(lengths[0], image.num_tokens)) for image in images[:1]],
@@ -37,9 +30,9 @@ def synthetic_plan(lengths: list[int], limits: Limits, images: Sequence[Image] =
 
 
 def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[int, bool], StepPlan]]:
-    """A prompt of over a page, and for any number of tokens a step that computes some of the prompt again.
+    """Returns a prompt longer than a page, and a function that plans a step to recompute some of its tokens.
 
-    That step decodes, or if asked also has a chunk of several tokens.
+    That step consists of decodes, or with `prefill` of one chunk of several tokens.
     """
     length = min(limits.page_size + 4, limits.max_total_tokens)
     random, pages = np.random.default_rng(0), [NewPages(0, 0, [SCRATCH_PAGE + 1, SCRATCH_PAGE + 2][: limits.num_pages])]
@@ -55,10 +48,8 @@ def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[in
         indices = [index for _, start, count, _ in chunks for index in range(start, start + count)]
         return StepPlan(chunks=np.array(chunks, np.int32), token_ids=token_ids[indices], positions=positions[indices])
 
-    whole, admission = np.array([(0, 0, length, False)], np.int32), NewRequest("probe", Sampling(1), token_ids, [])
-    return StepPlan(
-        admitted=[admission], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions
-    ), again
+    whole, request = np.array([(0, 0, length, False)], np.int32), NewRequest("probe", Sampling(1), token_ids, [])
+    return StepPlan(admitted=[request], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions), again
 
 
 def clean_up(plan: StepPlan) -> StepPlan:

@@ -1,4 +1,4 @@
-"""The names of pages in the prefix cache."""
+"""The hashes that identify pages in the prefix cache."""
 
 from hashlib import sha256
 
@@ -6,14 +6,15 @@ from engine.types import IntArray, Span
 
 
 def root_key(adapter: str | None, cache_salt: str | None = None) -> bytes:
-    """What comes before the first page. A replica's adapters never change, so there a name stands for its weights."""
+    """The parent hash of a first page. An adapter's name is enough, since a replica's adapters never change."""
     return sha256(repr((adapter, cache_salt)).encode()).digest()
 
 
 def page_key(previous: bytes, start: int, token_ids: IntArray, positions: IntArray, spans: tuple[Span, ...]) -> bytes:
-    """A hash of all that a page's keys and values depend on. It is cryptographic, since clients choose the input.
+    """Hash everything that a page's keys and values depend on.
 
-    An image's tokens all have one id, and a video's timing shows only in its positions.
+    The hash is cryptographic because clients choose the input. Token ids alone are not enough: all image tokens have
+    the same id, and a video's timing shows only in its positions.
     """
     images = [(image.key, *map(int, (*image.grid, first - start))) for first, image in spans]
     return sha256(previous + token_ids.tobytes() + positions.tobytes() + repr(images).encode()).digest()

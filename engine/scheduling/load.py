@@ -1,4 +1,4 @@
-"""How much work a replica is offered, in seconds of its own measured speed."""
+"""Measures a replica's load for the autoscaler, in seconds of work at the replica's own measured speed."""
 
 import math
 import time
@@ -9,23 +9,23 @@ from engine.types import Limits, Occupancy
 
 RATE_SECONDS = 10.0  # the time constant of every rate
 COST_STEPS = 50  # roughly how many of the latest steps a cost is averaged over
-STANDING_FILL = 1.5  # a queue for room in the batch or pages counts in full up to here, even if it has stopped growing
+STANDING_FILL = 1.5  # a queue that has stopped growing still counts towards `fill`, up to this value
 
 
 class Load(NamedTuple):
-    """One replica's report. `work`, `fill` and `requests` add up over replicas, whatever their age."""
+    """One replica's report. `work`, `fill` and `requests` can be summed over replicas, whatever their age."""
 
-    backlog_seconds: float  # to compute the prompts and images that wait now
+    backlog_seconds: float  # time needed for the prompts and images that are waiting now
     work: float  # seconds of prefill and vision that arrive each second; above 1 in an overload
-    job_seconds: float  # the prefill and vision time of a request, averaged over that work and not over requests
+    job_seconds: float  # a request's mean prefill and vision time, with each request weighted by that time
     fill: float  # the share of the batch or the KV pages that decoding would need if no prefill delayed it
     requests: float  # running or waiting
     idle_seconds: float  # since the last arrival or step
-    load_seconds: float  # that the replica took to start
+    load_seconds: float  # how long the replica took to start
 
 
 class LoadMeter:
-    """Counts arrivals in tokens and prices them when read, so that a request that came before any step counts too."""
+    """Counts arrivals in tokens and converts to seconds on reading, so those before the first step count too."""
 
     def __init__(self, limits: Limits, load_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._limits, self._load_seconds, self._clock = limits, load_seconds, clock
@@ -52,7 +52,7 @@ class LoadMeter:
         if not prefill_tokens:
             self._decode.add(seconds - vision_seconds, 1)
             return
-        # The step would have run anyway. Charging all of it to a short prompt would make every token look dear.
+        # The decodes would have run anyway. Charging the whole step to a short prompt would overprice its tokens.
         prefill_seconds = max(0.0, seconds - vision_seconds - self._decode.seconds)
         self._prefill.add(prefill_seconds, prefill_tokens)
         self._computed += prefill_tokens
@@ -85,8 +85,8 @@ class LoadMeter:
             (occupancy.running + occupancy.waiting) / batch_size,
             (occupancy.pages_used + occupancy.pages_wanted) / pages,
         )
-        # A queue grows for as long as an overload lasts, so its length overstates the need. How much faster
-        # prompts come than they are let in does not.
+        # A queue keeps growing for as long as an overload lasts, so its length overstates the capacity needed. The
+        # ratio of arriving to computed prompt tokens does not grow, so it caps the estimate.
         overload = self._prompt / max(self._computed, 1.0)
         return min(asked, max(held * overload, STANDING_FILL))
 
@@ -104,7 +104,7 @@ class LoadMeter:
 
 
 class _Cost:
-    """Seconds for each unit, over the latest steps. It fades by steps, since a pause makes no replica faster."""
+    """A moving average of seconds per unit. It decays by step and not by time, since idling changes no cost."""
 
     def __init__(self) -> None:
         self.seconds = 0.0

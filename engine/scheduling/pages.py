@@ -2,19 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 from engine.types import SCRATCH_PAGE, pages_for
 
 
 class PagePool:
-    """A full page can be published under a key. It is then read-only, and can be found until its room is needed."""
+    """A full page can be cached under a key. It is then read-only, and can be reused until it is evicted."""
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self._page_size = page_size
         self._holders = [0] * (SCRATCH_PAGE + num_pages + 1)
-        # A stack, so that recently used pages are used again and the rest are never touched.
+        # A stack, so that recently used pages are reused first and the memory of the others is never touched.
         self._blank = list(range(SCRATCH_PAGE + num_pages, SCRATCH_PAGE, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # published and not held, least recently used first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -23,16 +24,11 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of `keys`, up to the first that is not here."""
-        found = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            found.append(page)
-        return found
+        """Returns the cached pages for `keys`, stopping at the first miss."""
+        return [self._page_of[key] for key in takewhile(self._page_of.__contains__, keys)]
 
     def take(self, found: list[int], tokens: int) -> list[int] | None:
-        """Pages for `tokens`, beginning with those that were found. None if too few are free."""
+        """Allocate pages for `tokens`, starting with the cached ones in `found`. None if too few are free."""
         idle = [page for page in found if page in self._idle]
         if pages_for(tokens, self._page_size) - len(found) > self.num_free - len(idle):
             return None
@@ -60,7 +56,7 @@ class PagePool:
             self._page_of[key], self._key_of[page] = page, key
 
     def release(self, pages: list[int]) -> None:
-        # Last page first, so that it is evicted first: a page is of no use without those before it.
+        # Release the last page first, so that it is evicted first. A page is useless without those before it.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:

@@ -19,7 +19,7 @@ class Counts:
     """Totals since the start."""
 
     generated_tokens: int = 0
-    cached_tokens: int = 0  # of prompts
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     image_hits: int = 0
     image_misses: int = 0
     drafted_tokens: int = 0
@@ -30,20 +30,20 @@ class Counts:
 class _InFlight(NamedTuple):
     plan: StepPlan
     alone: bool  # whether its request must have the shards to itself
-    ended: set[str]  # since it was planned. A new sequence may have taken such an id.
+    ended: set[str]  # requests that ended after it was planned, whose ids may since have been reused
 
 
 class Scheduler:
-    """Call `plan`, run that on every shard, then `finish_step`. `add` and `cancel` may come at any time.
+    """Call `plan`, run the plan on every shard, then call `finish_step`. `add` and `cancel` may come at any time.
 
-    While a step is in flight, `plan_ahead` may give the one after it.
+    While a step is in flight, `plan_ahead` may return the step after it (asynchronous scheduling).
 
     Sequences are admitted in order of priority, and then of arrival. They are served in order of admission, and
-    planning stops at the first one that a budget cuts short. So only the youngest running sequence can be more than
-    one token behind, and only it can be inside an image.
+    planning stops at the first one that a budget cuts short. So only the most recently admitted sequence can have more
+    than one token left to compute, and only it can be partway through an image.
 
-    Shards run plans in order. So whatever a plan in flight still uses can be given away by the next one, and a
-    page can be shared as soon as a plan computes it.
+    Shards run plans in order. So the next plan may reuse any page or image that a plan in flight still uses, and a page
+    can enter the prefix cache as soon as a plan computes it.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -53,9 +53,9 @@ class Scheduler:
         self.waiting = RequestQueue(limits.page_size)
         self.running: dict[str, Sequence] = {}  # oldest first
         self.counts = Counts()
-        self._free_indices = list(reversed(range(limits.max_batch_size)))  # the free ones
-        self._released: list[str] = []  # which the shards have yet to hear of
-        self._lost_images: list[str] = []  # likewise
+        self._free_indices = list(reversed(range(limits.max_batch_size)))
+        self._released: list[str] = []  # released requests that the shards have not been told about
+        self._lost_images: list[str] = []  # the same for images that they must free
         self._in_flight: deque[_InFlight] = deque()
         self._no_room = False  # whether the first waiting sequence is known not to fit
 
@@ -71,11 +71,8 @@ class Scheduler:
         return self.counts.preemptions
 
     def occupancy(self) -> Occupancy:
-        behind = [
-            self._work(s, s.num_computed_tokens)
-            for s in self.running.values()
-            if s.num_tokens - s.num_computed_tokens > 1
-        ]
+        prefilling = (s for s in self.running.values() if s.num_tokens - s.num_computed_tokens > 1)
+        behind = [self._work(s, s.num_computed_tokens) for s in prefilling]
         return Occupancy(
             running=len(self.running),
             waiting=len(self.waiting),
@@ -86,7 +83,7 @@ class Scheduler:
         )
 
     def add(self, request: Request, detokenizer: DetokenizerLike) -> Work:
-        """Returns what the request will cost, if the caches stay as they are."""
+        """Queue a request. Returns the work that it will need, if the caches stay as they are."""
         if request.id in self:
             raise RequestError(f"A request with the id {request.id!r} is already in progress.")
         rules, prompt_length = request.sampling, len(request.token_ids)
@@ -109,14 +106,15 @@ class Scheduler:
         return bool(self.waiting) and not self._no_room
 
     def plan(self) -> StepPlan:
-        """The next step. Every earlier one must have been finished."""
+        """Plan the next step. Every earlier step must have been finished."""
         self._grow_or_preempt()
         return self._issue(self._write())
 
     def plan_ahead(self) -> StepPlan | None:
-        """The step after the one in flight, if it can be known without that one's tokens. The shards fill those in.
+        """Plan the step after the one in flight, or return None if that needs the tokens being sampled.
 
-        A draft starts from the newest token, and saves more than planning ahead does. Preemption waits for it too.
+        The shards fill in those tokens as inputs. Drafting needs the newest token on the host, and saves more time than
+        planning ahead does, so it takes precedence. Preemption also waits for the newest token.
         """
         if (
             len(self._in_flight) != 1
@@ -128,16 +126,15 @@ class Scheduler:
         if self.may_admit and self.waiting.first.alone:
             return None
         size = self.limits.page_size
-        growing = (
-            s for s in self.running.values() if s.pending and len(s.pages) * size <= s.num_tokens < s.max_length - 1
-        )
+        pending = (s for s in self.running.values() if s.pending)
+        growing = (s for s in pending if len(s.pages) * size <= s.num_tokens < s.max_length - 1)
         if not all(self.pool.grow(sequence.pages, sequence.num_tokens + 1) for sequence in growing):
             return None
         plan = self._write(ahead=True)
         return self._issue(plan) if len(plan.chunks) else None
 
     def finish_step(self, result: StepResult) -> list[tuple[str, Output]]:
-        """Record the oldest step's tokens. Returns them with their request ids, but none of a cancelled request."""
+        """Record the oldest step's tokens, and return them with their request ids. Cancelled ones are left out."""
         plan, _, ended = self._in_flight.popleft()
         drafts, outputs, size = plan.drafts, [], self.limits.page_size
         for request_id, token_ids in result.token_ids.items():
@@ -155,7 +152,7 @@ class Scheduler:
                 outputs.append((request_id, output))
                 if output.finish_reason:
                     break
-            # Not the newest token: its slot holds a rejected draft, or nothing yet.
+            # Leave out the newest token: its slot is still empty, or holds a rejected draft.
             if sequence.num_tokens > (sequence.num_cached_pages + 1) * size:
                 self._cache_full_pages(sequence, sequence.num_tokens - 1)
             if output.finish_reason:
@@ -164,7 +161,7 @@ class Scheduler:
         return outputs
 
     def abandon_steps(self) -> None:
-        """After a step that may have run only in part: trust nothing on the shards, and compute it all again."""
+        """Recover from a step that may have run only in part: drop the caches and recompute every sequence."""
         for plan, _, _ in self._in_flight:
             self._released += plan.released
             self._lost_images += plan.free_images
@@ -182,7 +179,7 @@ class Scheduler:
                 if sequence.num_tokens + 1 < sequence.max_length:
                     writer.pending_token(sequence)
                 continue
-            # A lone token is free, so that no budget limits how many sequences decode.
+            # A single token is not charged to the prefill budget, so the budget never limits how many decode.
             if gap == 1 and sequence.output_ids:
                 writer.next_token(sequence, sequence.output_ids[-1])
                 if draft_room and (draft := self._draft(sequence, draft_room)):
@@ -205,12 +202,12 @@ class Scheduler:
         return plan
 
     def _in_turn(self, plan: StepPlan, ahead: bool) -> Iterator[Sequence]:
-        """The running sequences, and then waiting ones, each admitted as it is asked for."""
+        """Yield the running sequences, and then waiting ones, admitting each only when the caller asks for it."""
         running = list(self.running.values())
         if running and running[-1].alone:
             yield running[-1]
             return
-        caught_up = not running or running[-1].num_computed_tokens >= running[-1].prompt_length  # past its images
+        caught_up = not running or running[-1].num_computed_tokens >= running[-1].prompt_length  # its images are done
         if caught_up and not ahead and (sequence := self._admit(plan, alone=True)):
             yield sequence
             return
@@ -219,11 +216,11 @@ class Scheduler:
             yield sequence
 
     def _admit(self, plan: StepPlan, alone: bool) -> Sequence | None:
-        """The first waiting sequence, if it is of this kind and there is room for it."""
+        """Admit the first waiting sequence, if its `alone` flag matches and there is room for it."""
         if not self.waiting or (sequence := self.waiting.first).alone != alone:
             return None
         found = self._find_prefix(sequence) if self._free_indices else []
-        # Pages for the known tokens only. Those of the answer are taken as it is written.
+        # Allocate pages only for the tokens that exist. Pages for the answer are allocated as it grows.
         pages = self.pool.take(found, sequence.num_tokens) if self._free_indices else None
         self._no_room = pages is None
         if pages is None:
@@ -237,12 +234,9 @@ class Scheduler:
             self.counts.cached_tokens += sequence.cached_tokens
         request = sequence.request
         self.counts.image_hits += sum(span.end <= sequence.num_computed_tokens for span in request.spans)
-        answer = sequence.output_ids[:]
-        plan.admitted.append(
-            NewRequest(
-                sequence.id, request.sampling, request.token_ids, answer, sequence.request_index, request.adapter
-            )
-        )
+        answer, index = sequence.output_ids[:], sequence.request_index
+        new = NewRequest(sequence.id, request.sampling, request.token_ids, answer, index, request.adapter)
+        plan.admitted.append(new)
         return sequence
 
     def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:
@@ -256,7 +250,7 @@ class Scheduler:
         return Work(sequence.num_tokens - done, {i.key: i.num_tokens for i in images if i.key not in self.images})
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
-        """Never the page of the last token, which must be computed for its logits. So no shared page is written."""
+        """The last token is always recomputed for its logits. Its page is left out, as shared ones are read-only."""
         if not self.limits.prefix_caching:
             return []
         return self.pool.find(map(sequence.page_key, range((sequence.num_tokens - 1) // self.limits.page_size)))
@@ -269,7 +263,7 @@ class Scheduler:
         sequence.num_cached_pages = full
 
     def _take_images(self, sequence: Sequence, length: int) -> int:
-        """Take on the images in a sequence's next `length` tokens. Returns fewer tokens if one must wait."""
+        """Schedule the images in the next `length` tokens. Returns a shorter length if an image must wait."""
         done = sequence.num_computed_tokens
         for start, image in sequence.spans_between(done, done + length) if length else ():
             held = image.key in self.images
@@ -277,17 +271,17 @@ class Scheduler:
                 return max(0, start - done)
             if not held:
                 self.counts.image_misses += 1
-            elif start >= done or done == sequence.started_at:  # and not in each later chunk of the image
+            elif start >= done or done == sequence.started_at:  # count a hit once, not for each chunk of the image
                 self.counts.image_hits += 1
         return length
 
     def _draft_room(self) -> int:
-        """The longest draft. Extra rows are nearly free only while a step is bound by reading the weights."""
+        """The longest draft allowed. Extra rows are nearly free only while a step is bound by memory bandwidth."""
         return min(self.limits.speculate, max(0, SPECULATIVE_ROWS // max(1, len(self.running)) - 1))
 
     def _draft(self, sequence: Sequence, room: int) -> list[int]:
         most = min(room, sequence.max_length - sequence.num_tokens - 1)
-        just_admitted = sequence.num_computed_tokens == sequence.started_at + 1  # so the room was shared out without it
+        just_admitted = sequence.num_computed_tokens == sequence.started_at + 1  # so `room` did not count it
         # A grammar's mask is known for only one token at a time.
         if most < 1 or just_admitted or sequence.request.sampling.grammar is not None:
             return []
@@ -301,7 +295,7 @@ class Scheduler:
         self.counts.accepted_tokens += accepted
 
     def _grow_or_preempt(self) -> None:
-        """Give each running sequence a slot for its newest token, at the cost of the youngest of the least urgent."""
+        """Give each running sequence a slot for its newest token. Preempt the newest of the lowest priority."""
         size = self.limits.page_size
         for sequence in [s for s in self.running.values() if s.num_tokens > len(s.pages) * size]:
             while sequence.id in self.running and not self.pool.grow(sequence.pages, sequence.num_tokens):

@@ -15,14 +15,14 @@ class DetokenizerLike(Protocol):
     stopped: bool  # whether a stop string was reached
 
     def push(self, token_id: int) -> str:
-        """The text that is final once this token is known."""
+        """Add a token, and return the text that is now final."""
 
     def flush(self) -> str:
-        """The text that was held back."""
+        """Return the text that was held back."""
 
 
 class Sequence:
-    """Some of its tokens are known, and some of those are computed. There is no other notion of phase."""
+    """There are no prefill and decode phases: a step moves `num_computed_tokens` towards `num_tokens`."""
 
     def __init__(self, request: Request, detokenizer: DetokenizerLike, page_size: int) -> None:
         self.request, self.id = request, request.id
@@ -30,8 +30,8 @@ class Sequence:
         self.prompt_length = len(request.token_ids)
         self.num_tokens = self.prompt_length + len(self.output_ids)
         self.max_length = self.prompt_length + request.sampling.max_tokens
-        self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # from an answer token's index
-        self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
+        self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # position minus index
+        self.cached_tokens: int | None = None  # prompt tokens found in the prefix cache at its first admission
         self._detokenizer, self._page_size = detokenizer, page_size
         self._page_keys = [keys.root_key(request.adapter, request.cache_salt)]
         self.start(request_index=-1, pages=[], found=0)
@@ -39,11 +39,11 @@ class Sequence:
             detokenizer.push(token_id)
 
     def start(self, request_index: int, pages: list[int], found: int) -> None:
-        """The first `found` pages are computed already."""
+        """Start or resume running. The first `found` pages came from the prefix cache."""
         self.request_index, self.pages = request_index, pages
         self.num_computed_tokens = self.started_at = found * self._page_size
         self.num_cached_pages = found
-        self.pages_sent = 0  # how many the shards know of
+        self.pages_sent = 0  # how many of the pages the shards have been told about
 
     @property
     def alone(self) -> bool:
@@ -51,7 +51,7 @@ class Sequence:
 
     @property
     def pending(self) -> bool:
-        """Whether a step in flight samples its next token."""
+        """Whether its next token is still being sampled by a step in flight."""
         return self.num_computed_tokens == self.num_tokens
 
     @cached_property
@@ -59,7 +59,7 @@ class Sequence:
         return Drafter(self.request)
 
     def page_key(self, index: int) -> bytes:
-        """Of a page whose tokens are all known. Each is hashed once, when it is first asked for."""
+        """The prefix-cache key of a full page. Each page is hashed once, when it is first needed."""
         chain = self._page_keys
         while len(chain) <= index + 1:
             start, end = (len(chain) - 1) * self._page_size, len(chain) * self._page_size
@@ -75,7 +75,7 @@ class Sequence:
         return spans[first : bisect_left(spans, end, key=lambda span: span.start)]
 
     def tokens_between(self, start: int, end: int) -> tuple[IntArray, IntArray]:
-        """Ids [n] and positions [n, 3]."""
+        """Returns the token ids [n] and their positions [n, 3]."""
         token_ids, positions = self.request.token_ids[start:end], self.request.positions[start:end]
         if end <= self.prompt_length:
             return token_ids, positions

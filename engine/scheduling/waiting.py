@@ -1,4 +1,4 @@
-"""The queue of sequences that hold no pages."""
+"""The queue of waiting sequences, which hold no pages."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -10,7 +10,7 @@ from engine.types import pages_for
 
 
 class Work(NamedTuple):
-    """What a sequence needs that the caches do not hold."""
+    """What must be computed for a sequence because the caches do not hold it."""
 
     tokens: int
     images: dict[str, int]  # tokens by key
@@ -20,7 +20,7 @@ _Place = tuple[int, int, str]  # a priority, a number in the order of arrival, a
 
 
 class RequestQueue:
-    """In order of priority, and then of arrival. It keeps running totals, so that nothing has to walk it."""
+    """Ordered by priority, and then by arrival. It keeps running totals, so that nothing has to iterate over it."""
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size

@@ -1,4 +1,4 @@
-"""Writing down a step's chunks as the arrays of a `StepPlan`."""
+"""Builds the arrays of a `StepPlan` from the chunks that the scheduler picks."""
 
 import numpy as np
 
@@ -7,15 +7,15 @@ from engine.types import IntArray, NewPages, Placement, StepPlan
 
 
 class PlanWriter:
-    """Tokens of answers come first. They are plain lists until the end, as NumPy costs microseconds a call."""
+    """Decode tokens come first. They are collected in a plain list, since each NumPy call costs microseconds."""
 
     def __init__(self) -> None:
         self.plan = StepPlan()
-        self._answers: list[int] = []  # a request_index, an index, a token id and a position for each
+        self._answers: list[int] = []  # four values per token: request index, token index, token id, position
         self._chunks: list[tuple[int, int, int, bool]] = []
         self._token_ids: list[IntArray] = []
         self._positions: list[IntArray] = []
-        self._rows = 0  # of those
+        self._rows = 0  # tokens in `_chunks`
 
     def next_token(self, sequence: Sequence, token_id: int) -> None:
         index = sequence.num_computed_tokens
@@ -25,12 +25,12 @@ class PlanWriter:
             self._send_pages(sequence)
 
     def pending_token(self, sequence: Sequence) -> None:
-        """These come before all others, since only the youngest running sequence can be inside its prompt."""
+        """Add a token that is still being sampled. These come first, as only the last sequence can be in prefill."""
         self.plan.num_pending += 1
         self.next_token(sequence, 0)
 
     def draft(self, sequence: Sequence, token_ids: list[int]) -> None:
-        """Each is a chunk of its own, so that the step stays one of decoding, with its kernels and its graphs."""
+        """Add each draft token as its own chunk, so that the step can still use the decode kernels and graphs."""
         self.plan.drafts[sequence.id] = token_ids
         for index, token_id in enumerate(token_ids, sequence.num_computed_tokens):
             self._answers += (sequence.request_index, index, token_id, index + sequence.position_offset)

@@ -69,7 +69,7 @@ def draw_pool(rng: random.Random, count: int) -> tuple[list[Scene], Tensor]:
 
 
 def see(visual: Any, patches: Tensor) -> Tensor:
-    """The tower's forward pass for images of one size. Its own attends to one image at a time, which is slow."""
+    """The tower's forward pass, batched over images of one size. transformers' runs them one by one, slowly."""
     mean, std = torch.tensor([OPENAI_CLIP_MEAN, OPENAI_CLIP_STD])[..., None] * 255
     # A still image is the same frame twice, so the two frames' kernels add up.
     kernel = visual.patch_embed.proj.weight.sum(2).flatten(1)
@@ -89,7 +89,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def fit(name: str, body: nn.Module, head: nn.Module, steps: int, rate: float, loss_of: Callable[[int], Tensor]) -> None:
-    """Muon on the hidden matrices, which needs far fewer steps than AdamW, and AdamW on the rest."""
+    """Train the hidden matrices with Muon, which needs far fewer steps than AdamW, and the rest with AdamW."""
     matrices = [module.weight for module in body.modules() if isinstance(module, nn.Linear)]
     rest = [p for p in (*body.parameters(), *head.parameters()) if all(p is not m for m in matrices)]
     optimizers = [
@@ -168,7 +168,7 @@ class Packer:
                 pairs = zip(asked + answered[:-1], [IGNORE] * (len(asked) - 1) + answered, strict=True)
                 table += [(token, label, start + n, turn) for n, (token, label) in enumerate(pairs)]
             tables.append(table)
-        # Few distinct lengths, because the matrix kernels are built anew for each.
+        # Round the length up, because a matmul kernel is built for each distinct length.
         length = -(-max(map(len, tables)) // 8) * 8
         padded = np.array([table + [(0, IGNORE, 0, -1)] * (length - len(table)) for table in tables])
         ids, labels, positions, turns = torch.from_numpy(padded).unbind(-1)
@@ -179,7 +179,7 @@ class Packer:
 
 
 def train_text(model: Any, tokenizer: Any, rng: random.Random, scene_count: int, steps: int) -> None:
-    # Fresh scenes, so that the language model meets the tower's real errors and not its memory.
+    # Use fresh scenes, so that the language model sees the tower's real errors and not examples that it memorized.
     scenes, patches = draw_pool(rng, scene_count)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         features = torch.cat([see(model.model.visual, batch) for batch in patches.split(VISION_BATCH)])

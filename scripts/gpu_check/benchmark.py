@@ -20,7 +20,7 @@ from deployments.cli.verify.reference import Reference
 from engine.core import FinishedStep
 from engine.errors import DoesNotFit
 from engine.kernels.dtypes import select_dtype
-from engine.local import Chat, Engine, EngineConfig, Options
+from engine.local import Engine, EngineConfig, Messages, Options
 from engine.types import Request
 from scripts.gpu_check import ceilings, checkpoints, watching
 from scripts.gpu_check.random_weights import RandomWeights
@@ -70,10 +70,10 @@ def benchmark(name: str, folder: Path, device: str, baseline: bool, photo: bytes
 
 
 def _decoding(engine: Engine, floor: float, on_gpu: bool) -> None:
-    def step_seconds(group: list[Chat], **options: Any) -> float:
+    def step_seconds(group: list[Messages], **options: Any) -> float:
         steps = _run(engine, _requests(engine, group, TOKENS, **options))
         full = [step.seconds for step in steps if step.plan.only_decodes and len(step.outputs) == len(group)]
-        return sum(full[2:-1]) / len(full[2:-1])  # around a change of batch, a step's time is not its own
+        return sum(full[2:-1]) / len(full[2:-1])  # skip the ends, where a timing includes a neighbouring step
 
     one = median(step_seconds([chats.digits(200)]) for _ in range(REPEATS))
     _report("Decoding one request, each token", one, f"{floor / one:.0%} of bandwidth; {1 / one:.0f} tokens/s")
@@ -141,7 +141,7 @@ def _transformers_seconds(folder: Path, dtype: torch.dtype, device: str) -> floa
     return _repeated(lambda: reference.generate(_SMALL, max_tokens=TOKENS, eos_token_id=None))
 
 
-def _requests(engine: Engine, group: list[Chat], max_tokens: int, **options: Any) -> list[Request]:
+def _requests(engine: Engine, group: list[Messages], max_tokens: int, **options: Any) -> list[Request]:
     rules = replace(Options(max_tokens=max_tokens, temperature=0, ignore_eos=True), **options)
     return [engine.request(chat, rules) for chat in group]
 

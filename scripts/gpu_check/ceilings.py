@@ -20,14 +20,14 @@ def memory_bandwidth(device: str) -> float:
 
 
 def matmul_peak(device: str, dtype: torch.dtype) -> float:
-    """Floating-point operations each second in a large product of random numbers."""
+    """Floating-point operations each second in a large matmul of random numbers."""
     side = 8192 if device == "cuda" else 256
     a, b = torch.randn(2, side, side, device=device).to(dtype)
     return 2 * side**3 / _seconds(lambda: a @ b.T)
 
 
 def _seconds(run: Callable[[], torch.Tensor]) -> float:
-    """In short bursts with pauses, before the card's power limit lowers its clock. That gives the highest ceiling."""
+    """Time short bursts with pauses, so the power limit does not lower the clock. That gives the true ceiling."""
     times = []
     for _ in range(5):
         time.sleep(0.05)

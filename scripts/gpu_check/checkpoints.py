@@ -27,7 +27,7 @@ def _words(*shape: int) -> Tensor:
 
 
 def _scales(rows: int, columns: int, groups: int, spread: float) -> Tensor:
-    """[rows, groups], such that codes of this standard deviation give weights of the right size."""
+    """Returns scales [rows, groups] that give normal-sized weights from codes with standard deviation `spread`."""
     return (0.5 + torch.rand(rows, groups)) / (spread * columns**0.5)
 
 
@@ -84,7 +84,7 @@ FORMATS: dict[str, tuple[Callable[[int, int], Tensors], Config]] = {
 
 
 def write_quantized(source: Path, out: Path, name: str) -> None:
-    """Random codes take the place of the decoder's matrices, where their sizes allow it."""
+    """Replace the decoder's matrices with random quantized ones, wherever their sizes allow it."""
     (make, config), tensors = FORMATS[name], _read(source)
     torch.manual_seed(0)
     for layer in [key.removesuffix(".weight") for key in tensors if key.endswith("_proj.weight")]:
@@ -96,7 +96,7 @@ def write_quantized(source: Path, out: Path, name: str) -> None:
 
 
 def write_adapter(source: Path, out: Path, merged: Path) -> None:
-    """A LoRA adapter on attention in both towers, and the checkpoint that it stands for."""
+    """A LoRA adapter on attention in both towers, and a checkpoint with that adapter merged in."""
     tensors, rank = _read(source), 8
     factors: Tensors = {}
     torch.manual_seed(0)

@@ -18,8 +18,8 @@ from engine.checkpoint.quant.weight import QuantType
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
 from engine.kernels.select import CANDIDATES, TRITON, find_problem, usable_back_ends
 from engine.kernels.self_check import Shapes
-from engine.kernels.triton import layers as triton_layers
-from engine.local import Chat, Engine, EngineConfig, Options
+from engine.kernels.triton import layers
+from engine.local import Engine, EngineConfig, Messages, Options
 from scripts.gpu_check import checkpoints, watching
 from scripts.models.standin_families import FAMILIES, write_family
 
@@ -42,7 +42,7 @@ def all_checks(folder: Path, device: str, photo: bytes | None = None) -> dict[st
         device="cuda" if device == "cuda" else "cpu",
         max_total_tokens=2048,
         max_batch_total_tokens=65536,
-        max_batch_prefill_tokens=100,  # cuts inside images
+        max_batch_prefill_tokens=100,  # so that chunks end inside images
         max_batch_size=12,
     )
     dtype, ranks = select_dtype("auto", torch.device(device)), "NCCL" if torch.cuda.device_count() > 1 else "gloo"
@@ -103,7 +103,7 @@ def _kernels(back_end: str, device_name: str, dtype: torch.dtype, name: str) -> 
 
 
 def _quantized_experts(dtype: torch.dtype, name: str) -> list[Row]:
-    problems = {kind: triton_layers.experts_problem(kind, torch.device("cuda"), dtype) for kind in get_args(QuantType)}
+    problems = {kind: layers.experts_problem(kind, torch.device("cuda"), dtype) for kind in get_args(QuantType)}
     failed = "; ".join(f"{kind}: {problem}" for kind, problem in problems.items() if problem)
     return [Row(name, "FAIL" if failed else "pass", failed or ", ".join(problems))]
 
@@ -138,7 +138,7 @@ def _adapter(config: EngineConfig, name: str) -> list[Row]:
 def _agreement(
     config: EngineConfig,
     name: str,
-    group: list[Chat] = MIXED,
+    group: list[Messages] = MIXED,
     same_as: EngineConfig | None = None,
     last_pages: bool = False,
     **options: Any,
@@ -171,7 +171,7 @@ def _agreement(
 
 
 def _seeds(config: EngineConfig, name: str) -> list[Row]:
-    """Sampled answers, with every rule, against those of plain torch on the CPU."""
+    """Compare seeded answers, using every sampling parameter, with those of plain torch on the CPU."""
     rules: list[dict[str, Any]] = [
         *({}, {"top_p": 0.9}, {"top_k": 20}, {"top_k": 30, "top_p": 0.8, "logit_bias": {40: 3.0}}),
         *({"repetition_penalty": 1.3}, {"presence_penalty": 0.5, "frequency_penalty": 0.7}),

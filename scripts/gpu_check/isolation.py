@@ -16,7 +16,7 @@ from deployments.cli.verify.judge import Row
 
 _GRACE_SECONDS = 30
 
-# Forks of this server need not import torch and transformers again. It has not touched CUDA, which no fork survives.
+# A fork server saves importing torch and transformers again. It never touches CUDA, which does not survive a fork.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["scripts.gpu_check.checks", "scripts.gpu_check.benchmark"])
 

@@ -5,14 +5,14 @@ import math
 import torch
 
 from engine.checkpoint.layout import OUTPUT_HEAD, expected_shapes, layers
-from engine.checkpoint.quant.weight import QuantizedWeight
+from engine.checkpoint.quant.weight import AnyWeight, QuantizedWeight
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 
 
 class RandomWeights(Weights):
-    """They are quantized as the spec says. Their sizes keep activations near 1, as a trained model's are."""
+    """Quantized as the spec says, and scaled to keep activations near 1, as in a trained model."""
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, device: torch.device) -> None:
         self._spec, self._on, self._shapes = spec, device, expected_shapes(spec)
@@ -32,9 +32,7 @@ class RandomWeights(Weights):
             return values.normal_(0 if name.endswith("bias") else 1, 0.1)
         return values.normal_(0, math.prod(whole[1:]) ** -0.5)
 
-    def matrix(
-        self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False
-    ) -> torch.Tensor | QuantizedWeight:
+    def matrix(self, layer: str, part: range | None = None, dim: int = 0, exact: bool = False) -> AnyWeight:
         how, name = self._spec.quantization, f"{layer}.weight"
         if not how or layer not in self._matrices or how.skips(layer):
             return self.read(name, part, dim).flatten(1)

@@ -23,7 +23,7 @@ def compilations() -> Iterator[list[str]]:
 
 @contextmanager
 def no_waiting() -> Iterator[None]:
-    """torch raises at any operator that waits for the card. Reading a step's tokens waits for an event, which may."""
+    """Make torch raise on any operator that syncs with the GPU. Waiting for an event, as downloads do, is allowed."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -50,7 +50,7 @@ class Timeline:
 
 @contextmanager
 def timeline() -> Iterator[Timeline]:
-    """It is filled in at the end. Where kernels overlap, the time counts for the one that began first."""
+    """Yields a timeline that is filled in on exit. Where kernels overlap, the earlier one is charged the time."""
     found = Timeline()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         yield found

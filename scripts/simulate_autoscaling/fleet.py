@@ -37,7 +37,7 @@ class Fleets:
         self.open, self.running, self.pages = np.zeros((3, self._size))
         self.decoding_seconds, self.decoded_tokens = np.zeros((2, self._size))  # summed over requests
         self._prefill_until = np.zeros(self._size)
-        self._steps = np.zeros(self._size)  # so far; each gives every running request a token
+        self._steps = np.zeros(self._size)  # decode steps so far; each gives every running request a token
         self._waiting_on, self._waiting = np.zeros(0, np.intp), np.zeros((4, 0))
         self._running_on, self._last_step, self._pages_held = np.zeros(0, np.intp), np.zeros(0), np.zeros(0)
 
@@ -71,7 +71,7 @@ class Fleets:
         shares = fill_lowest(np.where(self.serving(now), self.open, np.inf).reshape(self.count, self.most), taken)
         shares = shares.ravel()
         replicas = np.repeat(np.arange(self._size), shares)
-        # A replica's turns are spread over the second, from an offset that irrational strides make fair and unique.
+        # Spread each replica's turns over the second. Irrational strides make the offsets fair and distinct.
         offsets = (replicas % self.most * np.sqrt(2) + (now + 1) * np.pi) % 1
         turns = (_places(replicas) + offsets) / shares[replicas]
         replicas = replicas[np.argsort(replicas // self.most + turns)]
@@ -87,10 +87,11 @@ class Fleets:
         on, requests, step = self._waiting_on, self._waiting, self.step_seconds
         chunks = requests[PROMPT] / LIMITS.max_batch_prefill_tokens
         seconds = requests[PROMPT] * PREFILL_SECONDS + requests[VISION] * VISION_SECONDS + chunks * step[on]
-        pages = np.ceil((requests[PROMPT] + requests[ANSWER] / 2) / LIMITS.page_size)  # its mean while it runs
+        # A request's mean size while it runs.
+        pages = np.ceil((requests[PROMPT] + requests[ANSWER] / 2) / LIMITS.page_size)
         carried = np.maximum(self._prefill_until - now, 0)
         work = _running_sum(on, seconds)
-        # A prompt ends after the work up to it, and the time before then in which the replica had no prompt.
+        # A prompt ends after all the work up to it, plus any time before then in which the replica had no prompt.
         gaps = _running_max(on, np.maximum(requests[ARRIVAL] - now - carried[on] - (work - seconds), 0))
         ends = now + carried[on] + gaps + work
         admit = (
@@ -109,7 +110,7 @@ class Fleets:
         self.decoding_seconds += self.running
         self.decoded_tokens += self.running * steps
         self._admit_and_release(on, last_step, pages)
-        return Admitted(on, requests, ends + 1.5 * step[on])  # half of the step under way, and then its own
+        return Admitted(on, requests, ends + 1.5 * step[on])  # half of the step in progress, plus its own step
 
     def occupancies(self, now: float, replicas: Indices) -> list[Occupancy]:
         on, waiting = self._waiting_on, self._waiting

@@ -41,7 +41,7 @@ def simulate(configs: Sequence[AutoscalingConfig], traffic: Iterable[Array], war
             routed = fleets.route(now, requests, most * DEFAULTS.batch_size)
             admitted = fleets.advance(now)
             meters.record(now + 1, routed, admitted)
-            fleets.scale(now + 1, targets)  # before the decision, which so takes a second to act
+            fleets.scale(now + 1, targets)  # scaling comes first, so a decision takes a second to act
             if now % interval == 0:
                 serving = fleets.serving(now)
                 running, counts = fleets.by_fleet(serving).tolist(), fleets.by_fleet(fleets.open * serving).tolist()

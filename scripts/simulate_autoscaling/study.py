@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
 
 GRID = list(map(Setting._make, itertools.product((5, 14, 40), (0, 30), (20, 60, 300), (10, 60), (0.1, 0.3, 1))))
-FINER_TARGETS = (0.5, 0.65, 0.8, 1.25, 1.6)  # times the target of each of the grid's best
+FINER_TARGETS = (0.5, 0.65, 0.8, 1.25, 1.6)  # factors applied to the target of each of the grid's best settings
 
 
 class Comparison(NamedTuple):
@@ -36,17 +36,17 @@ class Comparison(NamedTuple):
     most_replicas: int
     load: Result
     requests_default: Result
-    requests: dict[Setting, Result]  # its frontier
+    requests: dict[Setting, Result]  # the frontier of Ray's policy
 
     @property
     def share_at_equal_hours(self) -> float:
-        """Of Ray's policy, between its nearest settings. NaN if none is that cheap."""
+        """Ray's share of timely requests at our GPU-hours, interpolated. NaN if none of its settings is that cheap."""
         shares, hours, _ = zip(*self.requests.values(), strict=True)
         return float(np.interp(self.load.gpu_hours, hours, shares, left=math.nan))
 
     @property
     def hours_at_equal_share(self) -> float:
-        """Likewise. NaN if none is that good."""
+        """Ray's GPU-hours at our share of timely requests, interpolated. NaN if none of its settings is that good."""
         shares, hours, _ = zip(*self.requests.values(), strict=True)
         return float(np.interp(self.load.within, shares, hours, right=math.nan))
 
@@ -87,7 +87,7 @@ def _tune(shape: str, most: int) -> list[Setting]:
 
 
 def _spread(results: dict[Setting, Result], count: int) -> list[Setting]:
-    """Up to `count` of a frontier, evenly along the part that anyone would run."""
+    """Pick up to `count` settings, evenly spaced along the part of the frontier that anyone would run."""
     settings = [setting for setting, result in results.items() if result.within >= 0.9]
     return [settings[index] for index in np.unique(np.linspace(0, len(settings) - 1, count).round().astype(int))]
 

@@ -29,7 +29,7 @@ VIDEO = user(B, [png(64, 96, seed) for seed in range(5)], "What moves?")
 def test_text_images_and_video_in_chunks_and_after_a_cache_hit(make_engine, references, family, num_shard):
     engine, reference = make_engine(family, num_shard=num_shard, max_batch_prefill_tokens=45), references(family)
     assert_batch_agrees(engine, [*CHATS.values(), VIDEO], reference, greedy(3))
-    # The first shares pages that end inside A. The second has A's features at other positions.
+    # The first chat shares pages that end inside image A. The second reuses A's features at other positions.
     for chat in (user(A, "And now?"), user("Look:", SAME_SIZE_AS_A, A)):
         completion = engine.chat(chat, greedy(3))
         assert_agrees(completion, chat, reference)

@@ -36,7 +36,7 @@ def quantized(tiny, tmp_path_factory):
 
 @pytest.fixture
 def packed(monkeypatch):
-    """Every matrix that is loaded as codes, or None where that was not worth it."""
+    """Collects every packed quantized matrix, with None where packing would have saved nothing."""
     made, pack = [], precision.pack
     monkeypatch.setattr(precision, "pack", lambda codes: made.append(pack(codes)) or made[-1])
     return made

@@ -53,7 +53,7 @@ def kv_pages(engine):
 
 
 def assert_nothing_is_held(engine):
-    """But for what the caches keep, within their limits."""
+    """Asserts that the engine holds nothing except what its caches keep, within their limits."""
     assert engine.scheduler.pool.num_free == engine.limits.num_pages
     for runner in engine.ranks.runners:
         assert not len(runner.sampler)

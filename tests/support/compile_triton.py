@@ -92,7 +92,7 @@ def compiled_after_warm_up():
         return True  # which makes Triton skip the compilation
 
     triton.knobs.runtime.jit_cache_hook = note
-    # No default is chosen, so a shape that the warm-up left untuned needs a kernel that it has not compiled.
+    # Never choose the default, so that a shape which the warm-up left untuned shows up as a new compilation.
     tuning._fastest = lambda candidates, run: len(candidates) - 1
     late = {}
     models = {"7b-qwen2.5": {}, "7b-awq": {}, "7b-fp8": {"fp8_activations": True}, "30b-a3b": {}}

@@ -56,7 +56,7 @@ class _Running:
 
 
 class PretendShards:
-    """A slot gets a hash of its token and of the slot before it. So it is right only if all that it saw was."""
+    """Each KV slot holds a hash of its token and of the slot before, so it is right only if its whole prefix is."""
 
     def __init__(self, limits):
         self.limits, self.requests = limits, {}

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from engine.core import EngineCore
 from engine.kernels import transfer
 from engine.kernels.select import CANDIDATES, TRITON, load_kernels
-from engine.kernels.triton import layers as triton_layers
+from engine.kernels.triton import layers
 from engine.parallel.group import Distributed, Group
 from engine.planning.fit import Hardware
 from engine.runtime import memory, runner
@@ -97,7 +97,7 @@ def weightless_rank(monkeypatch, config, rank=0, on_launch=lambda kernel, args, 
     for kind in (JITFunction, InterpretedFunction):
         monkeypatch.setattr(kind, "run", lambda kernel, *args, **settings: on_launch(kernel, args, settings))
     for check in ("linear_problem", "experts_problem", "fp8_activations_problem"):  # they need values
-        monkeypatch.setattr(triton_layers, check, lambda *args: None)
+        monkeypatch.setattr(layers, check, lambda *args: None)
     monkeypatch.setattr(memory, "find_hardware", lambda *args: Hardware(True, 2**40))
     monkeypatch.setattr(transfer.Download, "read", read)
     monkeypatch.setenv("QWEN2VL_TUNING", "0")

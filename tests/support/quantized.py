@@ -1,6 +1,6 @@
-"""Quantized checkpoints, each beside the plain one that another library says it stands for.
+"""Quantized checkpoints, each beside a plain one that holds the values which another library reads from it.
 
-A scheme gives, for one weight, its tensors by suffix and the values of those.
+A scheme takes one weight, and returns its quantized tensors by suffix and their dequantized values.
 """
 
 import re

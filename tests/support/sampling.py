@@ -5,7 +5,7 @@ import torch
 
 from engine.checkpoint.files import Checkpoint
 from engine.kernels.contract import SAMPLING_ROW
-from engine.kernels.torch import sampling as plain_sampling
+from engine.kernels.torch.sampling import sample
 from engine.runtime.constraints import Constraints
 from engine.runtime.sampler import Sampler
 from engine.types import Limits, NewRequest
@@ -29,4 +29,4 @@ def sample_once(folder, spec, rules, logits):
         ],
     )
     chunks = np.array([(request_index, 0, 1, True) for request_index in range(len(rules))], np.int32)
-    return sampler.sample(plain_sampling.sample, logits, chunks, {}).result()
+    return sampler.sample(sample, logits, chunks, {}).result()

@@ -18,7 +18,7 @@ AT_LOAD = {
 
 
 def with_flag(stored: Quantization | None, flag: str | None) -> Quantization | None:
-    """The flag may name what the checkpoint is, as TGI needs, or what an unquantized one is to become."""
+    """`--quantize` may name the checkpoint's own format, as TGI requires, or one to quantize to at load."""
     if flag is None or (stored and (stored.name == flag or (stored.name, flag) == ("fp8", "compressed-tensors"))):
         return stored
     if stored:
@@ -102,7 +102,7 @@ def _group_size(config: Config, default: int | None = 128) -> int | None:
 
 
 def _parts(names: Iterable[str]) -> tuple[str, ...]:
-    """Each names a layer, or a module that holds layers."""
+    """Returns patterns for the names, each of which is a layer or a module that holds layers."""
     return tuple(rf"(^|\.){re.escape(name)}(\.|$)" for name in names)
 
 

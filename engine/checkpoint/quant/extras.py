@@ -2,7 +2,7 @@
 
 import re
 
-# Quantizers calibrate these for activations and the KV cache, which the engine does not round by them.
+# Quantizers calibrate these scales for activations and the KV cache. The engine does not use them.
 _ACTIVATIONS = r"(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)"
 _OBSERVED = r"(input|output|[qkv]_bmm)_quantizer\._amax|\w+_observer\..*"
 # These are computed from the config, or are a training library's own notes.
@@ -17,5 +17,5 @@ def is_quantizer_leftover(name: str) -> bool:
 
 
 def is_another_head(name: str) -> bool:
-    """Such as a value head from reinforcement learning, or a draft head. It reads the model and does not change it."""
+    """Whether it belongs to an extra head, such as a value or draft head, which does not affect the model's output."""
     return not _OF_THE_MODEL.search(name)

@@ -1,4 +1,4 @@
-"""Each quantizer's tensors for one layer, as `QuantizedWeight`; and the quantizers that run at load."""
+"""Reads each quantization format into a `QuantizedWeight`, and implements the quantizers that run at load."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from engine.checkpoint.quant.weight import QuantizedWeight, QuantType, stack
 from engine.checkpoint.spec import Quantization
 from engine.errors import SetupError
 
-Parts = dict[str, Tensor]  # by what follows the layer's name
+Parts = dict[str, Tensor]  # by the suffix after the layer's name
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of eight columns, among the nibbles of their word
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight columns
 _FP8_LARGEST = 448
 _QUANTIZED_AT_ONCE = 2**22
 
@@ -56,7 +56,7 @@ def _scaled(parts: Parts, rows: int, columns: int, how: Quantization) -> Quantiz
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
     scales = scales.repeat_interleave(rows if len(scales) == 1 else how.block_rows, dim=0)[:rows]
-    ordered = "weight_g_idx" in parts and bool((parts["weight_g_idx"] != -1).any())  # -1 is for no order of its own
+    ordered = "weight_g_idx" in parts and bool((parts["weight_g_idx"] != -1).any())  # -1 means not reordered
     groups = parts["weight_g_idx"].long().cpu() if ordered else _in_order(columns, how.group_size)
     if not how.affine:
         _require(parts["weight"].dtype == torch.float8_e4m3fn, f"its weight is {parts['weight'].dtype}")
@@ -86,7 +86,7 @@ def _bitsandbytes(parts: Parts, rows: int, columns: int, how: Quantization) -> Q
 
 
 def _from_blocks(packed: Tensor, scales: Tensor, table: Tensor, block: int, rows: int, columns: int) -> QuantizedWeight:
-    """bitsandbytes' blocks run on from one row into the next, so a group is what divides both a block and a row."""
+    """bitsandbytes' blocks cross row boundaries, so the group size is the gcd of the block and the row length."""
     pairs = packed.flatten().view(torch.uint8)
     codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[: rows * columns].view(rows, columns)
     group = math.gcd(block, columns)
@@ -95,9 +95,9 @@ def _from_blocks(packed: Tensor, scales: Tensor, table: Tensor, block: int, rows
 
 
 def quantize(weight: Tensor, how: Quantization, part: range | None, dim: int, device: torch.device) -> QuantizedWeight:
-    """The codes that `part` has when the whole is quantized. Only the blocks that it touches are."""
+    """Returns `part` as it would be if the whole were quantized, but quantizes only the blocks that it touches."""
     block = how.group_size or weight.shape[1]
-    whole_rows = block // math.gcd(block, weight.shape[1])  # so many rows end where a block does
+    whole_rows = block // math.gcd(block, weight.shape[1])  # the fewest rows that hold a whole number of blocks
     if part is not None and (dim == 0 or whole_rows == 1):
         unit = block if dim else whole_rows
         first, end = (part.start // unit * unit, -(-part.stop // unit) * unit) if part else (0, unit)

@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: a quantized matrix on its way from any file format to any kernel."""
+"""`QuantizedWeight`: a quantized matrix in the one form that all file formats and all kernels share."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class QuantizedWeight:
         return replace(self, codes=self.codes[cut], scales=self.scales[cut], zeros=zeros)
 
     def padded(self, size: int, dim: int) -> QuantizedWeight:
-        """New rows are zeros. New columns join the last one's group and are not, so their inputs must be."""
+        """Pad to `size`. New rows are zero. New columns join the last group and may not be, so their inputs must be."""
         if not (missing := size - self.shape[dim]):
             return self
         if dim:
@@ -54,7 +54,7 @@ class QuantizedWeight:
         return replace(self, codes=F.pad(self.codes, below), scales=F.pad(self.scales, below), zeros=zeros)
 
     def dense(self) -> torch.Tensor:
-        """In float32."""
+        """Dequantize to float32."""
         values = values_of(self.kind, self.codes, self.table)
         if self.zeros is not None:
             values -= self.zeros[:, self.groups]
@@ -63,6 +63,9 @@ class QuantizedWeight:
     def stacks_with(self, other: QuantizedWeight) -> bool:
         same_table = self.table is None or (other.table is not None and torch.equal(self.table, other.table))
         return self.kind == other.kind and same_table and torch.equal(self.groups, other.groups)
+
+
+AnyWeight = torch.Tensor | QuantizedWeight
 
 
 def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:

@@ -1,4 +1,4 @@
-// Attention that reads keys and values where they lie: in the cache's pages, or beside the queries.
+// Attention that reads keys and values in place: from the cache's pages, or from the same rows as the queries.
 #pragma once
 
 #include "formats.h"
@@ -10,8 +10,8 @@ namespace attention {
 struct Problem {
     const float* q;
     const char *k, *v;
-    Kind kind;                     // of those two
-    Index q_step, k_step, v_step;  // from one token to the next
+    Kind kind;                     // the dtype of k and v
+    Index q_step, k_step, v_step;  // strides between tokens
     Index heads, kv_heads, size;
     Index sequences;
     const int32_t* query_starts;
@@ -27,7 +27,7 @@ struct Problem {
     }
     float scale() const { return LOG2_E / std::sqrt((float)size); }  // scores are in base 2
 
-    // The rows of `count` keys. Past `last`, it is repeated: a slot that was never written may hold NaN.
+    // Finds the slots of `count` keys. Keys past `last` repeat its slot, since an unwritten slot may hold NaN.
     void find(Index s, Index first, Index count, Index last, Index* slots) const {
         Index page = page_table ? first / page_size : 0, offset = first - page * page_size;
         for (Index i = 0; i < count; i++) {
@@ -43,7 +43,7 @@ struct Problem {
     }
 };
 
-// Many queries: each takes a lane, so the running softmax needs no sum across lanes. A query is one head of a token.
+// Prefill: each query takes a lane, so the online softmax needs no sum across lanes. A query is one head of a token.
 
 constexpr Index KEY_BLOCK = (PANEL > 32 ? 8 : 16) * TILE_ROWS;  // so that its scores stay in L1
 // Each block of queries copies every key that it sees, so large blocks are faster while there are enough to share out.
@@ -79,7 +79,7 @@ class KeyFetcher {
     }
 };
 
-// One panel of queries [size, PANEL] meets `count` keys, of which the first is number `first`.
+// Attends one panel of queries [size, PANEL] to `count` keys, starting at key number `first`.
 __attribute__((noinline)) inline void meet(
     const float* queries, const float* keys, const float* values, Index first, Index count, Index size, Softmax& state,
     float* out, KeyFetcher& next
@@ -124,7 +124,7 @@ __attribute__((noinline)) inline void meet(
     }
 }
 
-// Turns LANES rows of `size` values into as many columns of a panel.
+// Transposes LANES rows of `size` values into as many columns of a panel.
 inline void to_columns(const float* const (&rows)[LANES], Index size, float scale, float* panel) {
     for (Index c = 0; c < size; c += LANES) {
         Vec square[LANES];
@@ -197,7 +197,7 @@ inline void attend_block(const Problem& p, const QueryBlock& block) {
     }
 }
 
-// One token: its heads would leave most lanes empty, so each key takes a lane. Threads split a long context.
+// Decode: one token's heads would leave most lanes empty, so each key takes a lane. Threads split a long context.
 
 constexpr Index KEY_SPAN = 256;
 
@@ -205,7 +205,7 @@ struct KeyRange {
     Index sequence, token, kv_head, first, count;
 };
 
-// One head's keys or values, LANES at a time: where they lie if they are float32, or else widened into `room`.
+// Reads one head's keys or values, LANES at a time. float32 is read in place, and other dtypes are upcast into `room`.
 struct Reader {
     Kind kind;
     const char* cache;
@@ -229,7 +229,8 @@ struct Reader {
     }
 };
 
-// For each head of the group: `size` weighted sums, the highest score, and the sum of the weights.
+// Writes a partial result for each head of the group: `size` weighted sums, the highest score, and the sum of the
+// weights.
 inline void attend_span(const Problem& p, const KeyRange& span, float* partial) {
     const Index size = p.size, group = p.group(), padded = round_up(span.count, LANES);
     const float* q = p.q + (p.query_starts[span.sequence] + span.token) * p.q_step + span.kv_head * group * size;
@@ -284,7 +285,7 @@ inline void attend_span(const Problem& p, const KeyRange& span, float* partial) 
     }
 }
 
-// Weighs the `count` spans of one token and KV head against each other.
+// Merges the partial results of the `count` key ranges of one token and KV head.
 inline void merge(const Problem& p, const KeyRange& span, const float* partials, Index count) {
     const Index size = p.size, group = p.group(), step = group * (size + 2);
     float* out = p.out + ((p.query_starts[span.sequence] + span.token) * p.heads + span.kv_head * group) * size;

@@ -19,7 +19,7 @@ inline void add_rms_norm(const float* x, float* residual, const float* weight, f
     }
 }
 
-// The variance is taken about the mean, in a pass of its own, since a large mean would cancel it otherwise.
+// The variance gets its own pass, about the mean. In one pass, a large mean would cause catastrophic cancellation.
 inline void add_layer_norm(
     const float* x, float* residual, const float* weight, const float* bias, float eps, Index width, float* out
 ) {
@@ -41,7 +41,7 @@ inline void add_layer_norm(
     }
 }
 
-// One head. The first half of `sin` is negated.
+// Rotates one head. The first half of `sin` is already negated.
 inline void rotate(const float* x, const float* cos, const float* sin, Index size, float* out) {
     const Index half = size / 2;
     for (Index c = 0, left = half; left > 0; c += LANES, left -= LANES) {

@@ -1,5 +1,5 @@
-// How weights are stored. A format turns a run of PARTS * LANES weights of one row into PARTS vectors of floats, in
-// whatever order is cheapest: `place` says which weight of the run a lane of a part is.
+// The weight formats. Each dequantizes a run of PARTS * LANES weights of one row into PARTS vectors of floats, in
+// whichever order is cheapest. `place` says which weight of the run ends up in a given lane of a given part.
 #pragma once
 
 #include "simd.h"
@@ -22,7 +22,7 @@ struct Matrix {
         const float* scales;
     };
 
-    // A tile may hang over the last row. It reads that one again, and its results there are dropped.
+    // A tile may extend past the last row. It then reads the last row again, and those results are dropped.
     Row row(Index index) const {
         index = std::min(index, rows - 1);
         return {data + index * row_bytes, group_scales + index * row_scales};
@@ -35,7 +35,7 @@ constexpr Index PADDING = 64, CHUNK = 32;
 template <int BITS_, int PARTS_ = 1>
 struct InOrder {
     static constexpr int BITS = BITS_, PARTS = PARTS_;
-    static constexpr bool HAS_DOT = false;  // whether it has `round_x` and `add_dot`, for when no part is used twice
+    static constexpr bool HAS_DOT = false;  // whether it has `round_x` and `add_dot`, a fast path for one or two rows
     static constexpr int place(int part, int lane) { return part * LANES + lane; }
     Index group_shift;
     InOrder(const Matrix& w) : group_shift(w.group_shift) {}
@@ -65,7 +65,7 @@ struct Int8 : InOrder<8> {
     INLINE Vec part(Row row, Index column, int) const { return to_float(widen<int8_t>(row.data + column)); }
 };
 
-// 1/256 of each value, since a float16's exponent has a bias that is larger by 8.
+// Returns each value divided by 256, because a float16's exponent bias is larger than e4m3's by 8.
 INLINE Vec e4m3_over_256(const char* from) { return half_to_float(widen_to_halves(from) << 7 & 0xbf80); }
 
 struct GroupedE4M3 : InOrder<8, CHUNK / LANES> {
@@ -83,7 +83,7 @@ struct GroupedInt8 : InOrder<8, CHUNK / LANES> {
     }
 };
 
-// A byte's two halves are adjacent parts, so that it is widened once.
+// A byte's two nibbles go to adjacent parts, so that the byte is loaded and extended only once.
 struct Nibbles : InOrder<4, CHUNK / LANES> {
     using InOrder::InOrder;
     static constexpr int place(int p, int lane) { return p % 2 * CHUNK / 2 + p / 2 * LANES + lane; }
@@ -128,8 +128,9 @@ struct GroupedTable4 : InOrder<4, 4> {
         return half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b);
     }
 
-    // Widening takes longer than reading, so for one or two rows x is rounded to 15 bits instead: as many as four
-    // products leave room for. A run becomes 32 integers in the order of `integers`, and a vector of their scale.
+    // Dequantizing takes longer than reading, so for one or two rows we quantize x instead, to 15 bits: the most for
+    // which four products fit in an int32. A run becomes 32 integers, ordered as in `integers`, and a vector of their
+    // scale.
     static constexpr bool HAS_DOT = true;
 
     void round_x(const float* run, float* to) const {
@@ -185,7 +186,7 @@ void with_format(const Matrix& w, Work work) {
 
 constexpr Index cache_bytes(Kind kind) { return kind == FLOAT32 ? 4 : kind == BFLOAT16 ? 2 : 1; }
 
-// `count` values of the KV cache, from number `first` on.
+// Reads `count` values of the KV cache as float32, starting at value number `first`.
 inline void read_cache(Kind kind, const char* cache, Index first, Index count, float* to) {
     if (kind == FLOAT32) return (void)std::memcpy(to, cache + 4 * first, 4 * count);
     const Index size = cache_bytes(kind);

@@ -1,4 +1,4 @@
-// What library.py loads. Tensors are float32 unless a kind is given, and dense but for the steps that are.
+// The functions that library.py loads. A tensor is float32 unless it has a kind, and contiguous unless it has a step.
 
 #include "attention.h"
 #include "elementwise.h"
@@ -6,9 +6,9 @@
 #include "matmul_int8.h"
 #include "matmul_many.h"
 
-// From here on, laying out W costs less than it saves.
+// From this many rows on, repacking W saves more time than it costs.
 constexpr Index MANY_ROWS = 24;
-// Drafts fill a step up to this many rows, and must not change how x is rounded. As SPECULATIVE_ROWS in types.py.
+// Equals SPECULATIVE_ROWS in types.py. Drafts fill a step up to this many rows, and must not change how x is rounded.
 constexpr Index UNROUNDED_ROWS = 32;
 
 #pragma GCC visibility push(default)

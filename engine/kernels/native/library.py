@@ -1,4 +1,4 @@
-"""Compiling kernels.cpp for this processor, keeping the result, and loading it."""
+"""Compiles kernels.cpp for this processor, caches the result, and loads it."""
 
 import ctypes
 import fcntl
@@ -58,11 +58,11 @@ def library() -> ctypes.CDLL:
 
 def build(target: Sequence[str]) -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *target]
-    # The macros name the compiler's version and each instruction set, so unlike machines can share a folder.
+    # The predefined macros name the compiler's version and instruction sets, so different machines can share a cache.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
     name = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:24] + ".so"
-    with suppress(OSError, RuntimeError):  # no home, a read-only one, or one from which nothing may be run
+    with suppress(OSError, RuntimeError):  # the home folder is missing, read-only or mounted noexec
         return _load(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qwen2vl", name), command)
     with tempfile.TemporaryDirectory() as folder:
         return _load(Path(folder, name), command)

@@ -1,4 +1,4 @@
-"""Matrix products of float32 activations with weights that stay as they were stored, or are quantized."""
+"""Matmuls of float32 activations with weights that are quantized or kept in their stored dtype."""
 
 import ctypes
 import mmap
@@ -20,10 +20,10 @@ _threads = torch.get_num_threads
 
 
 class NativeLinear:
-    """x @ weight.T + bias. Either side of the weight may be empty."""
+    """x @ weight.T + bias. The weight may have no rows or no columns."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *, int8: bool = False, bfloat16: bool = False) -> None:
-        """`weight` is copied. With `bfloat16`, large products are left to oneDNN, which rounds x and the result."""
+        """`weight` is copied. With `bfloat16`, large matmuls go to oneDNN, which rounds x and the result."""
         self._rows, self._columns = rows, columns = weight.shape
         kept = torch.int8 if int8 else weight.dtype if weight.element_size() == 2 else torch.float32
         padded = _zeros(rows, -(-columns // PADDING) * PADDING, kept)
@@ -81,7 +81,7 @@ class _Matmul:
 
 
 def _quantize(weight: Tensor, out: Tensor) -> Tensor:
-    """Rounds each row to whole multiples of its largest magnitude over 127. Returns those scales."""
+    """Quantize each row to int8, with its largest magnitude over 127 as the scale. Returns the scales."""
     scales, step = [torch.empty(0)], max(1, _QUANTIZED_AT_ONCE // weight.shape[1])
     for start in range(0, len(weight), step):
         rows = weight[start : start + step].to(torch.float32, copy=True)
@@ -91,7 +91,7 @@ def _quantize(weight: Tensor, out: Tensor) -> Tensor:
 
 
 def _zeros(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """In huge pages where the system has them: with small ones, streaming weights waits for page tables."""
+    """Allocate zeros in huge pages if possible. With small pages, streaming weights stalls on TLB misses."""
     size = rows * columns * dtype.itemsize
     if size < _HUGE_PAGE:
         return torch.zeros(rows, columns, dtype=dtype)

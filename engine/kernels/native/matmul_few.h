@@ -1,4 +1,4 @@
-// y = x W' for a few rows of x. Reading W is the cost, so it is read once, in order, and widened in registers.
+// y = x W' for a few rows of x. This is memory-bound, so W is read once, in order, and dequantized in registers.
 #pragma once
 
 #include "formats.h"
@@ -6,11 +6,11 @@
 
 namespace few {
 
-constexpr Index BLOCK_BYTES = 96 << 10;  // of W in a task: it stays in L2 for every tile of x
+constexpr Index BLOCK_BYTES = 96 << 10;  // bytes of W in one task, few enough to stay in L2 for every tile of x
 constexpr Index X_FLOATS = 4096;         // in a tile of x, so that it stays in L1
 
-// Adds the products over `depth` columns to sums[x row * TILE_W + W row]. Meanwhile it fetches from `ahead`, and from
-// the same place in the other streams.
+// Adds the products over `depth` columns to sums[x row * TILE_W + W row]. Meanwhile it prefetches from `ahead`, and
+// from the same place in the other streams.
 template <int X, int TILE_W, bool DOT, class Format>
 INLINE void tile(
     const Format format, const Row (&w)[TILE_W], Index column, const float* x, Index depth, float* sums,
@@ -86,7 +86,7 @@ void matmul(const Format& format, const Matrix& w, const float* x, Index x_step,
     const Index block = std::max<Index>(m > 1 ? 4 : 1, BLOCK_BYTES / (TILE_W * w.row_bytes));
     const Index pieces = MOST_X <= 2 ? 1 : ceil_div(padded * MOST_X, X_FLOATS);
     const Index depth = round_up(ceil_div(padded, pieces), PADDING);
-    // With several passes through a block, the next one arrives evenly over them all.
+    // If a block takes several passes, prefetching the next block is spread evenly over all of them.
     const Index lead = x_tiles * pieces > 1 ? block * w.row_bytes : 12 * CACHE_LINE;
     const Index ahead_step = ceil_div(PADDING * Format::BITS / 8, x_tiles);
     constexpr Index SUMS = round_up(MOST_X * TILE_W, LANES);

@@ -20,7 +20,7 @@ INLINE Ints add_products(Ints sums, Ints w, Ints x) {
 #endif
 }
 
-// What the scale of a group must bring down to LARGEST_REACH.
+// The magnitude that a group's scale must bring down to LARGEST_REACH.
 INLINE Vec reach(Vec x) { return larger(x, -x); }
 constexpr float LARGEST_REACH = 127;
 
@@ -89,7 +89,7 @@ struct Integers {
     static constexpr Index ROW_WORDS = STEP / PER_WORD, STEP_WORDS = TILE_ROWS * ROW_WORDS + CACHE_LINE / 4;
     struct Group {
         float scale;
-        int32_t start;  // of the sums: it cancels the 128 that was added to W
+        int32_t start;  // the initial value of the sums, which cancels the 128 that was added to W
     };
     static_assert(TILE_ROWS * sizeof(Group) <= CACHE_LINE);
 

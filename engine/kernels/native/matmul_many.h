@@ -1,25 +1,25 @@
-// y = x W' for many rows of x. Arithmetic is the cost. A block of W is laid out once in L2, as panels whose columns
-// are rows of W, and every row of x passes over it. x is packed first, so that a tile's rows are one stream.
+// y = x W' for many rows of x. This is compute-bound. A block of W is transposed once into panels that stay in L2, and
+// every row of x passes over it. x is packed first, so that a tile's rows are one contiguous stream.
 //
-// An `Arithmetic` says in what numbers. It works in steps of STEP columns, for which a tile of x takes STEP_WORDS
-// words of 32 bits, and a panel holds PER_WORD weights in each word.
+// An `Arithmetic` is the number format: `Floats` or `Integers`. It works in steps of STEP columns. For one step, a tile
+// of x takes STEP_WORDS words of 32 bits. A panel holds PER_WORD weights in each word.
 #pragma once
 
 #include <unistd.h>
 
-#include "prefetcher.h"
 #include "formats.h"
+#include "prefetcher.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace many {
 
 constexpr Index PACKED_BYTES = 32 << 20;     // bounds the copy of x
-constexpr Index LEAST_ROWS = 8 * TILE_ROWS;  // of x in a task, to pay for laying out the block
+constexpr Index LEAST_ROWS = 8 * TILE_ROWS;  // the fewest rows of x in a task that repay laying out the block
 // A thread's last tasks have about this many rows of x and of W.
 constexpr Index TAIL_ROWS = 256, TAIL_WIDTH = 64;
 
-// The rest of L2 is for the next block as it is stored, and for x and y as they pass.
+// A block takes 3/8 of L2. The rest is for prefetching the next block, and for x and y as they stream through.
 inline Index block_bytes() {
     Index level_2 = 0;
 #if defined(_SC_LEVEL2_CACHE_SIZE)
@@ -51,13 +51,13 @@ void lay_out_floats(const Matrix& w, Index top, Index column, Index depth, float
     }
 }
 
-// The `Arithmetic` of W widened to float32.
+// The `Arithmetic` that converts W to float32.
 struct Floats {
     static constexpr Index PER_WORD = 1, STEP = 32, STEP_WORDS = TILE_ROWS * STEP, MOST_DEPTH = 512;
     Index bits;  // of a weight
     decltype(&lay_out_floats<Float32>) lay_out;
 
-    // One step of row `r` of a tile, of which `count` columns exist.
+    // Packs one step of row `r` of a tile. Only the first `count` columns exist.
     static INLINE void pack(const float* from, Index count, int r, float* to) {
         UNROLL for (int at = 0; at < STEP; at += LANES) store(to + r * STEP + at, load_up_to(from + at, count - at));
     }

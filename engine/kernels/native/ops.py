@@ -1,4 +1,4 @@
-"""The native kernel for each role of the contract. They take float32, with each token's values adjacent."""
+"""The native kernel for each role of the contract. They take float32, and each token's values must be contiguous."""
 
 from itertools import accumulate
 
@@ -49,41 +49,22 @@ def images(lengths: list[int], device: torch.device) -> ImageAttention:
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    launch(
-        library().add_rms_norm,
-        _address(x),
-        _address(residual),
-        _address(weight),
-        eps,
-        *x.shape,
-        out.data_ptr(),
-        _threads(),
-    )
+    inputs = map(_address, (x, residual, weight))
+    launch(library().add_rms_norm, *inputs, eps, *x.shape, out.data_ptr(), _threads())
     return out
 
 
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    launch(
-        library().add_layer_norm,
-        *(_address(x), _address(residual), _address(weight), _address(bias)),
-        *(eps, *x.shape, out.data_ptr(), _threads()),
-    )
+    inputs = map(_address, (x, residual, weight, bias))
+    launch(library().add_layer_norm, *inputs, eps, *x.shape, out.data_ptr(), _threads())
     return out
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
-    launch(
-        library().rotate,
-        _address(x[0]),
-        x.stride(0),
-        _address(cos),
-        _address(sin),
-        *x.shape,
-        out.data_ptr(),
-        _threads(),
-    )
+    inputs = _address(x[0]), x.stride(0), _address(cos), _address(sin)
+    launch(library().rotate, *inputs, *x.shape, out.data_ptr(), _threads())
     return out
 
 
@@ -94,11 +75,8 @@ def rope_and_cache(
     (tokens, all_heads, size), kv_heads = qkv.shape, key_pages.shape[2]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
-    launch(
-        library().rope_and_cache,
-        *(_address(qkv), _address(cos), _address(sin), _address(key_pages), _address(value_pages)),
-        *(_address(slots, torch.int64), tokens, heads, kv_heads, size, out.data_ptr(), _threads()),
-    )
+    inputs = *map(_address, (qkv, cos, sin, key_pages, value_pages)), _address(slots, torch.int64)
+    launch(library().rope_and_cache, *inputs, tokens, heads, kv_heads, size, out.data_ptr(), _threads())
     return out
 
 

@@ -1,7 +1,7 @@
-"""A CPU's counterpart of a CUDA graph: the kernels that a step launched, to be launched again on the same memory.
+"""The CPU's counterpart of a CUDA graph: records the kernels that a step launches, to replay on the same memory.
 
-Streaming the weights empties the caches between any two kernels, so the Python around them runs several times slower
-than it would alone. A replay skips it.
+Streaming the weights flushes the CPU's caches between any two kernels, so the Python around them runs several times
+slower than it would alone. A replay skips that Python.
 """
 
 import threading
@@ -46,12 +46,12 @@ def record(run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 
 class _Recording(TorchDispatchMode):
-    """Adds the few operators that torch runs between the native kernels."""
+    """Records the few torch operators that run between the native kernels."""
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Callable[[], object]] = []
-        self._kept: list[object] = []  # since the kernels hold only addresses
+        self._kept: list[object] = []  # keeps tensors alive, since the recorded kernels hold only their addresses
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,7 +59,7 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with self:  # whether `to` or `flatten` makes a view shows only in its parts
+        with self:  # only decomposing `to` or `flatten` shows whether it makes a view or a copy
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         result = op(*args, **kwargs)

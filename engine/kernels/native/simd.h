@@ -1,5 +1,5 @@
-// Vectors of this processor's width, in the compiler's portable notation. Instructions are named only where it has
-// none that compiles well.
+// SIMD vectors of this processor's width, written with the compiler's portable vector extensions. Intrinsics are used
+// only where the portable form compiles badly.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +48,7 @@ INLINE void store(void* to, V value) {
     std::memcpy(to, &value, sizeof value);
 }
 
-// The first `count` floats, if that is less than a vector. The other lanes are zero.
+// Loads a vector, or only the first `count` floats if that is fewer. The other lanes are zero.
 INLINE Vec load_up_to(const float* from, Index count) {
     if (count >= LANES) return load(from);
 #if defined(__AVX512F__)
@@ -71,7 +71,7 @@ INLINE void store_up_to(float* to, Vec value, Index count) {
 #endif
 }
 
-// Or GCC would load it again for each use, or regroup the sums that it is part of and run out of registers.
+// Pins x in a register. Otherwise GCC reloads it for each use, or regroups the sums and runs out of registers.
 template <class V>
 INLINE V in_register(V x) {
 #if defined(__AVX2__) && defined(__OPTIMIZE__)
@@ -105,7 +105,7 @@ INLINE Vec shuffle(Vec a, Vec b) {
     return shuffle<Pick>(a, b, std::make_integer_sequence<int, LANES>{});
 }
 
-// Of each pair of runs of `RUN` lanes: a's first and b's first, or a's second and b's second.
+// Shuffles that take, from each pair of runs of `RUN` lanes, the first runs of a and b, or their second runs.
 template <int RUN>
 struct Firsts {
     static constexpr int at(int i) { return i & RUN ? LANES + i - RUN : i; }
@@ -158,7 +158,7 @@ INLINE float largest(Vec x) {
 constexpr float ROUNDER = 0x1.8p23f;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// Within 3e-7, for x up to 127. Below -100 it is zero, which keeps slow denormals out of what follows.
+// 2^x, within 3e-7 for x up to 127. Below -100 it returns zero, which keeps slow denormals out of later steps.
 INLINE Vec two_to_the(Vec x) {
     Vec rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
     Vec series = f * 1.5403530e-4f + 1.3333558e-3f;  // the terms are ln(2)^n / n!
@@ -199,7 +199,7 @@ INLINE Ints widen(const char* from) {
 #endif
 }
 
-// The same to 16 bits, with their signs.
+// The next LANES bytes, each sign-extended to 16 bits.
 INLINE Halves widen_to_halves(const char* from) {
 #if defined(__AVX512BW__)
     return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
@@ -211,7 +211,7 @@ INLINE Halves widen_to_halves(const char* from) {
 #endif
 }
 
-// In a table of 16.
+// Looks up each lane in a table of 16 floats.
 INLINE Vec look_up(const float* table, Ints index) {
 #if defined(__AVX512BW__)
     return (Vec)_mm512_permutexvar_ps((__m512i)index, load<__m512>(table));

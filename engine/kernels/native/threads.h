@@ -9,7 +9,7 @@
 #include "simd.h"
 
 // Calls work(task) for each task. A thread takes its own run of tasks in order, so that it reads memory in one stream,
-// and then helps the others: the server's other processes often take a core away for a while.
+// and then steals from the others, because the server's other processes often take a core away for a while.
 template <class Work>
 void parallel_for(Index tasks, int threads, Work work) {
     if (threads < 2 || tasks < 2) {
@@ -35,7 +35,7 @@ void parallel_for(Index tasks, int threads, Work work) {
     }
 }
 
-// Calls work(row) for each row, in tasks that are worth a thread's waking.
+// Calls work(row) for each row, in tasks that are large enough to be worth waking a thread.
 template <class Work>
 void for_each_row(Index rows, Index width, int threads, Work work) {
     Index step = ceil_div(16384, std::max<Index>(1, width));
@@ -44,7 +44,7 @@ void for_each_row(Index rows, Index width, int threads, Work work) {
     });
 }
 
-// Aligned memory that only grows, for a `thread_local`. What it held is lost when it does.
+// Aligned scratch memory for a `thread_local`. It never shrinks, and its contents are lost when it grows.
 class Scratch {
     struct alignas(CACHE_LINE) Line {
         float values[CACHE_LINE / 4];

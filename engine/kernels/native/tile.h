@@ -1,4 +1,4 @@
-// The inner loop of every large float product: a tile of sums that fills the registers.
+// The inner loop of every large float matmul: a tile of sums that fills the registers.
 #pragma once
 
 #include "simd.h"

@@ -60,7 +60,7 @@ class _Decode(NamedTuple):
     mask: torch.Tensor | None  # [B, 1, 1, L]
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        # The heads that share a KV head act as that head's queries, so its keys are read once.
+        # Treat the query heads of one KV head as several queries of one head, so that its keys are read once.
         grouped = q.unflatten(1, (k.shape[1], -1))  # [B, kv_heads, group, size]
         return _sdpa(grouped, k, v, self.mask).flatten(1, 2)
 
@@ -77,7 +77,7 @@ class _Prefill(NamedTuple):
 
 
 def _causal_on_cpu(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """The kernel aligns its mask to the first key. So attend to the chunk and to its past apart, and weigh the two."""
+    """torch aligns a causal mask to the first key, so attend to the chunk and the past separately, and merge."""
     past = k.shape[2] - q.shape[2]
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     out, log_sum = fused(q, k[:, :, past:], v[:, :, past:], is_causal=True)
@@ -88,7 +88,7 @@ def _causal_on_cpu(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.T
 
 
 def causal_by_bias(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """torch's memory-efficient GPU kernel takes this bias without building it, but takes no grouped heads."""
+    """torch's memory-efficient GPU kernel applies this bias without materializing it, but does not support GQA."""
     from torch.nn.attention.bias import causal_lower_right  # slow to import
 
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
@@ -110,7 +110,7 @@ def _slots(layout: PagedLayout, sequences: list[int], tokens: torch.Tensor) -> t
 
 
 def _group_by_length(sequences: list[int], lengths: list[int]) -> Iterator[list[int]]:
-    """Batches in which padding to the longest member at most doubles the work, short sequences aside."""
+    """Group sequences so that padding to the longest at most doubles the work, except for short sequences."""
     by_bound = defaultdict(list)
     for s in sequences:
         by_bound[max(256, 1 << (lengths[s] - 1).bit_length())].append(s)
@@ -125,7 +125,7 @@ def _gather(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
 
 
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-    """Never by cuDNN, which makes a new plan for every length."""
+    """Avoids cuDNN, which would build a new plan for every length."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(kernels) if q.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, mask)

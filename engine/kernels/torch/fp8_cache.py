@@ -7,7 +7,7 @@ from engine.kernels.contract import HeadNorm, RopeAndCache
 
 
 def casting_to_cache_dtype(rope_and_cache: RopeAndCache) -> RopeAndCache:
-    """Any back end's kernel writes a page of its own, which is then rounded into the cache."""
+    """Wrap any back end's kernel so that it writes to a temporary page, which is then cast into the cache."""
 
     def run(
         qkv: Tensor,
@@ -20,7 +20,7 @@ def casting_to_cache_dtype(rope_and_cache: RopeAndCache) -> RopeAndCache:
     ) -> Tensor:
         wide = qkv.new_empty(2, 1, len(qkv), *key_pages.shape[2:])
         queries = rope_and_cache(qkv, cos, sin, wide[0], wide[1], torch.arange(len(qkv), device=qkv.device), norm)
-        largest = torch.finfo(key_pages.dtype).max  # past it, e4m3 would be NaN
+        largest = torch.finfo(key_pages.dtype).max  # larger values would become NaN in e4m3
         rounded = as_bytes(wide.clamp_(-largest, largest).to(key_pages.dtype))
         for pages, new in zip((key_pages, value_pages), rounded, strict=True):
             as_bytes(pages).flatten(0, 1).index_copy_(0, slots, new[0])

@@ -1,4 +1,4 @@
-"""The elementwise kernels in plain torch: the last resort, and the measure of all others."""
+"""The elementwise kernels in plain torch: the fallback, and the reference for all other back ends."""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def normalize_heads(qkv: torch.Tensor, norm: HeadNorm | None) -> None:
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """[T, heads, head_size], turned in float32."""
+    """Rotate x [T, heads, head_size], computing in float32."""
     wide = x.float()
     return wide.roll(x.shape[-1] // 2, dims=-1).mul_(sin).addcmul_(wide, cos).to(x.dtype)
 

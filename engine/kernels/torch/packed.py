@@ -27,8 +27,8 @@ class Packed:
     group: int  # a power of two, and at least a chunk
     columns: int  # without the padding at the end
     table: Tensor | None = None
-    # If a rank's cut falls inside a group, or groups are scattered: which input each column reads. One past the last
-    # input marks padding.
+    # The input column that each packed column reads. It is set only if a shard boundary falls inside a group, or groups
+    # are scattered (GPTQ's act-order). An index one past the last input marks padding.
     order: Tensor | None = None
 
     def to(self, device: torch.device) -> Packed:
@@ -49,7 +49,7 @@ class Grouped(NamedTuple):
 
 
 def regroup(matrix: QuantizedWeight, padding: int) -> Grouped | None:
-    """Rows are padded to a multiple of `padding`. None if that would save nothing over 16 bits, as with tiny groups."""
+    """Sort the columns into equal groups and pad rows to a multiple of `padding`. None if 16 bits would be as small."""
     rows, inputs = matrix.shape
     if not rows or not inputs:
         return None
@@ -107,7 +107,7 @@ class PackedLinear:
 
 
 def plain_matmul(weight: Packed, x: Tensor) -> Tensor:
-    """Widens some rows at a time. It runs anywhere, slowly."""
+    """Dequantize and multiply a few rows at a time. This runs on any device, slowly."""
     step = max(1, _WIDENED_AT_ONCE // weight.columns)
     groups = torch.arange(weight.columns, device=x.device) // weight.group
     outputs = []

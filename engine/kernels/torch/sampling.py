@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.kernels.contract import NOT_FINITE, SamplingRows
 from engine.kernels.transfer import upload
 
-BLOCK = 512  # tokens. The noise is part of what a seed means, so neither this nor `gumbel` may ever change.
+BLOCK = 512  # tokens. Changing this or `gumbel` would change every seeded answer, so neither may change.
 
 
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
@@ -22,7 +22,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
 
 
 def _row_maxima(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Values and indices. Either way, a NaN counts as the highest."""
+    """Returns each row's maximum and its index. On any device, a NaN counts as the maximum."""
     if logits.device.type != "cpu":
         return logits.max(dim=1)
     rows = logits.numpy()
@@ -31,10 +31,11 @@ def _row_maxima(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gumbel_max(logits: Tensor, rows: SamplingRows) -> Tensor:
-    """In two rounds: a block of tokens, then a token in it.
+    """Gumbel-max sampling in two rounds: first a block of tokens, and then a token in that block.
 
-    The distribution is exact, and it takes 800 random numbers in place of 152,000. Inverting the CDF would take one,
-    but then rounding in any logit would move every later token's interval, and equal seeds would give different text.
+    The distribution is exact, and it takes 800 random numbers instead of 152,000. Inverting the CDF would take only
+    one, but rounding in any logit would then move every later token's interval, and equal seeds would give different
+    text.
     """
     device = logits.device
     logits /= upload(rows["temperature"], device)[:, None]

@@ -1,1 +1,1 @@
-"""The GPU's own kernels, in Triton. Importing any module here needs the triton package."""
+"""The GPU's own kernels, in Triton. Every module here except `layers` needs the triton package."""

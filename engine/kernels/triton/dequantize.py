@@ -1,6 +1,6 @@
-"""Turning quantized codes back into numbers, inside a kernel.
+"""Dequantization inside a kernel.
 
-From sm_80 on, 16-bit weights are made two at a time by a few lines of PTX. Elsewhere, plain Triton does the same.
+From sm_80 on, a few lines of PTX produce 16-bit weights two at a time. Older GPUs use plain Triton.
 """
 
 import torch
@@ -15,7 +15,7 @@ def dequantize_words(
     words, INDEX: tl.constexpr, stored, table, DTYPE: tl.constexpr,
     KIND: tl.constexpr, LOOKUP: tl.constexpr, CAPABILITY: tl.constexpr,
 ):  # fmt: skip
-    """The weights of code INDEX in each int16 word. `stored` [rows, 1] holds their scales, as `Weight` describes."""
+    """Dequantize value INDEX of each int16 word. `stored` [rows, 1] holds the scales, as `Weight` describes."""
     if KIND == "int4" or KIND == "int8":
         zero = (stored & ZERO_POINT_BITS).to(tl.float32)
         stored &= ~ZERO_POINT_BITS
@@ -42,7 +42,7 @@ def dequantize_words(
         values = tl.load(table + ((words >> 4 * INDEX) & 15)) * scale
     elif KIND == "fp8":
         values = from_e4m3((words >> 8 * INDEX).to(tl.uint8), False).to(tl.float32) * scale
-    else:  # converting an integer to a float is slow, and in the mantissa of 2 ** 23 it needs no conversion
+    else:  # int-to-float conversion is slow, so put the integer into the mantissa of 2 ** 23 and subtract that
         codes = (words.to(tl.int32) >> 8 * INDEX) & 255
         values = ((codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + zero)) * scale
     return values.to(DTYPE)
@@ -50,7 +50,7 @@ def dequantize_words(
 
 @triton.jit
 def from_e4m3(bits, NATIVE: tl.constexpr):
-    """From bytes to float16. Cards convert it NATIVE from sm_89 on."""
+    """Convert e4m3 bytes to float16. NATIVE uses the instruction that GPUs have from sm_89 on."""
     if NATIVE:
         values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:  # moving the bits gives 1/256 of each value, exactly, since a float16's exponent has a bias larger by 8
@@ -61,7 +61,7 @@ def from_e4m3(bits, NATIVE: tl.constexpr):
 
 @triton.jit
 def from_e5m2(bits):
-    """From bytes to float16, of which they are the upper half."""
+    """Convert e5m2 bytes to float16. Each byte is the upper half of its float16."""
     return (bits.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
 
 
@@ -91,7 +91,7 @@ def _int4(index, bfloat16):
 
 @triton.constexpr_function
 def _fp8(index, bfloat16):
-    """The sign and the other seven bits move to their places. The scale makes up for the exponents' biases."""
+    """Shift the sign and the other seven bits into place. The scale corrects for the different exponent bias."""
     pair, shift = ("bf16x2", 4) if bfloat16 else ("f16x2", 1)
     return f"""{{
         .reg .b32 t, rest, z;

@@ -59,7 +59,7 @@ def _rotate_kernel(
     x, cos, sin, out, STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One program for each row and each few heads."""
+    """One program for each row and each group of AT_ONCE heads."""
     wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     heads, channels = (tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None], tl.arange(0, BLOCK)[None, :]
@@ -84,7 +84,7 @@ def _rope_and_cache_kernel(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One program for each token and each few query heads, and then one for each few KV heads."""
+    """For each token, one program for each group of AT_ONCE query heads, and then for each such group of KV heads."""
     wait_for_inputs(PDL)
     HALF: tl.constexpr = SIZE // 2
     QUERY_PROGRAMS: tl.constexpr = (HEADS + AT_ONCE - 1) // AT_ONCE
@@ -129,7 +129,7 @@ def rope_and_cache(
 def _swish_kernel(
     x, out, WIDTH: tl.constexpr, SLOPE: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
-    """x * sigmoid(SLOPE * x). If it is GATED, that is of a row's first half, and multiplies the second."""
+    """x * sigmoid(SLOPE * x). If GATED, x is the first half of a row, and the result multiplies the second half."""
     wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""A mixture of experts that never leaves the device: routing, two grouped products, and the weighted sum."""
+"""A fused MoE layer that never syncs with the host: routing, two grouped matmuls, and the weighted sum."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ _SUMMED_AT_ONCE = 1024
 
 
 def experts(gate_up: Weight, down: Weight, per_token: int, x: Tensor, router_logits: Tensor) -> Tensor:
-    """[T, hidden]: for each token, its `per_token` likeliest experts' outputs, weighted by their softmax."""
+    """Returns [T, hidden]: the outputs of each token's top `per_token` experts, weighted by their softmax."""
     shares, routes = _route(router_logits, per_token)
     hidden = silu_mul(matmul(gate_up, gate_up.in_order(x), routes=routes))
     outputs, out = matmul(down, down.in_order(hidden), routes=routes), torch.empty_like(x)
@@ -27,7 +27,7 @@ def experts(gate_up: Weight, down: Weight, per_token: int, x: Tensor, router_log
 def _route(logits: Tensor, per_token: int) -> tuple[Tensor, Routes]:
     (tokens, count), num_pairs = logits.shape, len(logits) * per_token
     rows, lanes = block_rows(cdiv(num_pairs, count), logits.dtype), next_power_of_2(count)
-    # So few pairs rarely share an expert. Each is then a block of its own, which saves sorting them.
+    # With this few (token, expert) pairs, two rarely share an expert. Giving each its own block avoids the sort.
     unsorted = 4 * num_pairs <= count
     blocks = num_pairs if unsorted else min(num_pairs, num_pairs // rows + count)
     shares = logits.new_empty(num_pairs, dtype=torch.float32)
@@ -52,8 +52,8 @@ def _top_k_kernel(
     wait_for_inputs(PDL)
     token, lanes, choices = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, CHOICES)
     scores = tl.load(logits + token * EXPERTS + lanes, lanes < EXPERTS, 0.0).to(tl.float32)
-    # Each key holds a score's bits, in an order that integers keep, and then its expert. So keys are distinct, and a
-    # row of NaN still chooses experts that exist.
+    # Each sort key is the score's bits, mapped so that integer order matches float order, followed by the expert. So
+    # the keys are distinct, and even a row of NaN chooses experts that exist.
     bits = scores.to(tl.int32, bitcast=True)
     keys = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32) + (LANES - 1 - lanes)
     top = tl.topk(tl.where(lanes < EXPERTS, keys, -(2**63)), CHOICES)

@@ -14,7 +14,7 @@ from engine.kernels.triton.launch import MIN_DOT, launch, next_power_of_2, wait_
 from engine.kernels.triton.softmax import Tiles, advance_softmax, base_2_scale, start_softmax
 from engine.kernels.triton.tuning import tuned
 
-_WINDOW = 64  # patches. Nothing longer than this is tuned apart.
+_WINDOW = 64  # patches. Attention over sequences up to this long is tuned separately, as windows.
 _FOR_FLOAT32 = (Tiles(32, 32, 4, 1),)
 _FOR_WINDOWS = (Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 2))
 _FOR_IMAGES = (
@@ -57,7 +57,7 @@ def images(lengths: list[int], device: torch.device) -> ImageAttention:
 
 @triton.jit
 def _load(rows, present, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
-    """COUNT channels from FIRST of each row [n, 1], or of those that are `present`. Those past SIZE are zeros."""
+    """Load COUNT channels from FIRST for each `present` row of `rows` [n, 1]. Channels past SIZE are zero."""
     channels = FIRST + tl.arange(0, COUNT)[None, :]
     if present is not None:
         values = tl.load(rows + channels, present & (channels < SIZE), 0.0)
@@ -99,7 +99,7 @@ def _image_attention_kernel(
     rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     q = _load(queries + rows * Q_STRIDE + head, rows < end, 0, MAIN, SIZE)
     out = tl.zeros([ROWS, MAIN], tl.float32)
-    q_rest, out_rest = q, out  # not used, unless there is a rest
+    q_rest, out_rest = q, out  # placeholders, unused if REST is 0
     if REST:
         q_rest = _load(queries + rows * Q_STRIDE + head, rows < end, MAIN, REST, SIZE)
         out_rest = tl.zeros([ROWS, REST], tl.float32)

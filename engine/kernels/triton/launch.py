@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-MIN_DOT = 16  # the compiler's smallest depth of a matrix product
+MIN_DOT = 16  # the smallest inner dimension that `tl.dot` accepts
 
 compile_only = ContextVar("compile_only", default=False)
 
@@ -45,7 +45,7 @@ def wait_for_inputs(PDL: tl.constexpr):
 
 
 def cdiv(a: int, b: int) -> int:
-    """Triton's own takes microseconds, since kernels can call it too."""
+    """`triton.cdiv` takes microseconds per call, because it is wrapped so that kernels can call it too."""
     return -(-a // b)
 
 

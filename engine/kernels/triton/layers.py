@@ -1,7 +1,9 @@
 """Quantized layers and experts on Triton's kernels, and their checks. Triton is imported only when one is used.
 
-Ranks need not agree on a check, since these layers make no collective call.
+One rank may fall back while the others do not, since these layers make no collective call.
 """
+
+# mypy: disallow-untyped-defs, disallow-incomplete-defs
 
 import logging
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
+from engine.checkpoint.quant.weight import AnyWeight, QuantizedWeight, QuantType
 from engine.kernels.self_check import (
     Inputs,
     attempt,
@@ -23,7 +25,7 @@ from engine.kernels.torch.packed import PackedLinear
 
 logger = logging.getLogger(__name__)
 
-_FP8_ROUNDING = 0.06  # of a matmul whose input keeps three bits of mantissa
+_FP8_ROUNDING = 0.06  # the tolerance for a matmul whose input keeps three bits of mantissa
 
 
 def linear(
@@ -33,27 +35,23 @@ def linear(
     bias: Tensor | None = None,
     fp8_activations: bool = False,
 ) -> PackedLinear | None:
-    """None if quantizing would save nothing."""
+    """Returns None if the quantized layout would be no smaller than 16 bits."""
     from engine.kernels.triton import matmul, scaled_matmul
     from engine.kernels.triton.weights import Weight
 
     if not (weight := Weight.quantized(matrix, device, dtype)):
         return None
     multiply = scaled_matmul.linear if fp8_activations and scaled_matmul.takes(weight) else matmul.linear
-    return PackedLinear(partial(multiply, weight, bias), order=None, bias=None)  # the kernels see to both
+    return PackedLinear(partial(multiply, weight, bias), order=None, bias=None)  # the kernels apply both
 
 
 def experts(
-    device: torch.device,
-    dtype: torch.dtype,
-    gate_up: Tensor | QuantizedWeight,
-    down: Tensor | QuantizedWeight,
-    per_token: int,
+    device: torch.device, dtype: torch.dtype, gate_up: AnyWeight, down: AnyWeight, per_token: int
 ) -> Callable[[Tensor, Tensor], Tensor]:
     from engine.kernels.triton import experts
     from engine.kernels.triton.weights import Weight
 
-    def placed(matrix: Tensor | QuantizedWeight) -> Weight:
+    def placed(matrix: AnyWeight) -> Weight:
         if isinstance(matrix, QuantizedWeight):
             if weight := Weight.quantized(matrix, device, dtype):
                 return weight
@@ -83,10 +81,8 @@ def experts_problem(kind: QuantType | None, device: torch.device, dtype: torch.d
 @cache
 def fp8_activations_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     def check() -> None:
-        matrix, make = (
-            random_quantized_weight("fp8", 80, torch.zeros(608, dtype=torch.int64)),
-            Inputs(dtype, device, dtype),
-        )
+        matrix = random_quantized_weight("fp8", 80, torch.zeros(608, dtype=torch.int64))
+        make = Inputs(dtype, device, dtype)
         x, bias = make.values(200, 608), make.values(80)
         layer = linear(device, dtype, matrix, bias, fp8_activations=True)
         assert layer

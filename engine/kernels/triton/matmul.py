@@ -1,4 +1,4 @@
-"""Matrix products that widen quantized weights in registers, and that can give each block of rows its own expert."""
+"""Matmuls that dequantize weights in registers. For MoE, each block of rows can use its own expert."""
 
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from engine.kernels.triton.launch import card, cdiv, launch, next_power_of_2, wa
 from engine.kernels.triton.tuning import tuned
 from engine.kernels.triton.weights import RUN, SPAN, Weight, dequantize, load_words
 
-# Past this many rows, writing the weight out in 16 bits should cost less than cuBLAS gains on our own product.
+# Above this many rows, dequantizing the whole weight for cuBLAS should be faster than the fused kernel.
 MOST_FUSED_ROWS = 256
 _MOST_SPLITS = 16
 _MOST_SPLIT_TILES = 4096
@@ -24,10 +24,10 @@ class Blocks(NamedTuple):
     """Launch settings."""
 
     outputs: int
-    depth: int  # columns in each turn of the loop. With quantized weights it is always a span.
+    depth: int  # columns per iteration of the loop; with quantized weights, SPAN is used instead
     warps: int
     stages: int
-    programs: int  # for each multiprocessor. The columns are split until there are about this many.
+    programs: int  # per multiprocessor. Split-K divides the columns until there are about this many.
 
 
 _FOR_FLOAT32 = (Blocks(32, 32, 4, 1, 2),)
@@ -48,7 +48,7 @@ class Routes(NamedTuple):
     experts: Tensor  # [blocks] int32: each block's expert, or -1 if it is not used
     num_experts: int
     num_pairs: int
-    sorted: bool  # or else each pair is a block of its own
+    sorted: bool  # if False, each pair is a block of its own
 
 
 def block_rows(rows: int, dtype: torch.dtype) -> int:
@@ -67,7 +67,7 @@ def linear(weight: Weight, bias: Tensor | None, x: Tensor) -> Tensor:
 def matmul(weight: Weight, x: Tensor, bias: Tensor | None = None, routes: Routes | None = None) -> Tensor:
     """With `routes`, the result has a row for each pair, and `x` has one for each pair or for each token."""
     x, device, has_bias = x.contiguous(), card(x.device), int(bias is not None)
-    bias = x if bias is None else bias  # any pointer will do, and one kernel then serves both
+    bias = x if bias is None else bias  # a dummy pointer, so one compiled kernel serves with and without a bias
     if routes:
         (row_blocks, rows), m, n = routes.pairs.shape, routes.num_pairs, weight.rows // routes.num_experts
     else:
@@ -101,7 +101,7 @@ def matmul(weight: Weight, x: Tensor, bias: Tensor | None = None, routes: Routes
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
-    """How many splits of each tile have ended. Every launch leaves it at zero."""
+    """Counts the finished splits of each tile. Every launch resets the counts to zero."""
     return torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
@@ -114,8 +114,8 @@ def _matmul_kernel(
 ):  # fmt: skip
     """One program for each tile of the result and each split of the columns.
 
-    The tile is computed transposed. Tensor cores then take the weights from the registers in which they were widened,
-    and a few rows of input waste less of them.
+    The tile is computed transposed. Tensor cores can then read the weights from the registers in which they were
+    dequantized, and an input of few rows wastes less of each instruction.
     """
     wait_for_inputs(PDL)
     outputs, rows = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)

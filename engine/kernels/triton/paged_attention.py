@@ -20,7 +20,7 @@ from engine.kernels.triton.softmax import Tiles, advance_softmax, base_2_scale, 
 from engine.kernels.triton.tuning import tuned
 
 _SPLIT_UNIT = 64  # keys. A split holds a multiple of this, which every candidate's block divides.
-_FIELDS = tl.constexpr(6)  # of an item of work
+_FIELDS = tl.constexpr(6)  # integers in a work item
 
 
 class Splits(NamedTuple):
@@ -41,12 +41,12 @@ _FOR_PREFILL = (
     *(Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3)),
     *(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 5), Tiles(128, 128, 8, 2), Tiles(128, 128, 8, 3)),
 )
-_FOR_PREFILL_ON_SM_100 = (Tiles(64, 32, 8, 2), *_FOR_PREFILL[1:])  # there the first spills registers
+_FOR_PREFILL_ON_SM_100 = (Tiles(64, 32, 8, 2), *_FOR_PREFILL[1:])  # on sm_100 the usual first one spills registers
 
 
 def paged(layout: PagedLayout) -> PagedAttention:
     sequences, table = len(layout.kv_lengths), layout.page_table
-    lists: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # which all layers share
+    lists: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # work lists, shared by all layers
 
     def work(items: int, unit: int, splits: int) -> tuple[Tensor, Tensor]:
         if made := lists.get((unit, splits)):
@@ -54,7 +54,7 @@ def paged(layout: PagedLayout) -> PagedAttention:
         made = table.new_empty(items, _FIELDS.value), table.new_empty(sequences, 2)
         where = (layout.query_starts, layout.kv_lengths, sequences)
         launch(_list_work_kernel, (items,), *made, *where, unit, splits, num_warps=1)
-        if not compile_only.get():  # or it was never filled in
+        if not compile_only.get():  # when only compiling, the list is never filled in
             lists[unit, splits] = made
         return made
 
@@ -113,13 +113,13 @@ def _shape(q: Tensor, key_pages: Tensor) -> dict[str, Any]:
 _CACHE_KINDS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
-# Triton compiles a kernel anew for an argument that is 1, or a multiple of 16. These vary from step to step.
+# Triton recompiles a kernel when an argument is 1 or a multiple of 16, and these arguments vary from step to step.
 @triton.jit(do_not_specialize=["query_starts", "kv_lengths", "sequences", "unit", "splits"])
 def _list_work_kernel(work, spans, query_starts, kv_lengths, sequences, unit, splits, PDL: tl.constexpr):
     """One program for each item of work. An item that is not needed gets no keys.
 
-    With `splits`, the keys of all one-query sequences are cut into about that many parts of one size, so a long
-    sequence gets more programs than a short one. Without, the other sequences' queries are cut into tiles of `unit`.
+    For decode, the keys of all one-query sequences are cut into about `splits` parts of the same split size, so a long
+    sequence gets more programs. For prefill, `splits` is 0 and the queries are cut into tiles of `unit`.
     """
     wait_for_inputs(PDL)
     item, lanes = tl.program_id(0), tl.arange(0, 128)
@@ -177,7 +177,7 @@ def _attend(
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     CACHE: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ):  # fmt: skip
-    """Takes in the keys from `start`, a multiple of KEYS, to `end`. Row r sees those below visible[r].
+    """Attend to the keys from `start`, a multiple of KEYS, to `end`. Row r sees those below visible[r].
 
     If `visible` is None, every row sees them all, and `end` is a multiple of KEYS too.
     """
@@ -236,7 +236,7 @@ def _merge_kernel(
     parts, log_sums, out, query_starts, spans,
     HEADS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One program for each sequence and head: its splits' outputs, weighted by their softmax sums."""
+    """One program for each sequence and head: it merges the splits' outputs, weighted by their softmax sums."""
     wait_for_inputs(PDL)
     sequence, head = tl.program_id(0), tl.program_id(1)
     token, following = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)

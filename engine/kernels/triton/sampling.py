@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.contract import NOT_FINITE, SamplingRows
-from engine.kernels.torch import sampling as plain_sampling
+from engine.kernels.torch.sampling import BLOCK
 from engine.kernels.transfer import upload
 from engine.kernels.triton.launch import cdiv, launch, next_power_of_2, wait_for_inputs
 
-_BLOCK, _NOT_FINITE = tl.constexpr(plain_sampling.BLOCK), tl.constexpr(NOT_FINITE)
+_BLOCK, _NOT_FINITE = tl.constexpr(BLOCK), tl.constexpr(NOT_FINITE)
 _MOST_AT_ONCE = 8192
 
 
@@ -61,7 +61,7 @@ def _load(logits, index, VOCAB: tl.constexpr):
 
 @triton.jit
 def _extremes(logits, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr):
-    """The first highest logit's index, its value, in which NaN counts as infinity, and the lowest finite value."""
+    """Returns the argmax, the maximum and the lowest finite logit. NaN counts as infinity, and the first tie wins."""
     lanes = tl.arange(0, AT_ONCE)
     highest, lowest = tl.full([AT_ONCE], float("-inf"), tl.float32), tl.full([AT_ONCE], float("inf"), tl.float32)
     where = lanes
@@ -76,9 +76,9 @@ def _extremes(logits, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr):
 
 @triton.jit
 def _weigh(logits, pivot, highest, slope, COUNT: tl.constexpr, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr):
-    """Of the logits from `pivot` up: how many they are, their mass, and the lowest. Then the highest of the others.
+    """Returns the count, mass and minimum of the logits at or above `pivot`, and the maximum of those below it.
 
-    A logit's mass is exp(slope * (logit - highest)), so a slope of 0 counts them.
+    A logit's mass is exp(slope * (logit - highest)), so with a slope of 0 the mass is a count.
     """
     count, mass = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.float32)
     above, below = tl.full([AT_ONCE], float("inf"), tl.float32), tl.full([AT_ONCE], float("-inf"), tl.float32)
@@ -95,7 +95,7 @@ def _weigh(logits, pivot, highest, slope, COUNT: tl.constexpr, VOCAB: tl.constex
 
 @triton.jit
 def _threshold(logits, low, high, wanted, highest, slope, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr):
-    """The highest logit from which the mass upwards reaches `wanted`, by bisection.
+    """Bisect for the highest logit such that the logits at or above it have a mass of at least `wanted`.
 
     Both bounds are always values of the row, so the search ends as soon as no other value lies between them.
     """

@@ -1,4 +1,4 @@
-"""Products of many rows on FP8 tensor cores, for which each row of the input is rounded to FP8 too."""
+"""W8A8 matmuls on FP8 tensor cores, for many rows. Each row of the input is quantized to FP8 too."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from engine.kernels.triton import matmul
 from engine.kernels.triton.launch import launch, wait_for_inputs
 from engine.kernels.triton.weights import RUN, Weight
 
-_FEWEST_ROWS = 65  # with fewer, reading the weights is the cost, and rounding the input would gain nothing
+_FEWEST_ROWS = 65  # with fewer rows the matmul is memory-bound, and quantizing the input would gain nothing
 _LARGEST = tl.constexpr(448.0)
 _AT_ONCE = 2048
 

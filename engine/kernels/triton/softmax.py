@@ -17,19 +17,19 @@ class Tiles(NamedTuple):
 
 
 def base_2_scale(head_size: int) -> float:
-    """For scores whose exponentials are taken in base 2."""
+    """The softmax scale, adjusted for kernels that use exp2 instead of exp."""
     return math.log2(math.e) / math.sqrt(head_size)
 
 
 @triton.jit
 def start_softmax(ROWS: tl.constexpr):
-    """Each row's highest score and its sum. The first is finite, so that a row which sees nothing makes no NaN."""
+    """Returns each row's running maximum and sum. The maximum starts finite, so a fully masked row gives no NaN."""
     return tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
 
 
 @triton.jit
 def advance_softmax(scores, scale, best, total):
-    """Takes in scores [rows, keys]. Returns their weights, the factor for earlier results, and the new state."""
+    """Add a block of scores [rows, keys]. Returns its weights, the factor for earlier outputs, and the new state."""
     new_best = tl.maximum(best, tl.max(scores, 1) * scale)
     weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
     return weights, fade[:, None], new_best, total * fade + tl.sum(weights, 1)

@@ -1,4 +1,4 @@
-"""Choosing each kernel's launch settings by timing them on the card, and keeping the choice for later starts."""
+"""Autotuning: times each kernel's launch settings on the GPU, and caches the fastest for later starts."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=tuple[int, ...])
 
-_ROUNDING = 0.03  # how far, relative to its size, any row of a candidate's result may be from the first's
+_ROUNDING = 0.03  # the largest relative error of any row of a candidate's result, against the first candidate's
 _REPEATS = 7
 _HEAD_START_CYCLES = 5_000_000  # a few milliseconds
 
@@ -30,7 +30,7 @@ _timing = False
 
 
 def tuned(key: str, candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> torch.Tensor:
-    """`run` with the settings that were fastest for `key`, or else with the first, which must suit any card.
+    """Call `run` with the fastest settings for `key`. If untuned it uses the first, which must work on any GPU.
 
     `run` must not change its inputs, since it is called many times inside `tuning`.
     """
@@ -78,13 +78,13 @@ def _fastest(candidates: Sequence[Settings], run: Callable[[Settings], torch.Ten
 
 
 def _milliseconds(run: Callable[[], object]) -> float:
-    """The card waits while the host queues every run, or a small kernel's time would be that of Python's launch."""
+    """Time `run`. The GPU sleeps while all runs are queued, or we would measure Python's launch overhead."""
     cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     filler = torch.zeros(cache_bytes // 2, device="cuda")
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPEATS)]
     torch.cuda._sleep(_HEAD_START_CYCLES)
     for start, end in events:
-        filler.sum()  # a real step finds no weights in the L2 cache
+        filler.sum()  # flush the L2 cache, since a real step finds no weights in it
         start.record()
         run()
         end.record()
@@ -103,7 +103,7 @@ def _compile_in_parallel(candidates: Sequence[Settings], run: Callable[[Settings
 
 
 def _path(device: torch.device) -> Path:
-    """Its name covers the card, the compiler and the kernels' source, so unlike machines can share the folder."""
+    """The file's name hashes the GPU, Triton's version and this folder's source, so machines can share a cache."""
     sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
     name = hashlib.sha256(repr((torch.cuda.get_device_name(device), triton.__version__, sources)).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qwen2vl", f"{name[:24]}.json")

@@ -23,12 +23,12 @@ _DEQUANTIZED_ROWS = 64
 class Weight(NamedTuple):
     """A matrix of N rows, or several of the same shape, one below the other.
 
-    Codes are packed into int16 words, such that code j of each of 32 adjacent words makes up a run of 32 adjacent
-    weights. So a shift and a mask turn a tile of words into a tile of weights, with no shuffling between threads.
-    `data` is [spans, N, 32] words in 4 bits, [N, padded columns / 2] words in 8 bits, and otherwise the matrix itself.
+    Quantized values are packed into int16 words so that the jth values of 32 adjacent words are 32 adjacent weights. So
+    a shift and a mask turn a tile of words into a tile of weights, with no shuffling between threads. `data` is [spans,
+    N, 32] words in 4 bits, [N, padded columns / 2] words in 8 bits, and otherwise the matrix itself.
 
-    `scales` is [groups, N] int32: the bits of a float32, of which the integer kinds give the lowest nine to their zero
-    point. That loses nothing of a scale that was stored in 16 bits.
+    `scales` is [groups, N] int32: the bits of a float32. The integer kinds keep their zero point in the lowest nine
+    bits, which loses nothing from a scale that was stored in 16 bits.
     """
 
     kind: str  # a `QuantType`, or "dense"
@@ -47,7 +47,7 @@ class Weight(NamedTuple):
 
     @classmethod
     def quantized(cls, matrix: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> Weight | None:
-        """For inputs of `dtype`. None if that would save nothing over 16 bits."""
+        """Pack `matrix` for inputs of `dtype`. Returns None if that would be no smaller than 16 bits."""
         if not (grouped := regroup(matrix.to(device), SPAN.value)):
             return None
         rows = len(grouped.codes)
@@ -65,7 +65,7 @@ class Weight(NamedTuple):
         return cls(matrix.kind, data.contiguous().view(torch.int16), rows, grouped.columns, *parts)
 
     def in_order(self, x: Tensor) -> Tensor:
-        """The input, with its columns where the weight has them."""
+        """Permute the input's columns to match the weight's."""
         return x if self.order is None else F.pad(x, (0, 1)).index_select(1, self.order)
 
 

@@ -1,4 +1,4 @@
-"""A tensor beside the model's own loads if the answer does not depend on it, and otherwise stops the start."""
+"""An extra tensor in a checkpoint is ignored if it cannot affect the answer, and otherwise stops the start."""
 
 import re
 from functools import cache
@@ -30,7 +30,7 @@ HARMLESS = {
 
 @pytest.fixture(scope="module")
 def quantized(tiny, tmp_path_factory):
-    """The stored folder, and transformers' model of the values that it stands for."""
+    """Returns the quantized folder, and a transformers model that holds its dequantized values."""
 
     @cache
     def make(scheme):

@@ -19,7 +19,7 @@ from tests.support.checkpoints import load, rewritten, tensors_of
 
 
 class Refusing(BaseHTTPRequestHandler):
-    """It gives nothing but ranges of the weights."""
+    """A Hub that refuses everything except range requests for the weights."""
 
     def do_GET(self):
         if self.path.endswith("/model.safetensors"):

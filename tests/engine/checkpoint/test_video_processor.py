@@ -52,7 +52,7 @@ def vision_of(folder, **flags):
 
 @pytest.fixture(scope="module")
 def qwen2_processor():
-    """Its module imports torchvision, which choosing frames and sizes does not use."""
+    """Imports transformers' processor without torchvision, which choosing frames and sizes does not need."""
     name = "transformers.models.qwen2_vl.video_processing_qwen2_vl"
     absent = (
         "torchvision",

@@ -16,12 +16,12 @@ from engine.errors import SetupError
 from engine.kernels import precision
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
+from engine.kernels.precision import select_precision
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
 from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
-from engine.kernels.torch import attention as plain_attention
-from engine.kernels.torch import ops as plain_ops
+from engine.kernels.torch import attention
+from engine.kernels.torch.ops import rotate
 from engine.model.text import TextDecoder
-from engine.runtime import runner as runner_module
 from engine.types import SPECULATIVE_ROWS
 from tests.support.agreement import assert_16_bit_error_is_small, assert_agrees, assert_batch_agrees, greedy
 from tests.support.chats import CHATS
@@ -115,7 +115,7 @@ def test_int8_rounds_each_row_of_weights_and_each_group_of_many_activations(targ
 
 
 def test_int8_sums_do_not_overflow(target):
-    """The largest weights, in every pattern of signs, meet every pattern of values that rounding raises."""
+    """Multiply the largest weights, in every pattern of signs, by every pattern of values that round upwards."""
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 8).repeat(1, 16)
     x = signs * torch.tensor([31.6, 31.6, 31.6, 31.6, 31.6, 31.2, 31.6, 31.2]).repeat(16)
     expected = F.linear(as_int8_products_see(x, target), signs)
@@ -148,7 +148,7 @@ def test_each_role(target, role, shapes):
 def test_attention_over_any_lengths(target, lengths, group, kv_heads):
     trial = attention_trial([new for new, _ in lengths], [new + past for new, past in lengths])
     shapes = Shapes(0, 0, group * kv_heads, kv_heads, 16, 0, 0, 16)
-    require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, plain_attention.paged)), 1e-5)
+    require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, attention.paged)), 1e-5)
 
 
 @pytest.mark.parametrize("kind", get_args(QuantType))
@@ -162,7 +162,7 @@ def test_quantized_weights(target, kind, groups):
 def test_a_quantized_kv_cache(target, dtype, head_size):
     for role in ("decode", "prefill"):
         check_kernel(
-            role, ops.paged, plain_attention.paged, Shapes(0, 0, 4, 2, head_size, 0, 0, 16, dtype), CPU, torch.float32
+            role, ops.paged, attention.paged, Shapes(0, 0, 4, 2, head_size, 0, 0, 16, dtype), CPU, torch.float32
         )
 
 
@@ -182,8 +182,8 @@ def test_queries_and_keys_are_rotated_together_and_attended_where_they_lie(targe
     make, lengths = seeded(), [700, 4, 97]
     qkv, (cos, sin) = make.values(sum(lengths), 6, size), make.values(2, sum(lengths), 1, size)
     actual, expected = (
-        attention.images(lengths, CPU)(*rotation.rotate(qkv[:, :4], cos, sin).chunk(2, dim=1), qkv[:, 4:])
-        for attention, rotation in ((ops, ops), (plain_attention, plain_ops))
+        images(lengths, CPU)(*rotation(qkv[:, :4], cos, sin).chunk(2, dim=1), qkv[:, 4:])
+        for images, rotation in ((ops.images, ops.rotate), (attention.images, rotate))
     )
     require_close(actual, expected, 1e-5)
 
@@ -193,7 +193,7 @@ def test_extreme_values(target):
     expected = x * (1.702 * x).sigmoid()
     torch.testing.assert_close(ops.quick_gelu(x.clone()), expected, rtol=1e-5, atol=1e-12)
     q, k, v = (seeded().values(3, 150, 2, 16) * 30).unbind()
-    require_close(ops.images([150], CPU)(q, k, v), plain_attention.images([150], CPU)(q, k, v), 1e-3)
+    require_close(ops.images([150], CPU)(q, k, v), attention.images([150], CPU)(q, k, v), 1e-3)
 
 
 def test_weights_stay_in_16_bits_and_a_tied_head_is_not_copied(engine):
@@ -278,9 +278,10 @@ def test_decode_steps_are_replayed_without_the_models_python(make_engine, refere
 
 
 def test_shards_that_chose_different_dtypes_do_not_start(make_engine, monkeypatch):
-    chosen, select = iter(["float32", "bfloat16"]), runner_module.select_precision
+    chosen = iter(["float32", "bfloat16"])
     monkeypatch.setattr(
-        runner_module, "select_precision", lambda c, device: select(replace(c, dtype=next(chosen)), device)
+        "engine.runtime.runner.select_precision",
+        lambda c, device: select_precision(replace(c, dtype=next(chosen)), device),
     )
     with pytest.raises(SetupError, match="different dtypes"):
         make_engine(num_shard=2, dtype="auto")

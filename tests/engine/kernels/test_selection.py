@@ -7,10 +7,10 @@ import torch
 
 from engine.kernels import select
 from engine.kernels.dtypes import select_dtype
-from engine.kernels.flash import builtin as torch_flash
+from engine.kernels.flash import builtin
 from engine.kernels.select import CANDIDATES, PLAIN, usable_back_ends
 from engine.kernels.self_check import TRIALS, Inputs, Mismatch, Shapes, check_kernel
-from engine.kernels.torch import attention as plain_attention
+from engine.kernels.torch import attention
 from tests.support.agreement import assert_batch_agrees
 from tests.support.chats import CHATS
 from tests.support.flash_stand_ins import flash_stand_ins
@@ -77,13 +77,13 @@ def test_a_package_that_does_not_import_is_passed_over_loudly(as_on_a_gpu, caplo
 
 def test_a_wrong_result_on_one_rank_makes_all_ranks_fall_back(as_on_a_gpu, monkeypatch, caplog, reference):
     monkeypatch.setattr(select, "usable_back_ends", lambda *args: {"torch-flash", PLAIN})
-    paged, unlucky = torch_flash.paged, {}
+    paged, unlucky = builtin.paged, {}
 
     def wrong_on_one_thread(layout):
         wrong = unlucky.setdefault("thread", threading.get_ident()) == threading.get_ident()
         return lambda *args: paged(layout)(*args) * (1.01 if wrong else 1)
 
-    monkeypatch.setattr(torch_flash, "paged", wrong_on_one_thread)
+    monkeypatch.setattr(builtin, "paged", wrong_on_one_thread)
     engine = as_on_a_gpu(num_shard=3)
     assert decode_kernels(engine) == [PLAIN] * 3
     assert engine.ranks.in_use.fell_back
@@ -93,7 +93,7 @@ def test_a_wrong_result_on_one_rank_makes_all_ranks_fall_back(as_on_a_gpu, monke
 
 
 def changed_layout(**changes):
-    return lambda layout: plain_attention.paged(
+    return lambda layout: attention.paged(
         type(layout)(**vars(layout) | {name: change(getattr(layout, name)) for name, change in changes.items()})
     )
 
@@ -104,7 +104,7 @@ def changed_layout(**changes):
         ("decode", changed_layout(page_table=lambda table: table.flip(1))),
         ("decode", changed_layout(kv_lengths=lambda lengths: lengths.clamp(max=512))),
         ("prefill", changed_layout(kv_lengths=lambda lengths: lengths + 1)),
-        ("images", lambda lengths, device: plain_attention.images([sum(lengths)], device)),
+        ("images", lambda lengths, device: attention.images([sum(lengths)], device)),
         (
             "add_rms_norm",
             lambda x, residual, weight, eps: select.load_kernel("add_rms_norm", PLAIN)(residual, x, weight, eps),
@@ -137,4 +137,4 @@ def test_every_role_has_a_trial_and_a_plain_kernel():
 def test_the_plain_prefill_of_a_gpu_equals_that_of_a_cpu():
     make = Inputs(torch.float32, CPU, torch.float32)
     q, (k, v) = make.values(1, 6, 5, 16), make.values(2, 1, 2, 12, 16)
-    torch.testing.assert_close(plain_attention.causal_by_bias(q, k, v), plain_attention._causal_on_cpu(q, k, v))
+    torch.testing.assert_close(attention.causal_by_bias(q, k, v), attention._causal_on_cpu(q, k, v))

@@ -18,9 +18,9 @@ from engine.kernels.self_check import (
     random_quantized_weight,
     require_close,
 )
-from engine.kernels.torch import attention as plain_attention
-from engine.kernels.torch import sampling as plain_sampling
-from engine.kernels.triton import layers as triton_layers
+from engine.kernels.torch import attention
+from engine.kernels.torch.sampling import sample
+from engine.kernels.triton import layers
 from tests.support.adapters import merged, write_adapter
 from tests.support.agreement import assert_batch_agrees, greedy, kv_pages
 from tests.support.chats import png, user
@@ -35,7 +35,7 @@ from engine.kernels.triton import launch, matmul, paged_attention, sampling
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, scripts/gpu-check runs them for real"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about masked lanes and wrapping integers
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy warns about masked lanes and integer wrap-around
 ]
 CPU = torch.device("cpu")
 SYSTEM = [{"role": "system", "content": ""}]  # in place of the longer default
@@ -58,7 +58,7 @@ def test_each_kernel_equals_plain_torch(role, shapes, dtype):
 def assert_attention_is_right(query_lengths, kv_lengths, shapes):
     ours, plain = (
         attention_trial(query_lengths, kv_lengths)(kernel, shapes, Inputs(torch.float32, CPU, torch.float32))
-        for kernel in (paged_attention.paged, plain_attention.paged)
+        for kernel in (paged_attention.paged, attention.paged)
     )
     torch.testing.assert_close(ours, plain)
 
@@ -99,7 +99,7 @@ def test_the_matmul_with_quantized_weights(monkeypatch, kind, groups):
     monkeypatch.setattr(matmul, "card", lambda device: launch.Card(0, 8))  # so that the columns are split
     monkeypatch.setattr(matmul, "MOST_FUSED_ROWS", 2)
     matrix, make = random_quantized_weight(kind, 37, GROUPS[groups]), Inputs(torch.float32, CPU, torch.float32)
-    layer = triton_layers.linear(CPU, torch.float32, matrix, bias := make.values(37))
+    layer = layers.linear(CPU, torch.float32, matrix, bias := make.values(37))
     for x in (make.values(rows, matrix.shape[1]) for rows in (2, 3)):
         require_close(layer(x), x @ matrix.dense().T + bias, 1e-4)
     assert not matmul._arrivals(CPU).any()
@@ -107,17 +107,17 @@ def test_the_matmul_with_quantized_weights(monkeypatch, kind, groups):
 
 @pytest.mark.parametrize("kind", get_args(QuantType))
 def test_that_matmul_passes_its_check_in_float16(kind):
-    assert triton_layers.linear_problem(kind, CPU, torch.float16) is None
+    assert layers.linear_problem(kind, CPU, torch.float16) is None
 
 
 @pytest.mark.parametrize("kind", [None, "int4"])
 def test_the_experts_pass_their_check_in_float16(kind):
-    assert triton_layers.experts_problem(kind, CPU, torch.float16) is None
+    assert layers.experts_problem(kind, CPU, torch.float16) is None
 
 
 def test_that_check_notices_an_expert_too_few():
     def fewer(gate_up, down, per_token):
-        return triton_layers.experts(CPU, torch.float16, gate_up, down, per_token - 1)
+        return layers.experts(CPU, torch.float16, gate_up, down, per_token - 1)
 
     with pytest.raises(Exception, match="relative error"):
         check_experts(fewer, None, CPU, torch.float16)
@@ -125,7 +125,7 @@ def test_that_check_notices_an_expert_too_few():
 
 def test_a_row_of_nan_leaves_the_other_rows_of_the_experts_alone():
     make = Inputs(torch.float32, CPU, torch.float32)
-    layer = triton_layers.experts(CPU, torch.float32, make.values(3 * 32, 16), make.values(3 * 16, 16), 2)
+    layer = layers.experts(CPU, torch.float32, make.values(3 * 32, 16), make.values(3 * 16, 16), 2)
     x, logits = make.values(4, 16), make.values(4, 3)
     expected = layer(x, logits)
     x[0], logits[0] = torch.nan, torch.nan
@@ -139,7 +139,7 @@ def test_the_threshold_search_keeps_what_a_sort_keeps(top_p, top_k):
     logits[1, 5:] = logits[2, ::2] = -torch.inf
     logits[3], logits[4, 9], logits[5, 9] = -torch.inf, torch.inf, torch.nan
     rows = sampling_rows(1.5, top_p, top_k, range(-6, 6), range(12))
-    assert sampling.sample(logits, rows).tolist() == plain_sampling.sample(logits, rows).tolist()
+    assert sampling.sample(logits, rows).tolist() == sample(logits, rows).tolist()
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_grouped_experts_and_normalized_heads(start, standin, references):
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_padded_vision_mlp_with_an_adapter(monkeypatch, standin, tmp_path, quantized):
-    """Its width of 172 becomes 192. Only the quantized matmuls need Triton here."""
+    """The MLP is padded from 172 to 192 channels. Only the quantized matmuls need Triton here."""
     use_triton(monkeypatch, roles=False)
     stored = plain = standin("qwen2_5_vl")
     if quantized:

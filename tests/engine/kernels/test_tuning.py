@@ -21,8 +21,8 @@ def start(monkeypatch, tmp_path):
         if settings == (3,):
             raise RuntimeError("out of resource: shared memory")
         shared[0] = torch.tensor([100.0, settings[0] / 100])
-        if settings != (6,):  # which leaves a row as it finds it
-            shared[1] = 0.1 if settings != (4,) else 0.09  # and that one is wrong in a row of small values
+        if settings != (6,):  # candidate 6 never writes this row
+            shared[1] = 0.1 if settings != (4,) else 0.09  # candidate 4 gets a row of small values wrong
         return shared
 
     def started(card="H100"):

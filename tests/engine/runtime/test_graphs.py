@@ -54,7 +54,8 @@ def test_triton_captures_experts_and_short_prompts(start, monkeypatch, reference
         "qwen3_vl_moe", attention_backend="auto", cuda_graphs=(2,), max_batch_prefill_tokens=20, max_total_tokens=30
     )
     [runner] = engine.ranks.runners
-    assert (runner.graphs.sizes, runner.graphs.prefill_sizes) == ([2], [24])
+    assert runner.graphs.sizes == [2]
+    assert [padding.tokens for padding in runner.graphs._graphs if padding.prefills] == [24]
     monkeypatch.setattr(runner.builder, "build", None)  # every step must be a replay, the mixed one too
     chats = [[{"role": "system", "content": text}] for text in ("", "Hi")]
     assert_batch_agrees(engine, chats, references("qwen3_vl_moe"), greedy(3))
@@ -79,7 +80,7 @@ def host_list(batch, seen):
 
 
 def baked_in_scalar(batch, seen):
-    """A length that the host knew beforehand, passed as a number. Right in every eager step."""
+    """Passes a length as a Python number. That is right in every eager step, but a graph freezes it."""
     lengths = batch.layout.kv_lengths
     if lengths.data_ptr() not in seen:  # in the warm-up, not the capture
         seen[lengths.data_ptr()] = batch, int(lengths[0])
@@ -120,7 +121,7 @@ def test_a_graph_that_writes_to_the_wrong_slots_is_caught(start, monkeypatch, ca
 
 
 def test_a_rebound_buffer_is_caught(start, monkeypatch, caplog):
-    """The graph goes on reading the old tensor. Python, which looks the name up, would not notice."""
+    """After a buffer is replaced, a graph still reads the old tensor, while eager code reads the new one."""
     monkeypatch.setattr(graphs, "upload_into", lambda buffer, values: buffer.set_(torch.tensor(values)))
     assert graph_sizes(start()) == [[]]
     assert "Mismatch" in caplog.text

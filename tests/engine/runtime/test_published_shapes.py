@@ -43,16 +43,16 @@ def test_every_rank_issues_the_same_collectives(monkeypatch, tmp_path, name, num
         assert bool(reads) == (rank == 0)
         issued.append(collectives)
     assert all(collectives == issued[0] for collectives in issued)
-    # Two for each block and one for the merger, or one in all where two images keep enough ranks busy.
+    # Splitting takes two all-reduces per block and one for the merger. Giving each rank whole images takes one.
     split = 2 * 3 + 1
     encoding = split + (1 if num_shard <= 4 else split)
-    # For each step, the embedding, two for each layer, and the logits.
+    # Each step has one collective for the embedding, two for each layer, and one for the logits.
     assert len(issued[0]) == (0 if num_shard == 1 else encoding + 2 * (1 + 2 * runner.spec.text.num_layers + 1))
     assert all(dtype == torch.bfloat16 for _, _, dtype in issued[0])
 
 
 class Operators(TorchDispatchMode):
-    """Gives each operator to `note`. Under inference mode, composite ones arrive whole, and are taken apart."""
+    """Passes each operator to `note`. Composite ones arrive whole in inference mode, so it decomposes them."""
 
     def __init__(self, note):
         super().__init__()
@@ -121,7 +121,7 @@ def test_no_step_waits_but_for_the_late_read_of_its_tokens(monkeypatch, tmp_path
     for i, rules in enumerate(RULES):
         add_request(core, runner.spec, str(i), 1500, [(4, 5)], 9, "a" if adapters and i else None, **rules)
     with MadeOnTheDevice(), noting_waits(waits):
-        if rank:  # which gets no results, so it is given what a scheduler plans without any
+        if rank:  # other ranks get no results, so give them plans that need none
             for plan in (core.scheduler.plan(), core.scheduler.plan_ahead()):
                 runner.launch(plan)
             runner.launch(replace(synthetic_plan([1] * 4, runner.limits), num_pending=4))

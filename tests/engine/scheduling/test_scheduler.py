@@ -90,7 +90,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @rule(count=st.integers(1, 15), ahead=st.booleans())
     def advance(self, count, ahead):
-        """By half steps, so that the other rules also come while one plan or two are in flight."""
+        """Advance by half steps, so that the other rules also run while one or two plans are in flight."""
         for _ in range(count):
             if not self.in_flight:
                 self.in_flight.append(self.scheduler.plan())
