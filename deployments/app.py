@@ -11,9 +11,10 @@ from ray import serve
 from ray.serve import Application, Deployment
 from ray.serve.config import AutoscalingConfig
 
+from deployments.api.routes import create_api
 from deployments.cluster.policy import autoscaling_config
 from deployments.ingress.deployment import Ingress
-from deployments.replica.deployment import Scheduler
+from deployments.replica.deployment import ReplicaDeployment
 from deployments.replica.watchdog import silence_limit
 from deployments.settings.definition import Settings, to_engine_config
 from deployments.settings.sources import check_serve_args, load_settings
@@ -63,7 +64,8 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
     metrics = deployment(Metrics, ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}).bind()
     reserved = bundles(settings, config)
     scheduler = deployment(
-        Scheduler,
+        ReplicaDeployment,
+        name="Scheduler",
         ray_actor_options={"num_cpus": reserved[0]["CPU"]},
         placement_group_bundles=reserved,
         placement_group_strategy="PACK",
@@ -77,7 +79,7 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
         ray_actor_options={"num_cpus": _share(settings.ingress_replicas[1])},
         **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings)),
     )
-    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics)
+    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics, create_api)
 
 
 def serve_logging(settings: Settings) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from deployments.api.errors import ApiError, unavailable
 from deployments.cluster.affinity import footprint
+from deployments.ingress.errors import ApiError, unavailable
 from deployments.ingress.model_status import FAILED_TO_START, ModelStatus, cancel
-from deployments.replica.deployment import OtherModel, model_name
+from deployments.replica.replica import OtherModel, model_name
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from deployments.transport import relay

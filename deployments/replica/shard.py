@@ -7,7 +7,7 @@ import psutil
 import ray
 
 from deployments.telemetry.logs import configure_logging
-from deployments.transport.relay import Address
+from deployments.transport.framing import Address
 from deployments.transport.step_link import Listener
 from engine.config import EngineConfig
 from engine.types import Limits

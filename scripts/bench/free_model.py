@@ -19,18 +19,21 @@ from deployments import app
 from deployments.cli.local_ray import local_ray
 from deployments.cli.server_process import free_port
 from deployments.cluster.affinity import footprint
-from deployments.ingress import deployment as ingress
-from deployments.replica import deployment as scheduler
-from deployments.replica import shard, shard_group
+from deployments.ingress.deployment import Ingress
+from deployments.replica import shard_group
+from deployments.replica.deployment import ReplicaDeployment
+from deployments.replica.replica import model_name
+from deployments.replica.shard import Shard
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from deployments.transport import relay
+from deployments.transport.framing import Address
 from engine.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request, StepPlan
 from scripts.bench.streaming import SIGN
 
 _APPLICATION = "free"
-_IN_PROCESS = relay.Address("", 0, b"")
+_IN_PROCESS = Address("", 0, b"")
 
 
 class FreeDecoder:
@@ -50,7 +53,7 @@ class FreeDecoder:
         return None if self._group.rank else self._logits[: len(hidden)]
 
 
-class Shard(shard.Shard):
+class FreeShard(Shard):
     def start(self) -> Limits:
         limits = super().start()
         self._runner.text = FreeDecoder(self._runner)  # type: ignore[assignment]
@@ -62,11 +65,11 @@ class _RelayOrQueues:
         self._sender = sender
         self.queues: dict[str, asyncio.Queue[Output | None]] = {}
 
-    async def connect(self, address: relay.Address) -> None:
+    async def connect(self, address: Address) -> None:
         if address != _IN_PROCESS:
             await self._sender.connect(address)
 
-    def send(self, items: Iterable[tuple[relay.Address, str, relay.Event]]) -> None:
+    def send(self, items: Iterable[tuple[Address, str, relay.Event]]) -> None:
         if not self.queues:
             return self._sender.send(items)
         for _, request_id, event in items:
@@ -74,20 +77,20 @@ class _RelayOrQueues:
                 self.queues[request_id].put_nowait(event)
 
 
-class Scheduler(scheduler.Scheduler):
+class TimedReplica(ReplicaDeployment):
     """Notes when each step is sent, and can also answer with a Serve generator."""
 
     async def __init__(self, *args: Any) -> None:  # type: ignore[misc]
-        with patch.object(shard_group, "Shard", Shard):
+        with patch.object(shard_group, "Shard", FreeShard):
             await super().__init__(*args)
         self._sent: list[tuple[float, int]] = []
-        self._either, send = _RelayOrQueues(self._relay), self._shards.step
+        self._either, send = _RelayOrQueues(self._replica._relay), self._shards.step
 
         def noting(plan: StepPlan) -> Any:
-            self._sent.append((time.perf_counter(), len(self._scheduler.running)))
+            self._sent.append((time.perf_counter(), len(self._replica._scheduler.running)))
             return send(plan)
 
-        self._relay, self._shards.step = self._either, noting  # type: ignore[assignment, method-assign]
+        self._replica._relay, self._shards.step = self._either, noting  # type: ignore[assignment, method-assign]
 
     async def take_steps(self, **_: Any) -> list[tuple[float, int]]:
         """Each step's time, and how many sequences were running."""
@@ -104,12 +107,12 @@ class Scheduler(scheduler.Scheduler):
         yield Output(*call.result()[-1])
 
 
-class Ingress(ingress.Ingress):
+class GeneratorIngress(Ingress):
     """Can take each request's tokens from a Serve generator, in place of the relay."""
 
-    async def __init__(self, settings: Settings, config: Any, handle: Any, metrics: Any) -> None:  # type: ignore[misc]
-        await super().__init__(settings, config, handle, metrics)
-        self._streams, self._name = handle.options(stream=True), scheduler.model_name(config)
+    async def __init__(self, settings: Settings, config: Any, handle: Any, *others: Any) -> None:  # type: ignore[misc]
+        await super().__init__(settings, config, handle, *others)
+        self._streams, self._name = handle.options(stream=True), model_name(config)
         self._relayed = self._model.generate
 
     async def use_generators(self, on: bool) -> None:
@@ -127,7 +130,7 @@ class FreeServer:
         self.url = f"http://127.0.0.1:{settings.port}/v1/chat/completions"
         self._config = app.engine_config(settings, gpus=0)
         start_serve(settings)
-        with patch.multiple(app, Scheduler=Scheduler, Ingress=Ingress):
+        with patch.multiple(app, ReplicaDeployment=TimedReplica, Ingress=GeneratorIngress):
             self._ingress = serve.run(app.bind(settings, self._config, start_attempts=1), name=_APPLICATION)
         self._scheduler = serve.get_deployment_handle("Scheduler", _APPLICATION)
 
@@ -135,7 +138,7 @@ class FreeServer:
         self._ingress.use_generators.remote(on).result()
 
     def take_steps(self) -> list[tuple[float, int]]:
-        return self._scheduler.take_steps.remote(model=scheduler.model_name(self._config)).result()
+        return self._scheduler.take_steps.remote(model=model_name(self._config)).result()
 
     def cpu_seconds(self) -> dict[str, float]:
         """So far, by kind of process."""

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from deployments.cli.local_ray import local_ray, loopback_environment
-from deployments.transport.relay import Address
+from deployments.transport.framing import Address
 from deployments.transport.step_link import Links, Listener
 
 _HOST = "127.0.0.1"

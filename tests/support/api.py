@@ -1,4 +1,4 @@
-"""The real API layer on a loopback port, over an engine in this process: all of a server but Ray, in a second."""
+"""The real server on a loopback port, over an engine in this process. Only Serve's handle and the shards differ."""
 
 import asyncio
 import socket
@@ -6,65 +6,65 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import uvicorn
+from ray.exceptions import RayTaskError
 
 from deployments.api.routes import create_api
+from deployments.ingress.remote_model import RemoteModel
 from deployments.ingress.service import Service
+from deployments.replica.replica import Replica, model_name
 from deployments.settings import Settings
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
-from engine.core import EngineCore
+from engine.config import EngineConfig
+from engine.errors import RequestError
 from engine.local import Engine
-from engine.output.detokenizer import TextStream
 from tests.support.http import wait_for
 
 
-class LocalModel:
-    """`deployments.ingress.service.Model`, and the executor of its step loop."""
+class LocalShards:
+    """An engine's ranks, as the shards of a `Replica`."""
+
+    def __init__(self, engine):
+        self._engine, self._thread = engine, ThreadPoolExecutor(1)
+
+    def step(self, plan):
+        return asyncio.get_running_loop().run_in_executor(self._thread, lambda: self._engine.ranks.step(plan))
+
+    async def ping(self):
+        pass
+
+
+class LocalModel(RemoteModel):
+    """The ingress's own `RemoteModel`, whose calls go straight to a `Replica`. Tokens come back over the real relay."""
 
     def __init__(self, engine):
         self.engine, self.requests = engine, []  # every request that reached it
-        self._core, self._thread = EngineCore(engine.scheduler, self), ThreadPoolExecutor(1)
-        self._inboxes, self._stepping = {}, None
+        config, self._stepping = EngineConfig("local"), None
+        self._replica = Replica("local", model_name(config), engine.scheduler, engine.tokenizer, LocalShards(engine), 0)
+        handle = SimpleNamespace(generate=_remote(self._generate), limits=_remote(self._replica.limits))
+        super().__init__(handle, Settings(), config)
 
-    async def probe(self):
-        return self.engine.limits
-
-    limits = probe
-
-    def submit(self, plan):
-        return asyncio.get_running_loop().run_in_executor(self._thread, lambda: self.engine.ranks.step(plan))
-
-    async def generate(self, request, stream, record):
-        rules = request.sampling
-        self._core.add(request, TextStream(self.engine.tokenizer, rules.stop, rules.skip_special_tokens))
+    async def _generate(self, request, *args, **kwargs):
         self.requests.append(request)
-        inbox = self._inboxes[request.id] = asyncio.Queue()
-        if not self._stepping or self._stepping.done():
-            self._stepping = asyncio.create_task(self._step())
+        call = asyncio.create_task(self._replica.generate(request, *args, **kwargs))
+        if not self._stepping or self._stepping.done():  # started late, since several servers may share the engine
+            self._stepping = asyncio.create_task(self._replica.run())
         try:
-            outputs = []
-            yield outputs
-            while not (outputs and outputs[-1].finish_reason):
-                outputs = [await inbox.get()]
-                if isinstance(outputs[0], Exception):
-                    raise outputs[0]
-                record.output_tokens += 1
-                record.enter("generate")
-                yield outputs
+            # A step that raises would end a real replica. Here it fails the open calls with its own error.
+            done, _ = await asyncio.wait([call, self._stepping], return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        except RequestError as error:
+            raise RayTaskError("generate", "", error) from None
         finally:
-            del self._inboxes[request.id]
-            self._core.cancel(request.id)
+            call.cancel()
 
-    async def _step(self):
-        try:
-            async for step in self._core.steps():
-                for request_id, output in step.outputs:
-                    self._inboxes[request_id].put_nowait(output)
-        except Exception as error:  # in a real server this would end the replica
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(error)
+
+def _remote(method):
+    """A method as it is on Serve's handle: `remote` starts a call, which can be awaited or cancelled."""
+    return SimpleNamespace(remote=lambda *args, **kwargs: asyncio.create_task(method(*args, **kwargs)))
 
 
 @dataclass
@@ -92,14 +92,17 @@ def local_api(engine, model=None, **settings):
     async def scrape():
         return b""
 
-    observer = RequestObserver(Tally())
-    service = Service(Settings(**settings), engine.spec, engine.tokenizer, model or LocalModel(engine), observer)
-    server = uvicorn.Server(
-        uvicorn.Config(create_api(service, scrape), log_level="warning", loop="asyncio", lifespan="off")
-    )
+    async def serve(listener):
+        if isinstance(model, LocalModel):
+            await model.listen("127.0.0.1")
+        await server.serve([listener])
+
+    model = model or LocalModel(engine)
+    service = Service(Settings(**settings), engine.spec, engine.tokenizer, model, RequestObserver(Tally()))
+    server = uvicorn.Server(uvicorn.Config(create_api(service, scrape), log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),), daemon=True)
         thread.start()
         wait_for(lambda: server.started, every=0.01)
         try:

@@ -9,10 +9,10 @@ import pytest
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from deployments.api.errors import ApiError
+from deployments.ingress.errors import ApiError
 from deployments.ingress import model_status, remote_model
 from deployments.ingress.remote_model import MAX_LOSSES, MAX_RESUMES, RemoteModel
-from deployments.replica.deployment import OtherModel
+from deployments.replica.replica import OtherModel
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from deployments.transport.relay import Notice, Sender

@@ -1,6 +1,7 @@
 """The scheduler's sockets to its shards, with threads as the shards."""
 
 import asyncio
+import pickle
 import socket
 import threading
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deployments.transport import step_link
+from deployments.transport.framing import frame
 from deployments.transport.step_link import Links, Listener, ShardFailed
 
 
@@ -108,7 +109,7 @@ def test_only_the_holder_of_the_secret_is_heard_and_then_nothing_listens():
     seen = []
     address = serving(seen.append)
     with socket.create_connection(address[:2]) as stranger, suppress(ConnectionError):
-        stranger.sendall(bytes(32) + b"".join(step_link._pieces("stranger")))
+        stranger.sendall(bytes(32) + frame(pickle.dumps("stranger")))
         assert not stranger.recv(1)
 
     async def scenario():
