@@ -1,35 +1,57 @@
 """The whole engine in one process, without Ray."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import RequestError
-from engine.media.base import Media, MediaPolicy, Sizing
-from engine.media.images import ImageFile
-from engine.media.video.frames import FrameList, Timing
-from engine.output.detokenizer import TextStream
-from engine.prompt.builder import Message, RequestBuilder
+from engine.media.base import Media, MediaPolicy
+from engine.media.source import MediaSource
+from engine.output.detokenizer import Detokenizer
+from engine.output.events import Answer, Event, collect
+from engine.output.parser import OutputParser
+from engine.prompt.builder import RequestBuilder
+from engine.prompt.chat import Chat, Format, Message, Tool, ToolChoice
 from engine.prompt.options import Options
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.runtime.runner import OpenWeights, open_files
 from engine.scheduling.scheduler import Scheduler
 from engine.tokenizer import Tokenizer
-from engine.types import Limits, Output, Request
+from engine.types import Limits, Output, Request, ToolCall
 
-__all__ = ["Completion", "Engine", "EngineConfig", "Options"]
+__all__ = [
+    "Chat",
+    "Completion",
+    "Engine",
+    "EngineConfig",
+    "Format",
+    "Message",
+    "Options",
+    "Tool",
+    "ToolCall",
+    "ToolChoice",
+]
 
-# Each with a "role", and a "content" of text or a list of parts: text, an image's bytes, or a list of a video's frames.
-Chat = Sequence[Mapping[str, Any]]
+# A short way to write a chat. Each has a "role", and a "content" that is text or a list of parts.
+Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt_tokens: int
     outputs: list[Output]
+    parser: OutputParser | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def answer(self) -> Answer:
+        """The text split into reasoning, tool calls and the rest. `text` has all of it as the model wrote it."""
+        assert self.parser, "only a completion from `Engine` has one"
+        return collect(self.parser.parse(self.outputs))
 
     @property
     def text(self) -> str:
@@ -81,50 +103,56 @@ class Engine:
         self.scheduler = _PacedScheduler(self.limits)
         self.core = EngineCore(self.scheduler, self.ranks)
 
-    def chat(self, messages: Chat, options: Options | None = None) -> Completion:
+    def chat(self, messages: Chat | Messages, options: Options | None = None) -> Completion:
         return self.generate([self.request(messages, options)])[0]
 
-    def request(self, messages: Chat, options: Options | None = None) -> Request:
-        parsed = []
-        for i, message in enumerate(messages):
-            content = [message["content"]] if isinstance(message["content"], str) else message["content"]
-            parts = [self._part(part, f"messages[{i}].content[{j}]") for j, part in enumerate(content)]
-            role = "system" if message["role"] == "developer" else message["role"]
-            reasoning = message.get("reasoning_content") or message.get("reasoning")
-            parsed.append(Message(role, parts, reasoning, f"messages[{i}]"))
-        return self._builder.build(parsed, options or Options(), self.limits)
+    def stream(self, messages: Chat | Messages, options: Options | None = None) -> Iterator[Event]:
+        """The answer's events as they come. Closing the iterator cancels the request."""
+        parser = OutputParser(request := self.request(messages, options))
+        with closing(self._run([request])) as outputs:
+            for _, output in outputs:
+                yield from parser.parse([output])
 
-    def _part(self, part: Any, name: str) -> str | Media:
-        if isinstance(part, str):
-            return part
+    def request(self, messages: Chat | Messages, options: Options | None = None) -> Request:
+        chat = messages if isinstance(messages, Chat) else Chat(list(map(_message, messages)))
+        placed = [each._replace(where=f"messages[{i}]") for i, each in enumerate(chat.messages)]
+        return self._builder.build(
+            replace(chat, messages=placed).with_media(self._open), options or Options(), self.limits
+        )
+
+    def _open(self, part: Any, where: str) -> Media:
+        policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)
         if isinstance(part, bytes):
-            return ImageFile(part, self.spec.vision, name)
+            return MediaSource("image", (), where).open([part], self.spec.vision, policy)
         if isinstance(part, list) and all(isinstance(frame, bytes) for frame in part):
-            policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)
-            return FrameList(part, self.spec.vision, name, Sizing(), Timing(), policy)
-        raise RequestError(f"{name} must be text, or an image file's bytes, or a list of those of frames.", "messages")
+            return MediaSource("frames", (), where).open(part, self.spec.vision, policy)
+        raise RequestError(f"{where} must be text, or an image file's bytes, or a list of those of frames.", "messages")
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Run requests to their ends, batched."""
-        completions = {request.id: Completion(len(request.token_ids), []) for request in requests}
+        completions = {each.id: Completion(len(each.token_ids), [], OutputParser(each)) for each in requests}
         if len(completions) < len(requests):
             raise RequestError("A request is listed twice. Make one with `request` for each answer.")
+        with closing(self._run(requests)) as outputs:
+            for request_id, output in outputs:
+                completions[request_id].outputs.append(output)
+        return list(completions.values())
+
+    def _run(self, requests: Sequence[Request]) -> Generator[tuple[str, Output], None, None]:
         if self.scheduler.waiting or self.scheduler.running or self.scheduler.unread:
-            raise RuntimeError("Requests that were given to `add` are still in progress.")
+            raise RuntimeError("Requests that were given to `add` or `stream` are still in progress.")
         try:
             for request in requests:
                 self.add(request)
             while self.core.has_work:
-                for request_id, output in self.step(plan_ahead=True).items():
-                    completions[request_id].outputs.append(output)
+                yield from self.step(plan_ahead=True).items()
         finally:
             for request in requests:
                 self.scheduler.cancel(request.id)
-        return list(completions.values())
 
     def add(self, request: Request) -> None:
         rules = request.sampling
-        self.core.add(request, TextStream(self.tokenizer, rules.stop, rules.skip_special_tokens))
+        self.core.add(request, Detokenizer(self.tokenizer, rules.stop, rules.skip_special_tokens))
 
     def step(self, plan_ahead: bool = False) -> dict[str, Output]:
         """Run one step, unless the last has tokens left over. Returns at most one new token for each request id.
@@ -142,3 +170,14 @@ class Engine:
     def close(self) -> None:
         """Free the model's memory, and end any threads or processes."""
         self.ranks.close()
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    content, calls = given["content"], given.get("tool_calls") or []
+    return Message(
+        "system" if given["role"] == "developer" else given["role"],
+        [content] if isinstance(content, str) else content or [],
+        given.get("reasoning_content") or given.get("reasoning"),
+        [ToolCall(call["function"]["name"], call["function"].get("arguments"), call.get("id")) for call in calls],
+        given.get("tool_call_id"),
+    )

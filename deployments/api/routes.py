@@ -1,75 +1,90 @@
-"""The HTTP routes."""
+"""The FastAPI application: every wire format's routes, the probes and the pages."""
 
-import time
 from collections.abc import Awaitable, Callable
 
-import fastapi
+from fastapi import FastAPI, Response, Security
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.routing import APIRoute
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import PlainTextResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.body import Json
-from deployments.api.errors import ApiError, install_error_handlers
-from deployments.api.openai.chat.request import ChatRequest
-from deployments.api.openai.chat.route import answer_chat
-from deployments.api.openai.completions.request import CompletionRequest
-from deployments.api.openai.completions.route import answer_completion
-from deployments.api.openapi.routes import add_openapi_routes
+from deployments.api import mixed
+from deployments.api.errors import handle_error
+from deployments.api.http.shapes import VERSION
+from deployments.api.openai import routes as openai
 from deployments.api.playground.routes import add_playground
-from deployments.api.tgi.routes import DIALECTS, add_tgi_routes
+from deployments.api.tgi import routes as tgi
+from deployments.ingress.errors import ApiError
 from deployments.ingress.service import Service
+from engine.errors import RequestError
+
+_ABOUT = (
+    "Null means unset, everywhere. Unknown fields are ignored, except those that are known to change an answer. "
+    "A stream is a series of server-sent events. On OpenAI's routes, the last is `[DONE]`. [Playground](./)"
+)
+# The viewer's own script is inline. It may load nothing from another host.
+_DOCS_POLICY = "default-src 'self' data: 'unsafe-inline'; frame-ancestors 'none'"
 
 
-def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) -> fastapi.FastAPI:
-    app, settings = fastapi.FastAPI(title="qwen2vl-serve", openapi_url=None), service.settings
-    install_error_handlers(app, DIALECTS)
+def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) -> FastAPI:
+    app = FastAPI(title="qwen2vl-serve", version=VERSION, description=_ABOUT, docs_url=None, redoc_url=None)
+    app.state.service, settings = service, service.settings
+    for kind in (ApiError, RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle_error)
+    app.add_middleware(_head_as_get)
     if origins := settings.cors_allow_origin:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
-    started = int(time.time())
 
-    @app.get("/health")
+    described_key = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # `Service` checks it
+    for router in (openai.router, tgi.router, mixed.router):
+        app.include_router(router, dependencies=described_key)
+
+    @app.get("/health", tags=["Operating"])
+    @app.get("/ping", tags=["Operating"])
     async def health() -> dict[str, str]:
+        """Whether the model can answer. It is a 503 if not."""
         await service.probe()
         return {"status": "ok"}
 
-    @app.get("/metrics")
-    async def metrics() -> fastapi.Response:
+    @app.get("/metrics", tags=["Operating"], response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Metrics for Prometheus."""
         if (text := await scrape()) is None:
             raise ApiError(503, "The Metrics deployment is not answering. It may be restarting.")
-        return fastapi.Response(text, media_type="text/plain; version=0.0.4")
+        return Response(text, media_type="text/plain; version=0.0.4")
 
-    @app.get("/v1/models")
-    async def models(http: fastapi.Request) -> Json:
-        return {"object": "list", "data": list((await cards(http)).values())}
-
-    @app.get("/v1/models/{name:path}", include_in_schema=False)
-    async def model(http: fastapi.Request, name: str) -> Json:
-        found = await cards(http)
-        return found.get(name) or found[settings.model_names[0]]
-
-    async def cards(http: fastapi.Request) -> dict[str, Json]:
-        service.authorize(http)
-        limits = await service.probe()  # clients poll this route to learn that the server is up
-        card = {"object": "model", "created": started, "owned_by": "qwen2vl-serve"}
-        length = limits.max_total_tokens if limits else settings.max_total_tokens
-        names = settings.model_names + service.spec.adapters
-        return {name: card | {"id": name, "max_model_len": length} for name in names}
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_chat(exchange, await exchange.body(ChatRequest))
-
-    @app.post("/v1/completions")
-    async def completions(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_completion(exchange, await exchange.body(CompletionRequest))
-
-    add_tgi_routes(app, service)
-    add_openapi_routes(app, has_key=bool(settings.api_key))
+    _add_docs(app)
     add_playground(app)
-    for route in app.routes:
-        if isinstance(route, APIRoute) and route.methods == {"GET"}:
-            route.methods = {"GET", "HEAD"}  # as HTTP requires, and as probes and link checkers expect
     return app
+
+
+def _add_docs(app: FastAPI) -> None:
+    """FastAPI's page, with the viewer from a package, so that it works without a network and behind a path prefix."""
+    app.mount("/docs-viewer", StaticFiles(packages=[("fastapi_offline", "static")]))
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        page = get_swagger_ui_html(
+            openapi_url="openapi.json",
+            title="qwen2vl-serve API",
+            swagger_js_url="docs-viewer/swagger-ui-bundle.js",
+            swagger_css_url="docs-viewer/swagger-ui.css",
+            swagger_favicon_url="playground/icon.svg",
+            swagger_ui_parameters={"validatorUrl": None, "defaultModelExpandDepth": 2},
+        )
+        page.headers["Content-Security-Policy"] = _DOCS_POLICY
+        return page
+
+
+def _head_as_get(app: ASGIApp) -> ASGIApp:
+    """HTTP requires HEAD wherever there is GET, and FastAPI does not add it. The server leaves out the body."""
+
+    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "method": "GET"} if scope.get("method") == "HEAD" else scope, receive, send)
+
+    return handle

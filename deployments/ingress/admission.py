@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from deployments.api.errors import ApiError, unavailable
 from deployments.ingress.budget import Budget, Rank
+from deployments.ingress.errors import ApiError, unavailable
 from deployments.settings import Settings
 
 _PIXEL_SHARE = 1 / 3  # of --max-held-bytes. It is set apart, so that a long queue cannot starve the batch.
 
 
-class Admission:
+class Intake:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.open = self.waiting = self.bytes_held = 0

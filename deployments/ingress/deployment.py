@@ -3,12 +3,12 @@
 import asyncio
 import gc
 import time
+from collections.abc import Awaitable, Callable
 
 import ray
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from deployments.api.routes import create_api
 from deployments.ingress.remote_model import RemoteModel
 from deployments.ingress.service import Service
 from deployments.settings import Settings
@@ -21,12 +21,20 @@ from engine.tokenizer import Tokenizer
 
 _CUTTING_SECONDS = 1
 
+# The API is handed in, so that nothing in this package knows a wire format. It is also given a way to read the metrics.
+CreateApi = Callable[[Service, Callable[[], Awaitable[bytes | None]]], FastAPI]
+
 
 class Ingress:
     _reporter = _tracer = None
 
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, config: EngineConfig, scheduler: DeploymentHandle, metrics: DeploymentHandle
+        self,
+        settings: Settings,
+        config: EngineConfig,
+        scheduler: DeploymentHandle,
+        metrics: DeploymentHandle,
+        create_api: CreateApi,
     ) -> None:
         configure_logging(settings.json_output)
         settings = settings.model_copy(update={"device": config.device})  # no longer auto

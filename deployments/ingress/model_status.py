@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentResponse
 
-from deployments.api.errors import unavailable
+from deployments.ingress.errors import unavailable
 from deployments.settings import Settings
 from engine.types import Limits
 

@@ -9,6 +9,6 @@ _SMALL_BYTES = 2048
 T = TypeVar("T")
 
 
-async def aside_if_large(size: int, work: Callable[[], T]) -> T:
+async def aside_if_large(size: float, work: Callable[[], T]) -> T:
     """`size` is that of the text that `work` reads."""
     return work() if size <= _SMALL_BYTES else await asyncio.to_thread(work)

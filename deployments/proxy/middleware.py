@@ -1,12 +1,12 @@
 """What we change in Serve's HTTP proxy. Serve calls `set_up` in each proxy, before the proxy starts to listen."""
 
 from starlette.middleware import Middleware
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
-from deployments.api.errors import ApiError, unavailable
-from deployments.api.tgi.errors import DIALECTS
+from deployments.api.errors import error_response
+from deployments.api.tgi.errors import TGI_PATHS
+from deployments.ingress.errors import ApiError, unavailable
 from deployments.proxy.turnstile import Turnstile
 
 _PROBES = ("/health", "/ping")
@@ -46,14 +46,12 @@ class ProxyErrors:
 
         await self._app(scope, receive, send_unless_from_serve)
         if not answered:
-            error = _error(refusal, path)
-            status, body = DIALECTS[path](error) if path in DIALECTS else (error.status, error.body())
-            await JSONResponse(body, status, error.headers())(scope, receive, send)
+            await error_response(_error(refusal, path), path)(scope, receive, send)
 
 
 def _is_ours(path: str) -> bool:
     """The proxy also answers Serve's own routes, and those of any other application on the cluster."""
-    return path.startswith("/v1/") or path in _PROBES or path in DIALECTS or path == "/metrics"
+    return path.startswith("/v1/") or path in _PROBES or path in TGI_PATHS or path == "/metrics"
 
 
 def _is_plain_error(start: Message) -> bool:

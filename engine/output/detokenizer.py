@@ -6,21 +6,19 @@ from engine.checkpoint.vocabulary import TEXT_TAGS
 from engine.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """Holds back an unfinished character, and text that may turn out to begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...] = (), skip_special_tokens: bool = True) -> None:
         self._tokenizer, self._stop, self._skip_special_tokens = tokenizer, stop, skip_special_tokens
-        self._unfinished = b""  # the start of a character
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self.stopped = False
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
         if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TEXT_TAGS:
-            data = self._unfinished + data
-            text, used = codecs.utf_8_decode(data, "replace", False)
-            self._unfinished = data[used:]
+            text = self._utf8.decode(data)
             return self._release(text) if self._stop else text
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
             text, self.stopped = self.flush(), True
@@ -30,8 +28,8 @@ class TextStream:
     def flush(self) -> str:
         if self.stopped:
             return ""
-        text = self._release(self._unfinished.decode(errors="replace"))
-        held, self._held, self._unfinished = self._held, "", b""
+        text = self._release(self._utf8.decode(b"", final=True))
+        held, self._held = self._held, ""
         return text + held
 
     def _release(self, new: str) -> str:

@@ -1,9 +1,9 @@
 """Splitting a thinking model's answer, as it arrives, into its reasoning and what follows."""
 
-from engine.prompt.template import THINKING_ENDS
+from engine.tags import THINKING_ENDS
 
 
-class ReasoningReader:
+class ReasoningParser:
     """For an answer whose prompt has opened the reasoning. New lines around the closing tag belong to neither part."""
 
     def __init__(self) -> None:

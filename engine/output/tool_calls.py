@@ -1,27 +1,16 @@
 """Splitting an answer into content and tool calls as it arrives. The grammar has already vouched for its form."""
 
 import uuid
-from dataclasses import dataclass, field
 
-from deployments.api.body import Json
-from engine.prompt.tools import BEFORE_ARGUMENTS, BEFORE_NAME, OPEN
+from engine.output.events import Event, Text, ToolCallArguments, ToolCallStart
+from engine.tags import BEFORE_ARGUMENTS, BEFORE_NAME, CALL_BEGINS
 
-_OPENING = OPEN + BEFORE_NAME  # it has a bare new line, so it cannot be inside a JSON string
-
-
-@dataclass
-class Call:
-    name: str
-    arguments: str = ""
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
-
-    def body(self) -> Json:
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+_OPENING = CALL_BEGINS + BEFORE_NAME  # it has a bare new line, so it cannot be inside a JSON string
 
 
-class CallReader:
+class ToolCallParser:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.count = 0  # of the calls that have been named
         self._held = ""
         self._began = False  # after which there is no more content
         self._naming = False
@@ -31,25 +20,26 @@ class CallReader:
     def inside_call(self) -> bool:
         return self._naming or self._object is not None
 
-    def push(self, text: str, last: bool) -> tuple[str, list[Json]]:
-        """The content that is now final, and the deltas of calls."""
+    def push(self, text: str, last: bool) -> list[Event]:
+        """The events that are final once this text is known."""
         self._held += text
-        content, deltas = "", []
+        events: list[Event] = []
         while self._held:
             if self._object:
-                deltas.append(self._read_arguments(self._object))
+                events.append(self._read_arguments(self._object))
             elif self._naming:
                 if BEFORE_ARGUMENTS not in self._held:
                     break
                 name, _, self._held = self._held.partition(BEFORE_ARGUMENTS)
                 self._naming, self._object = False, _ObjectEnd()
-                deltas.append({"index": len(self.calls)} | (call := Call(name)).body())
-                self.calls.append(call)
+                events.append(ToolCallStart(self.count, f"call_{uuid.uuid4().hex[:24]}", name))
+                self.count += 1
             else:
-                content += self._read_text(last)
+                if content := self._read_text(last):
+                    events.append(Text(content))
                 if not self._naming:
                     break
-        return content, deltas
+        return events
 
     def _read_text(self, last: bool) -> str:
         text, opening, rest = self._held.partition(_OPENING)
@@ -62,14 +52,13 @@ class CallReader:
         self._held, self._naming, self._began = rest, bool(opening), self._began or bool(opening)
         return content
 
-    def _read_arguments(self, end: "_ObjectEnd") -> Json:
+    def _read_arguments(self, end: "_ObjectEnd") -> ToolCallArguments:
         length = end.find(self._held)
         if length is not None:
             self._object = None
         piece = self._held[:length]
         self._held = self._held[len(piece) :]
-        self.calls[-1].arguments += piece
-        return {"index": len(self.calls) - 1, "function": {"arguments": piece}}
+        return ToolCallArguments(self.count - 1, piece)
 
 
 def _start_of_possible_opening(text: str) -> int:

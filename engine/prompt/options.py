@@ -46,7 +46,8 @@ class Options:
     cache_salt: str | None = None
     priority: int | None = None
 
-    def check(self, spec: ModelSpec) -> None:
+    def check(self, spec: ModelSpec, constrained: bool = False) -> None:
+        """`constrained` says that the chat has a format or tools."""
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise RequestError(f"{name} is {value}, but must be from {low} to {high}.", name)
@@ -63,7 +64,9 @@ class Options:
             )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if self.ignore_eos and self.grammar is not None:
+        if constrained and self.grammar is not None:
+            raise RequestError("A grammar of your own cannot go with tools or a format.", "grammar")
+        if self.ignore_eos and (constrained or self.grammar is not None):
             raise RequestError("ignore_eos cannot go with tools or a format, whose answers must end.", "ignore_eos")
 
     def resolve(self, spec: ModelSpec, room: int) -> Sampling:

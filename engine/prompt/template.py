@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from engine.errors import RequestError
+from engine.tags import THINKING_ENDS
 from engine.tokenizer import Tokenizer
-
-THINKING_BEGINS, THINKING_ENDS = "<think>\n", "</think>"
 
 # The arguments of transformers' `apply_chat_template`, which a request may not set as a template's variables.
 RESERVED_VARIABLES = frozenset(
@@ -20,8 +19,8 @@ RESERVED_VARIABLES = frozenset(
 )
 
 _HIDDEN, _SYSTEM, _END = (f"\0{uuid.uuid4().hex}\0" for _ in range(3))
-# A system turn in a user's clothes. Qwen's templates drop the reasoning that comes before the user's last question,
-# and do not take a tool's result for one.
+# The template is given such a system message as a tool's result. As a plain message of the user's, it would make Qwen's
+# templates drop the reasoning that comes before it.
 _BEFORE_SYSTEM, _AFTER_SYSTEM = f"<tool_response>{_SYSTEM}", f"{_END}</tool_response>"
 
 Turn = dict[str, Any]
@@ -36,7 +35,7 @@ class ChatTemplate:
     """Some templates skip a system message that is not the first, and some refuse it. It gets a turn of its own."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self.default_system = tokenizer, tokenizer.default_system
         self._verdicts: dict[tuple[tuple[str, ...], int], bool] = {}
 
     def render(

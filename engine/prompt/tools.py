@@ -1,4 +1,7 @@
-"""Tools, calls and results as plain turns, laid out as Qwen2.5's template does. Qwen2-VL's leaves them out."""
+"""Writing tools, calls and results into plain messages, laid out as Qwen2.5's template does.
+
+The checkpoint's own template is never given the tools, because Qwen2-VL's would leave them out.
+"""
 
 import json
 from collections.abc import Sequence
@@ -6,13 +9,11 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from deployments.api.openai.fields.content import Placed, Turn
-from deployments.api.openai.fields.tools import Tool, ToolCall
 from engine.errors import RequestError
+from engine.prompt.chat import Chat, Message, Tool
 from engine.prompt.template import verbatim
-
-# A call is OPEN, BEFORE_NAME, its name, BEFORE_ARGUMENTS, its arguments and CLOSE.
-OPEN, BEFORE_NAME, BEFORE_ARGUMENTS, CLOSE = "<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
+from engine.tags import BEFORE_ARGUMENTS, BEFORE_NAME, CALL_BEGINS, CALL_ENDS
+from engine.types import ToolCall
 
 _BEFORE_TOOLS = """# Tools
 
@@ -28,41 +29,55 @@ For each function call, return a json object with function name and arguments wi
 </tool_call>"""
 
 
-def with_tools(turns: Sequence[Turn], tools: Sequence[Tool], preamble: str, default_system: str) -> list[Turn]:
-    """Describes the tools at the end of the system turn."""
-    system, *rest = turns if turns[0].role == "system" else [Turn("system", [default_system]), *turns]
-    signatures = [_json({"type": tool.type, "function": _signature(tool)}, "tools") for tool in tools]
-    section = "\n".join([_BEFORE_TOOLS, *signatures, _AFTER_TOOLS])
-    added = "".join(f"\n\n{text}" for text in (preamble, section) if text)
+def plain_messages(chat: Chat, default_system: str) -> list[Message]:
+    """The chat's messages with no role but system, user and assistant, and with nothing but parts and reasoning."""
+    messages: list[Message] = []
+    calls: Sequence[ToolCall] = ()
+    for are_results, group in groupby(chat.messages, key=lambda message: message.role == "tool"):
+        run = list(group)
+        written = list(map(_with_calls, run))
+        messages += [_as_user_message(written, calls)] if are_results else written
+        calls = run[-1].tool_calls
+    return _with_tools(messages, chat, default_system) if chat.callable_tools else messages
+
+
+def _with_tools(messages: list[Message], chat: Chat, default_system: str) -> list[Message]:
+    """The tools are described at the end of the system message."""
+    system, *rest = messages if messages[0].role == "system" else [Message("system", [default_system]), *messages]
+    section = "\n".join([_BEFORE_TOOLS, *map(_signature, chat.tools), _AFTER_TOOLS])
+    added = "".join(f"\n\n{text}" for text in (chat.tool_prompt, section) if text)
     return [system._replace(parts=[*system.parts, added if any(system.parts) else added[2:]]), *rest]
 
 
-def with_calls(parts: Sequence[str | Placed], calls: Sequence[ToolCall]) -> list[str | Placed]:
-    written = "\n".join(f"{OPEN}{BEFORE_NAME}{c.function.name}{BEFORE_ARGUMENTS}{_arguments(c)}{CLOSE}" for c in calls)
-    return [*parts, "\n", verbatim(written)] if any(parts) else [verbatim(written)]
+def _with_calls(message: Message) -> Message:
+    if not message.tool_calls:
+        return message
+    if message.role != "assistant":
+        raise RequestError(
+            f"{message.where} has tool_calls, but is not the assistant's.", f"{message.where}.tool_calls"
+        )
+    calls = (
+        f"{CALL_BEGINS}{BEFORE_NAME}{c.name}{BEFORE_ARGUMENTS}{_arguments(c)}{CALL_ENDS}" for c in message.tool_calls
+    )
+    written = verbatim("\n".join(calls))
+    return message._replace(parts=[*message.parts, "\n", written] if any(message.parts) else [written], tool_calls=())
 
 
-def results_as_user_turns(turns: Sequence[Turn]) -> list[Turn]:
-    """Each run of turns with the role `tool` becomes one turn of the user's."""
-    plain: list[Turn] = []
-    for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
-        if are_results:
-            results = list(run)
-            parts = [
-                part for turn in results for part in ("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>")
-            ]
-            plain.append(Turn("user", parts[1:], where=results[0].where))
-        else:
-            plain += run
-    return plain
+def _as_user_message(results: list[Message], calls: Sequence[ToolCall]) -> Message:
+    """Tools finish in any order, but the model pairs results with calls by their order alone."""
+    places = {call.id: place for place, call in enumerate(calls)}
+    results = sorted(results, key=lambda result: places.get(result.tool_call_id, len(places)))
+    parts = [part for result in results for part in ("\n", "<tool_response>\n", *result.parts, "\n</tool_response>")]
+    return Message("user", parts[1:], where=results[0].where)
 
 
-def _signature(tool: Tool) -> dict[str, Any]:
-    return {name: value for name, value in tool.function if value is not None and name != "strict"}
+def _signature(tool: Tool) -> str:
+    given = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return _json({"type": "function", "function": {k: v for k, v in given.items() if v is not None}}, "tools")
 
 
 def _arguments(call: ToolCall) -> str:
-    arguments = call.function.arguments or {}
+    arguments = call.arguments or {}
     if not isinstance(arguments, str):
         return _json(arguments, "messages")
     with suppress(ValueError, RecursionError):

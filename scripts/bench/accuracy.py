@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from deployments.cli.verify.reference import Reference
-from engine.local import Chat, Engine, EngineConfig, Options
+from engine.local import Messages, Engine, EngineConfig, Options
 from engine.runtime.ranks import ThreadRanks
 from scripts.demo_model.scenes import unseen_examples
 from scripts.demo_model.score import png_file
@@ -39,7 +39,7 @@ def main() -> None:
     examples = unseen_examples(args.scenes, seed=5) if args.scenes else []
     contents: list[Any] = [[*map(png_file, example.images), example.question] for example in examples]
     contents = contents or [ask.format(topic) for topic in _TOPICS for ask in _ASKS]
-    chats: list[Chat] = [[{"role": "user", "content": content}] for content in contents]
+    chats: list[Messages] = [[{"role": "user", "content": content}] for content in contents]
     options = Options(max_tokens=48, temperature=0, logprobs=True, top_logprobs=5)
     reference = Reference(args.model)
 

@@ -1,11 +1,16 @@
+import json
 import weakref
 
 import pytest
 
 from engine.errors import RequestError
-from engine.local import Options
+from engine.local import Chat, Format, Message, Options, Tool, ToolChoice
+from engine.output.events import Finish, Reasoning, Text, collect
 from tests.support.agreement import assert_nothing_is_held, kv_pages
-from tests.support.chats import noise, user
+from tests.support.chats import noise, png, user
+from tests.support.checkpoints import edit_json, load, rewritten
+from tests.support.steering import wanting
+from tests.support.tgi import http
 
 
 def test_a_part_of_another_type_is_named(engine):
@@ -37,5 +42,50 @@ def test_the_engine_is_usable_after_an_interrupt(make_engine, monkeypatch):
         patched.setattr(engine, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             engine.chat(user("Hi"))
+    assert len(engine.chat(user("Hi"), Options(max_tokens=2)).token_ids) == 2
+    assert_nothing_is_held(engine)
+
+
+ROLL = Tool("roll", "Roll a die.", {"type": "object", "properties": {"n": {"enum": [6, 20]}}, "required": ["n"]})
+
+
+def test_a_turn_with_a_tool_is_the_servers(engine, api):
+    asked = Message("user", [png(56, 56), "Roll."])
+    chat, options = Chat([asked], [ROLL], ToolChoice("required", parallel=False)), Options(max_tokens=80, temperature=0)
+    first = engine.chat(chat, options).answer
+    [call] = first.tool_calls
+    assert (first.finish.reason, call.name, json.loads(call.arguments)["n"] in (6, 20)) == ("tool_calls", "roll", True)
+
+    messages = [Message("user", ["Roll."]), Message("assistant", [], tool_calls=[call]), Message("tool", ["4"])]
+    sent = [
+        {"role": "user", "content": "Roll."},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": call._asdict()}]},
+        {"role": "tool", "content": "4"},
+    ]
+    body = {"messages": sent, "tools": [{"function": ROLL._asdict()}], "max_tokens": 1}
+    http.post(f"{api.url}/v1/chat/completions", json=body).raise_for_status()
+    ours, served = engine.request(Chat(messages, [ROLL])), api.last_request
+    assert (ours.token_ids.tolist(), ours.sampling.grammar) == (served.token_ids.tolist(), served.sampling.grammar)
+    assert engine.request(sent).token_ids.tolist() == engine.request(Chat(messages)).token_ids.tolist()
+
+
+def test_a_stream_has_the_reasoning_and_then_the_format(tiny, tmp_path):
+    folder = rewritten(tiny, tmp_path / "model")
+    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    edit_json(folder / "chat_template.json", chat_template=template.replace("assistant\\n'", "assistant\\n<think>\\n'"))
+    engine, chat = load(folder), Chat([Message("user", ["Is it?"])], format=Format("choice", ["yes"]), thinking=True)
+    with wanting(engine, "So.\n</think>\n\nno"):
+        events, whole = list(engine.stream(chat)), engine.chat(chat)
+    kinds = [type(event) for event in events if isinstance(event, Reasoning | Text | Finish)]
+    assert list(dict.fromkeys(kinds)) == [Reasoning, Text, Finish]
+    assert collect(events)[:3] == whole.answer[:3] == (whole.answer.text, "So.", [])
+    assert (whole.answer.text, whole.answer.finish.reason) == ("yes", "stop")
+    assert whole.text.startswith("So.\n</think>")
+
+
+def test_closing_a_stream_cancels_its_request(engine):
+    events = engine.stream(user("Hi"), Options(ignore_eos=True))
+    next(events)
+    events.close()
     assert len(engine.chat(user("Hi"), Options(max_tokens=2)).token_ids) == 2
     assert_nothing_is_held(engine)

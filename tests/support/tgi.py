@@ -47,5 +47,6 @@ def scripted(api, token_ids):
         live = [name for name in result.token_ids if name in scheduler.running]  # a step may be one too many
         return finish_step(result._replace(token_ids={name: [next(script)] for name in live}))
 
-    with mock.patch.object(scheduler, "finish_step", replaced):
+    # A step that is planned ahead would read the model's own token, and whether one is depends on timing.
+    with mock.patch.multiple(scheduler, finish_step=replaced, plan_ahead=lambda: None):
         yield

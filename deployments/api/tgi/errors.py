@@ -1,23 +1,16 @@
 """Errors in TGI's shape. Its clients choose an exception by `error_type`."""
 
-from deployments.api.body import Json
-from deployments.api.errors import ApiError, Dialect
+from typing import Any
 
-STATUSES = {400: 422, 500: 424}  # where TGI's differ from OpenAI's
+from deployments.ingress.errors import ApiError
 
+TGI_PATHS = frozenset("/ /generate /generate_stream /invocations /tokenize /chat_tokenize /info /ping".split())
+
+_STATUSES = {400: 422, 500: 424}  # where TGI's differ from OpenAI's
 _TYPES = {401: "unauthorized", 424: "generation", 429: "overloaded", 503: "healthcheck"}
 _OPENINGS = {422: "Input validation error: ", 424: "Request failed during generation: "}
 
 
-def in_tgi_terms(error: ApiError) -> tuple[int, Json]:
-    status = STATUSES.get(error.status, error.status)
+def in_tgi_terms(error: ApiError) -> tuple[int, dict[str, Any]]:
+    status = _STATUSES.get(error.status, error.status)
     return status, {"error": _OPENINGS.get(status, "") + str(error), "error_type": _TYPES.get(status, "validation")}
-
-
-def error_event(error: ApiError) -> Json:
-    return in_tgi_terms(error)[1]
-
-
-DIALECTS: dict[str, Dialect] = dict.fromkeys(
-    "/ /generate /generate_stream /invocations /tokenize /chat_tokenize /info /ping".split(), in_tgi_terms
-)

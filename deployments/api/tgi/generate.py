@@ -5,20 +5,19 @@ import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-import fastapi
+from fastapi import Response
 
-from deployments.api.body import event
-from deployments.api.raw_prompt import raw_prompts
-from deployments.api.streaming import Batch
-from deployments.api.tgi.answer import Answer
-from deployments.api.tgi.errors import error_event
+from deployments.api.http.raw_prompt import raw_chats
+from deployments.api.http.streaming import EventStream, sse
+from deployments.api.http.timing_headers import closing_headers, opening_headers
+from deployments.api.tgi.errors import in_tgi_terms
 from deployments.api.tgi.replies import GenerateResponse, StreamResponse
 from deployments.api.tgi.request import GenerateRequest
-from deployments.api.timing_headers import closing_headers, opening_headers
+from deployments.api.tgi.transcript import Transcript
+from deployments.ingress.exchange import Events, Exchange, choices
 from deployments.ingress.prepare import Prepared
-from deployments.ingress.service import Exchange, choices
 from engine.errors import RequestError
-from engine.prompt.grammar.formats import compile_constraint
+from engine.output.events import Answer
 from engine.tokenizer import Tokenizer
 from engine.types import Output
 
@@ -26,9 +25,7 @@ from engine.types import Output
 _PROMISED_TOKENS = 1024
 
 
-async def answer_generate(
-    exchange: Exchange, body: GenerateRequest, stream: bool, in_a_list: bool = False
-) -> fastapi.Response:
+async def answer_generate(exchange: Exchange, body: GenerateRequest, stream: bool, in_a_list: bool = False) -> Response:
     service, parameters, characters = exchange.service, body.parameters, len(body.inputs)
     if parameters.best_of > (most := service.settings.max_best_of):
         raise RequestError(f"best_of is {parameters.best_of}; the limit is {most} (--max-best-of).", "best_of")
@@ -37,53 +34,53 @@ async def answer_generate(
     prepared = await _prepare(exchange, body, logprobs=stream or parameters.details or parameters.best_of > 1)
     prefix = body.inputs if parameters.return_full_text else ""
     body.inputs = ""  # it may hold megabytes of base64, and the request may wait long
-    reply = _Reply(service.tokenizer, prepared, prefix, parameters.details)
+    reply = _Generation(service.tokenizer, prepared, prefix, parameters.details)
     if stream:
-        return await exchange.stream([prepared], 1, reply.events, error_event, opening_headers(exchange, characters))
+        chunks = reply.chunks(await exchange.stream([prepared], 1))
+        return EventStream(exchange, chunks, in_tgi_terms, opening_headers(exchange, characters))
     answers = await exchange.whole([prepared], parameters.best_of)
 
-    def respond() -> fastapi.Response:
+    def respond() -> Response:
         whole, generated_tokens = reply.whole(answers)
         headers = closing_headers(exchange, characters, generated_tokens)
-        return fastapi.Response(json.dumps([whole] if in_a_list else whole), 200, headers, "application/json")
+        return Response(json.dumps([whole] if in_a_list else whole), 200, headers, "application/json")
 
     return await asyncio.to_thread(respond)
 
 
 async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) -> Prepared:
     service, parameters, wanted = exchange.service, body.parameters, body.parameters.max_new_tokens
-    [prompt] = raw_prompts({"inputs": body.inputs}, service.settings.max_images, parameters.truncate)
-    grammar = parameters.grammar
-    options = replace(
-        parameters.options(logprobs),
-        max_tokens=wanted and min(wanted, _PROMISED_TOKENS),
-        grammar=await service.compiling(compile_constraint, grammar.constraint()) if grammar else None,
-    )
+    [chat] = raw_chats({"inputs": body.inputs}, service.settings.max_images)
+    form = parameters.grammar.as_format() if parameters.grammar else None
+    chat = replace(chat, truncate=parameters.truncate, format=form)
+    options = replace(parameters.options(logprobs), max_tokens=wanted and min(wanted, _PROMISED_TOKENS))
     try:
-        prepared = await exchange.prepare(prompt, options)
+        prepared = await exchange.prepare(chat, options)
     except RequestError as error:
         raise type(error)(str(error).replace("max_tokens", "max_new_tokens"), error.param) from None
     if wanted and wanted > _PROMISED_TOKENS:
-        room = (await service.model.limits()).max_total_tokens - prepared.prompt_tokens
-        prepared.sampling = replace(prepared.sampling, max_tokens=min(wanted, room), clip_max_tokens=True)
-        exchange.record.max_tokens = prepared.sampling.max_tokens
+        room = (await service.model.limits()).max_total_tokens - len(prepared.request.token_ids)
+        sampling = replace(prepared.request.sampling, max_tokens=min(wanted, room), clip_max_tokens=True)
+        prepared.request, exchange.record.max_tokens = replace(prepared.request, sampling=sampling), sampling.max_tokens
     return prepared
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _Generation:
     tokenizer: Tokenizer
     prepared: Prepared
     prefix: str
     with_details: bool
 
-    def whole(self, all_outputs: list[list[Output]]) -> tuple[GenerateResponse, int]:
+    def whole(self, answers: list[Answer]) -> tuple[GenerateResponse, int]:
         """Also the number of tokens in the answer that it chose."""
-        answers = [Answer(rules, self.tokenizer) for rules in choices(self.prepared.sampling, len(all_outputs))]
-        for answer, outputs in zip(answers, all_outputs, strict=True):
-            for output in outputs:
-                answer.add(output)
-        best, *others = sorted(answers, key=Answer.mean_logprob, reverse=True)
+        transcripts = [
+            Transcript(each, self.tokenizer) for each in choices(self.prepared.request.sampling, len(answers))
+        ]
+        for transcript, answer in zip(transcripts, answers, strict=True):
+            for output in answer.outputs:
+                transcript.add(output)
+        best, *others = sorted(transcripts, key=Transcript.mean_logprob, reverse=True)
         response: GenerateResponse = {"generated_text": self.prefix + best.text}
         if self.with_details:
             response["details"] = {**best.details()}
@@ -95,12 +92,12 @@ class _Reply:
             response["media"] = self.prepared.media
         return response, len(best.tokens)
 
-    async def events(self, batches: AsyncIterator[Batch]) -> AsyncIterator[str]:
-        answer = Answer(self.prepared.sampling, self.tokenizer)
-        async for _, outputs in batches:
-            yield "".join(event({**self._step(answer, output)}) for output in outputs)
+    async def chunks(self, batches: AsyncIterator[Events]) -> AsyncIterator[str]:
+        transcript = Transcript(self.prepared.request.sampling, self.tokenizer)
+        async for _, events in batches:
+            yield "".join(sse(self._step(transcript, event)) for event in events if isinstance(event, Output))
 
-    def _step(self, answer: Answer, output: Output) -> StreamResponse:
+    def _step(self, answer: Transcript, output: Output) -> StreamResponse:
         answer.add(output)
         index = len(answer.tokens)
         step: StreamResponse = {"index": index, "token": answer.tokens[-1], "generated_text": None, "details": None}
@@ -111,5 +108,5 @@ class _Reply:
         if output.finish_reason:
             step["generated_text"] = self.prefix + answer.text
             if self.with_details:
-                step["details"] = {**answer.ending(), "input_length": self.prepared.prompt_tokens}
+                step["details"] = {**answer.ending(), "input_length": len(self.prepared.request.token_ids)}
         return step

@@ -1,20 +1,12 @@
 """The JSON that TGI's routes return."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Literal, NotRequired
 
-from pydantic import Field
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.body import Json
+from deployments.api.http.shapes import MediaSizes
 
-MediaSizes = Annotated[
-    list[Json],
-    Field(
-        description="For each image and video: type, width, height, processed_width, processed_height and tokens. "
-        "A video also has frames, and lost_frames if some of its file's frames were missing or could not be decoded."
-    ),
-]
-FinishReason = Literal["length", "eos_token", "stop_sequence"]
+TgiFinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 class Token(TypedDict):
@@ -25,7 +17,7 @@ class Token(TypedDict):
 
 
 class Ending(TypedDict):
-    finish_reason: FinishReason
+    finish_reason: TgiFinishReason
     generated_tokens: int
     seed: int | None
 

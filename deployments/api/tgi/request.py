@@ -4,8 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deployments.api.body import ApiObject
-from engine.prompt.grammar.formats import Constraint, tgi_schema
+from deployments.api.http.body import ApiObject
+from deployments.api.http.shapes import wrapped_schema
+from engine.prompt.chat import Format
 from engine.prompt.options import Options
 
 
@@ -14,13 +15,13 @@ class Grammar(ApiObject):
     value: Any
     """A JSON schema or its text; for json_schema, an object with one under `schema`; for regex, a pattern."""
 
-    def constraint(self) -> Constraint:
+    def as_format(self) -> Format:
         where = "parameters.grammar.value"
         if self.type == "regex":
-            return Constraint("regex", self.value, where)
+            return Format("regex", self.value, where)
         if self.type == "json_schema":
-            return tgi_schema(self.value, where)
-        return Constraint("json_schema", self.value, where)
+            return wrapped_schema(self.value, where)
+        return Format("json_schema", self.value, where)
 
 
 class GenerateParameters(ApiObject):

@@ -1,81 +1,68 @@
-"""The routes that only TGI has."""
+"""TGI's routes."""
 
-from typing import Any
+import re
+from typing import Annotated
 
-import fastapi
+from fastapi import Body, Response
 
-from deployments.api.body import ApiObject
-from deployments.api.openai.chat.request import ChatRequest
-from deployments.api.openai.chat.route import answer_chat
-from deployments.api.openai.completions.request import CompletionRequest
-from deployments.api.openai.completions.route import answer_completion
-from deployments.api.tgi.errors import DIALECTS as DIALECTS
+from deployments.api.http.raw_prompt import raw_chats
+from deployments.api.http.routing import Accepted, Authorized, api_router, streams
+from deployments.api.http.shapes import VERSION
 from deployments.api.tgi.generate import answer_generate
-from deployments.api.tgi.info import describe
-from deployments.api.tgi.replies import Info
+from deployments.api.tgi.replies import GenerateResponse, Info, SimpleToken, StreamResponse, TgiError
 from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest, TokenizeRequest
-from deployments.api.tgi.tokenize import answer_chat_tokenize, answer_tokenize
-from deployments.ingress.service import Service
-from engine.errors import RequestError
+from deployments.api.tgi.tokenize import list_tokens
 
-_INVOCATIONS: dict[str, type[ApiObject]] = {
-    "inputs": CompatGenerateRequest,
-    "messages": ChatRequest,
-    "prompt": CompletionRequest,
-}
+_EXAMPLES = [{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 16}}]
+
+router = api_router("TGI", TgiError)
 
 
-def add_tgi_routes(app: fastapi.FastAPI, service: Service) -> None:
-    @app.post("/")
-    async def compat_generate(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            body = await exchange.body(CompatGenerateRequest)
-            return await answer_generate(exchange, body, body.stream, in_a_list=True)
-
-    @app.post("/generate")
-    async def generate(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_generate(exchange, await exchange.body(GenerateRequest), stream=False)
-
-    @app.post("/generate_stream")
-    async def generate_stream(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_generate(exchange, await exchange.body(GenerateRequest), stream=True)
-
-    @app.post("/invocations")
-    async def invocations(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            body = await exchange.body(_kind_of_invocation)
-            if isinstance(body, ChatRequest):
-                return await answer_chat(exchange, body)
-            if isinstance(body, CompletionRequest):
-                return await answer_completion(exchange, body)
-            assert isinstance(body, CompatGenerateRequest)
-            return await answer_generate(exchange, body, body.stream, in_a_list=True)
-
-    @app.post("/tokenize")
-    async def tokenize(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_tokenize(exchange, await exchange.body(TokenizeRequest))
-
-    @app.post("/chat_tokenize")
-    async def chat_tokenize(http: fastapi.Request) -> fastapi.Response:
-        async with service.accept(http) as exchange:
-            return await answer_chat_tokenize(exchange, await exchange.body(ChatRequest))
-
-    @app.get("/info")
-    async def info(http: fastapi.Request) -> Info:
-        service.authorize(http)
-        return await describe(service)
-
-    @app.get("/ping")
-    async def ping() -> dict[str, str]:
-        await service.probe()
-        return {"status": "ok"}
+@router.post("/generate", response_model=GenerateResponse)
+async def generate(body: Annotated[GenerateRequest, Body(examples=_EXAMPLES)], exchange: Accepted) -> Response:
+    """Continue a text."""
+    return await answer_generate(exchange, body, stream=False)
 
 
-def _kind_of_invocation(data: Any) -> type[ApiObject]:
-    for key, kind in _INVOCATIONS.items():
-        if isinstance(data, dict) and data.get(key) is not None:
-            return kind
-    raise RequestError("The body must be an object with inputs, messages or prompt.")
+@router.post("/generate_stream", response_class=Response, responses=streams(StreamResponse))
+async def generate_stream(body: Annotated[GenerateRequest, Body(examples=_EXAMPLES)], exchange: Accepted) -> Response:
+    """Continue a text, token by token."""
+    return await answer_generate(exchange, body, stream=True)
+
+
+@router.post("/", response_model=list[GenerateResponse], responses=streams(StreamResponse))
+async def compat_generate(
+    body: Annotated[CompatGenerateRequest, Body(examples=_EXAMPLES)], exchange: Accepted
+) -> Response:
+    """The same as /generate with its reply in a list, or as /generate_stream."""
+    return await answer_generate(exchange, body, body.stream, in_a_list=True)
+
+
+@router.post("/tokenize", response_model=list[SimpleToken])
+async def tokenize(body: Annotated[TokenizeRequest, Body(examples=[{"inputs": "Hi"}])], exchange: Accepted) -> Response:
+    """A text's tokens, with their offsets in bytes."""
+    [chat] = raw_chats({"inputs": body.inputs}, exchange.service.settings.max_images)
+    return await list_tokens(exchange, chat, lambda text, tokens: tokens)
+
+
+@router.get("/info")
+async def info(service: Authorized) -> Info:
+    """The model and the server's limits. This wakes no model. Until one has run, the lengths are upper bounds."""
+    settings, limits = service.settings, await service.probe()
+    total = limits.max_total_tokens if limits else settings.max_total_tokens or service.spec.text.trained_length
+    return {
+        "model_id": settings.model_id,
+        "model_sha": settings.revision if re.fullmatch("[0-9a-f]{40}", settings.revision or "") else None,
+        "model_pipeline_tag": "image-text-to-text",
+        "max_concurrent_requests": settings.max_open_requests,
+        "max_best_of": settings.max_best_of,
+        "max_stop_sequences": settings.max_stop_sequences,
+        "max_input_tokens": limits.max_input_tokens if limits else settings.max_input_tokens or total - 1,
+        "max_total_tokens": total,
+        "validation_workers": settings.min_ingress_replicas,
+        "max_client_batch_size": settings.max_client_batch_size,
+        "router": "qwen2vl-serve",
+        "version": VERSION,
+        "sha": None,
+        "docker_label": None,
+    }

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import PIL.Image
 
-from engine.local import Chat
+from engine.local import Messages
 
 
 def picture(width: int, height: int, seed: int) -> bytes:
@@ -17,18 +17,18 @@ def picture(width: int, height: int, seed: int) -> bytes:
     return file.getvalue()
 
 
-def user(*parts: str | bytes) -> Chat:
+def user(*parts: str | bytes) -> Messages:
     return [{"role": "user", "content": list(parts)}]
 
 
-def digits(count: int) -> Chat:
+def digits(count: int) -> Messages:
     """Qwen's tokenizer makes a token of each digit."""
     return user("".join(random.Random(0).choices("0123456789", k=count)))
 
 
 WIDE, TALL = picture(308, 168, seed=1), picture(112, 252, seed=2)
 
-AGREEMENT: dict[str, list[Chat]] = {
+AGREEMENT: dict[str, list[Messages]] = {
     "Text": [
         user("Explain in a few sentences why the sky is blue."),
         user("Zähle bis zehn, dann übersetze es: 一二三"),

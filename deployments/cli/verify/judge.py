@@ -11,7 +11,7 @@ import torch
 from deployments.cli.verify.reference import Reference
 from deployments.cli.verify.rounding import round_cache, round_inputs_to_fp8, round_products_to_int8
 from engine.checkpoint.spec import ModelSpec
-from engine.local import Chat, Completion, Engine, Options
+from engine.local import Messages, Completion, Engine, Options
 
 FLOAT32_TOLERANCE = 2e-3
 _RUINED = 0.5  # a mean gap that fails a narrow cache, even if transformers would lose as much with one
@@ -21,7 +21,7 @@ TOP_LOGPROBS = 5
 
 @dataclass(frozen=True)
 class Answer:
-    chat: Chat
+    chat: Messages
     prompt_tokens: int
     token_ids: list[int]
     logprobs: list[dict[int, float]]  # at each step, of the chosen token and of the likeliest
@@ -36,7 +36,7 @@ class Row:
     allowed: float | None = None
 
 
-def ask_engine(engine: Engine, chats: list[Chat], adapter_id: str | None = None) -> list[Answer]:
+def ask_engine(engine: Engine, chats: list[Messages], adapter_id: str | None = None) -> list[Answer]:
     """In one batch, which shrinks by a sequence a step towards its end."""
     greedy = Options(temperature=0, ignore_eos=True, logprobs=True, top_logprobs=TOP_LOGPROBS, adapter_id=adapter_id)
     options = [replace(greedy, max_tokens=ANSWER_TOKENS + i) for i in range(len(chats))]
@@ -44,7 +44,7 @@ def ask_engine(engine: Engine, chats: list[Chat], adapter_id: str | None = None)
     return list(map(_answer, chats, completions))
 
 
-def _answer(chat: Chat, completion: Completion) -> Answer:
+def _answer(chat: Messages, completion: Completion) -> Answer:
     if completion.finish_reason == "error":
         raise RuntimeError("The model's output was not finite.")
     logprobs = [dict(output.top_logprobs) for output in completion.outputs]

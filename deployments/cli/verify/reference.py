@@ -29,7 +29,7 @@ from transformers.video_utils import VideoMetadata
 
 from engine.checkpoint.files import read_json
 from engine.checkpoint.spec import RopeScaling
-from engine.local import Chat
+from engine.local import Messages
 
 GREEDY = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "repetition_penalty": 1.0}
 _UNGROUPED = "sdpa_ungrouped"
@@ -90,7 +90,7 @@ class Reference:
             self._template = self._template["default"]
         self._videos = _video_settings(Path(checkpoint))
 
-    def inputs(self, *chats: Chat) -> dict[str, torch.Tensor]:
+    def inputs(self, *chats: Messages) -> dict[str, torch.Tensor]:
         """A batch, padded on the left."""
         files: list[bytes] = []
         clips: list[list[bytes]] = []
@@ -173,7 +173,7 @@ class Reference:
         return self.images(images=pictures, do_resize=False, return_tensors="pt", **options)
 
     @torch.inference_mode()
-    def logprobs(self, chat: Chat, answer: list[int]) -> torch.Tensor:
+    def logprobs(self, chat: Messages, answer: list[int]) -> torch.Tensor:
         """[len(answer), vocab]: the distribution from which each token of `answer` was to be drawn."""
         self.model.model.rope_deltas = None  # it would keep those of the last prompt that had an image
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN would round a float32 patch embedding to TF32
@@ -186,7 +186,7 @@ class Reference:
         return torch.cat(logits).float().log_softmax(dim=-1).cpu()
 
     @torch.inference_mode()
-    def generate(self, *chats: Chat, max_tokens: int, **overrides: Any) -> list[list[int]]:
+    def generate(self, *chats: Messages, max_tokens: int, **overrides: Any) -> list[list[int]]:
         """Greedy, unless `overrides` say otherwise."""
         inputs = self.inputs(*chats)
         sequences = self.model.generate(**inputs, **GREEDY | overrides, max_new_tokens=max_tokens)

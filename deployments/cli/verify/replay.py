@@ -13,7 +13,7 @@ import httpx
 
 from deployments.cli.verify.judge import ANSWER_TOKENS, TOP_LOGPROBS, Answer
 from engine.errors import RequestError
-from engine.local import Chat
+from engine.local import Messages
 from engine.tokenizer import Tokenizer
 
 NULLS: dict[str, Any] = dict.fromkeys(["temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty"])
@@ -30,7 +30,7 @@ class Client:
         return httpx.get(f"{self._url}/v1/models", trust_env=False).json()["data"][0]["max_model_len"]
 
     def ask(
-        self, chats: list[Chat], image_url: str | None = None, tokens: int = ANSWER_TOKENS, **fields: Any
+        self, chats: list[Messages], image_url: str | None = None, tokens: int = ANSWER_TOKENS, **fields: Any
     ) -> list[Answer]:
         """All at once, each a token longer than the last, so that the batch takes every size on its way down."""
 
@@ -40,7 +40,7 @@ class Client:
         with ThreadPoolExecutor(len(chats)) as pool:
             return list(pool.map(one, range(len(chats))))
 
-    def _stream(self, chat: Chat, image_url: str | None, fields: dict[str, Any]) -> Answer:
+    def _stream(self, chat: Messages, image_url: str | None, fields: dict[str, Any]) -> Answer:
         body = {
             "model": "tgi",
             "messages": [_message(message, image_url) for message in chat],

@@ -3,30 +3,28 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from deployments.api.body import Json
-from deployments.api.openai.fields.tools import Function
-from deployments.settings import Settings
 from engine.errors import RequestError
-from engine.prompt.grammar.formats import check_size
+from engine.prompt.chat import Tool
+from engine.prompt.grammar.formats import SchemaLimits, check_size
 from engine.prompt.grammar.rules import json_rule, try_rules
-from engine.prompt.grammar.schema import outline, tightened, without_unenforceable
+from engine.prompt.grammar.schema import Schema, outline, tightened, without_unenforceable
 
 ANY_ARGUMENTS = json_rule({"type": "object"}, one_line=True)
 
-_NAME_NO_PARAMETER = ("type", "title", "description", "$schema")  # a function with only these takes no arguments
+_NAME_NO_PARAMETER = ("type", "title", "description", "$schema")  # a tool with only these takes no arguments
 _MOST_TRIALS = 5  # each is a process, which tries the next rule of every tool that has none yet
 
 
-def exact_rule(function: Function, index: int) -> str:
-    schema, where = function.parameters or {}, f"tools[{index}].function.parameters"
+def exact_rule(tool: Tool, index: int) -> str:
+    schema, where = tool.parameters or {}, f"tools[{index}].function.parameters"
     if schema.get("type", "object") != "object":
         raise RequestError(f"{where} must describe an object.", where)
     return _rule(schema, where)
 
 
-def closest_rules(functions: Mapping[int, Function], settings: Settings) -> dict[int, str]:
+def closest_rules(tools: Mapping[int, Tool], limits: SchemaLimits) -> dict[int, str]:
     """For each, the tightest rule that compiles. One tool's schema does not loosen another's. This blocks."""
-    ladders = {index: _ever_looser(function, settings) for index, function in functions.items()}
+    ladders = {index: _ever_looser(tool, limits) for index, tool in tools.items()}
     rules = {index: next(ladder) for index, ladder in ladders.items()}
     settled: dict[int, str] = {}
     for _ in range(_MOST_TRIALS):
@@ -38,19 +36,19 @@ def closest_rules(functions: Mapping[int, Function], settings: Settings) -> dict
                 rules[index] = next(ladders[index])
             else:
                 settled[index] = rules[index]
-    return dict.fromkeys(functions, ANY_ARGUMENTS) | settled
+    return dict.fromkeys(tools, ANY_ARGUMENTS) | settled
 
 
-def _ever_looser(function: Function, settings: Settings) -> Iterator[str]:
-    schema = function.parameters or {}
+def _ever_looser(tool: Tool, limits: SchemaLimits) -> Iterator[str]:
+    schema = tool.parameters or {}
     for loosen, lenient in ((dict, False), (without_unenforceable, True), (outline, False)):
         with suppress(RequestError, RecursionError):
-            check_size(loosened := loosen(schema), "tools", settings)
+            check_size(loosened := loosen(schema), "tools", limits)
             yield _rule(loosened, "tools", lenient)
     yield ANY_ARGUMENTS
 
 
-def _rule(schema: Json, where: str, lenient: bool = False) -> str:
+def _rule(schema: Schema, where: str, lenient: bool = False) -> str:
     if all(value in ({}, []) for keyword, value in schema.items() if keyword not in _NAME_NO_PARAMETER):
         schema = schema | {"additionalProperties": schema.get("additionalProperties", False)}
     return json_rule(tightened(schema | {"type": "object"}, where), one_line=True, lenient=lenient)

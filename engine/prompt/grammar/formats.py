@@ -1,59 +1,42 @@
-"""Constraints on the form of an answer, from a request's fields to a grammar."""
+"""The grammar rule for a `Format`, and the limits on the size of a schema."""
 
 import json
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from deployments.api.body import Json
-from deployments.settings import Settings
 from engine.errors import RequestError
-from engine.prompt.grammar import rules as grammar
-from engine.prompt.grammar.schema import tightened
-
-if TYPE_CHECKING:
-    from deployments.ingress.service import Service
+from engine.prompt.chat import Format
+from engine.prompt.grammar.rules import choice_rule, json_rule, regex_rule
+from engine.prompt.grammar.schema import Schema, tightened
 
 
-class Constraint(NamedTuple):
-    kind: Literal["json_schema", "json_object", "regex", "choice"]
-    value: Any  # a schema or its JSON text; nothing; a pattern; a list of strings
-    where: str  # its place in the body, by which errors name it
+class SchemaLimits(NamedTuple):
+    max_bytes: int = 2**16
+    max_depth: int = 64
 
 
-def tgi_schema(value: Any, where: str) -> Constraint:
-    """From the `value` of TGI's json_schema, which is a schema or holds one."""
-    if isinstance(value, dict) and "schema" in value:
-        return Constraint("json_schema", value["schema"], f"{where}.schema")
-    return Constraint("json_schema", value, where)
-
-
-def compile_constraint(constraint: Constraint, service: "Service") -> str:
-    """The grammar for `Options.grammar`. This blocks, so call it through `Service.compiling`."""
-    return grammar.compile_rules(f"start: {rule_of(constraint, service.settings)}", constraint.where)
-
-
-def rule_of(constraint: Constraint, settings: Settings) -> str:
-    kind, value, where = constraint
+def format_rule(wanted: Format, limits: SchemaLimits) -> str:
+    kind, value, where = wanted
     if kind == "json_object":
-        return grammar.json_rule({"type": "object"})
+        return json_rule({"type": "object"})
     if kind == "json_schema":
-        schema = read_schema(value, where, settings)
+        schema = _read_schema(value, where, limits)
         if "properties" in schema:  # TGI's users leave the type out, which by the standard allows any value
             schema = {"type": "object"} | schema
-        return grammar.json_rule(tightened(schema, where))
-    check_size(value, where, settings)
+        return json_rule(tightened(schema, where))
+    check_size(value, where, limits)
     if kind == "regex":
         if not isinstance(value, str) or (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{where} must be a regular expression.", where)
-        return grammar.regex_rule(value)
+        return regex_rule(value)
     if not (isinstance(value, list) and value and all(isinstance(choice, str) for choice in value)):
         raise RequestError(f"{where} must be a list of one or more strings.", where)
-    return grammar.choice_rule(value)
+    return choice_rule(value)
 
 
-def read_schema(value: Any, where: str, settings: Settings) -> Json:
+def _read_schema(value: Any, where: str, limits: SchemaLimits) -> Schema:
     """A JSON schema within the limits, from itself or from its text."""
     if isinstance(value, str):
-        _check_bytes(len(value), where, settings)
+        _check_bytes(len(value), where, limits)
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
@@ -62,25 +45,25 @@ def read_schema(value: Any, where: str, settings: Settings) -> Json:
         return {}
     if not isinstance(value, dict):
         raise RequestError(f"{where} must be a JSON schema.", where)
-    check_size(value, where, settings)
+    check_size(value, where, limits)
     return value
 
 
-def check_size(value: Any, where: str, settings: Settings) -> None:
+def check_size(value: Any, where: str, limits: SchemaLimits) -> None:
     """Applies the limits on schemas to any JSON, without recursion and without reading far past them."""
     level, depth, items = [value], 0, 0
     while containers := [item for item in level if isinstance(item, dict | list)]:
-        if (depth := depth + 1) > (most := settings.max_schema_depth):
+        if (depth := depth + 1) > (most := limits.max_depth):
             raise RequestError(f"{where} nests deeper than the limit of {most} (--max-schema-depth).", where)
-        _check_bytes(items := items + sum(map(len, containers)), where, settings)
+        _check_bytes(items := items + sum(map(len, containers)), where, limits)
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except ValueError:
         raise RequestError(f"{where} holds NaN, an infinity or half of a surrogate pair.", where) from None
-    _check_bytes(len(text), where, settings)
+    _check_bytes(len(text), where, limits)
 
 
-def _check_bytes(size: int, where: str, settings: Settings) -> None:
-    if size > (most := settings.max_schema_bytes):
+def _check_bytes(size: int, where: str, limits: SchemaLimits) -> None:
+    if size > (most := limits.max_bytes):
         raise RequestError(f"{where} is larger than the limit of {most} bytes (--max-schema-bytes).", where)

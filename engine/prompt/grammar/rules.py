@@ -12,8 +12,6 @@ from typing import Any
 
 from engine.errors import RequestError
 from engine.prompt.grammar.schema import mixes_keys
-from engine.prompt.template import THINKING_ENDS
-from engine.tokenizer import Tokenizer
 
 # The special tokens that a grammar may name: those with which Qwen points at things in a picture.
 MARKS = tuple(f"<|{kind}_{side}|>" for kind in ("object_ref", "box", "quad") for side in ("start", "end"))
@@ -53,37 +51,13 @@ def choice_rule(choices: Iterable[str]) -> str:
     return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))
 
 
-def text_until(name: str, tag: str, then: str, tokenizer: Tokenizer, may_end: bool) -> list[str]:
-    """The rule `name`: any text, with Qwen's marks for boxes, up to the first `tag`, and after that `then`."""
-    marks = [mark for mark in MARKS if tokenizer.is_special(tokenizer.encode(mark)[0])]
-    text, opening = f"{name.upper()}_TEXT", f"{name}_opening"
-    marked = f"({text}? ({' | '.join(marks)}))*" if marks else ""
-    return [
-        f"{name}: {marked} ({f'{text}? | ' if may_end else ''}{opening} {then})",
-        f"{opening}[lazy]: {text} {json.dumps(tag)}",
-        f"{text}: /(?s:.*)/",
-    ]
-
-
-def after_reasoning(grammar: str, tokenizer: Tokenizer, free_text: bool) -> str:
-    """The same grammar, for an answer that begins inside the model's reasoning. The reasoning may say anything.
-
-    `free_text` says that the grammar allows any text, and so also none: the answer may then end with the reasoning.
-    """
-    rules = grammar.removeprefix(_HEADER).replace("start:", "reply:", 1)
-    reply = "reply" if free_text else r"/\n\n?/? reply"
-    return as_grammar(
-        "\n".join(["start: thought", *text_until("thought", THINKING_ENDS, reply, tokenizer, free_text), rules])
-    )
-
-
 def as_grammar(rules: str) -> str:
-    """For rules that are known to compile. The first must be `start`."""
+    """For rules that are known to compile."""
     return _HEADER + rules
 
 
 def compile_rules(rules: str, where: str) -> str:
-    """The grammar for `Options.grammar`, from rules that begin with `start`. `where` names their field. This blocks."""
+    """The grammar for `Options.grammar`, from rules that include `start`. `where` names their field. This blocks."""
     if problem := try_rules((rules,))[0]:
         raise RequestError(f"{where} cannot be enforced: {problem}.", where)
     return as_grammar(rules)

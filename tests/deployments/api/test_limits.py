@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
-from deployments.api import body as wire
-from deployments.ingress import service
+from deployments.api.http import body as wire
+from deployments.api.http import routing
 from engine.errors import RequestError
 from tests.support.api import local_api
 from tests.support.chats import as_openai, png, user
@@ -49,7 +49,7 @@ def test_stop_strings(api, stop, flag):
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/chat_tokenize", "/invocations"])
 def test_counts_are_checked_before_anything_is_built(few, monkeypatch, route, body, flag):
     built = []
-    monkeypatch.setattr(service, "validate", lambda *arguments: built.append(arguments))
+    monkeypatch.setattr(routing, "validate", lambda *arguments: built.append(arguments))
     response = http.post(few.url + route, json={"messages": [HI]} | body)
     assert response.status_code in (400, 422)
     assert f"({flag})" in response.text

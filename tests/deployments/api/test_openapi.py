@@ -1,10 +1,10 @@
 """For a longer run: FUZZ_EXAMPLES=500 FUZZ_SEED=1 pytest tests/deployments/api/test_openapi.py"""
 
-import html
 import os
 import re
 import socket
 from dataclasses import replace
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import hypothesis
@@ -19,13 +19,12 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from deployments.api.openapi.page import render_page
-from deployments.api.openapi.spec import build_spec
 from deployments.api.routes import create_api
+from deployments.settings import Settings
 from tests.support.chats import A, as_openai, data_url, png, user
 from tests.support.tgi import events_of, http
 
-SPEC = build_spec(has_key=False)
+SPEC = create_api(SimpleNamespace(settings=Settings()), None).openapi()
 POSTS = [path for path, verbs in SPEC["paths"].items() if "post" in verbs]
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 FUZZED = POSTS if EXAMPLES else ["/v1/chat/completions", "/v1/completions", "/", "/tokenize"]  # each body, once
@@ -73,21 +72,21 @@ def with_pictures(value, key=None):
     return PICTURE if is_url and len(value) % 2 == 0 else value
 
 
-def test_the_spec_is_valid_and_has_every_route(api, schema):
+def example_of(operation):
+    return operation["requestBody"]["content"]["application/json"]["schema"]["examples"][0]
+
+
+def test_the_spec_is_valid_and_has_every_route(schema):
     schema.validate()
-    served = {
-        (route.path, verb.lower())
-        for route in create_api(api.service, None).routes
-        for verb in route.methods - {"HEAD"}
-        if route.include_in_schema
-    }
-    assert {(path, verb) for path, verbs in SPEC["paths"].items() for verb in verbs} == served
+    posts = "/v1/chat/completions /v1/completions / /generate /generate_stream /invocations /tokenize /chat_tokenize"
+    assert set(POSTS) == set(posts.split())
+    assert set(SPEC["paths"]) - set(POSTS) == {"/v1/models", "/info", "/health", "/ping", "/metrics"}
 
 
 def test_examples_work_and_replies_fit_the_spec(schema):
     for path, verbs in SPEC["paths"].items():
         [(verb, described)] = verbs.items()
-        body = {"body": described["requestBody"]["content"]["application/json"]["example"]} if verb == "post" else {}
+        body = {"body": example_of(described)} if verb == "post" else {}
         assert schema[path][verb].Case(**body).call_and_validate(checks=CHECKS).status_code == 200
 
 
@@ -103,9 +102,8 @@ def test_replies_have_no_field_that_the_spec_lacks(api, stream):
         ("/", {"inputs": "Hi", "parameters": {"max_new_tokens": 2, "details": True, "top_n_tokens": 1}}),
     ]:
         response = http.post(api.url + path, json=body | {"stream": stream}).raise_for_status()
-        content = SPEC["paths"][path]["post"]["responses"]["200"]["content"]
-        event = content["text/event-stream"]["schema"]["properties"]["data"]["anyOf"][0]["contentSchema"]
-        shape = (event if stream else content["application/json"]["schema"]) | {"components": {"schemas": closed}}
+        content = SPEC["paths"][path]["post"]["responses"]["2XX" if stream else "200"]["content"]
+        shape = content["application/json"]["schema"] | {"components": {"schemas": closed}}
         for reply in events_of(response) if stream else [response.json()]:
             jsonschema.Draft202012Validator(shape).validate(reply)
 
@@ -130,31 +128,10 @@ def test_generated_requests_cause_no_failure_hang_or_leak(api, schema, path, mod
     api.assert_nothing_is_held()
 
 
-def test_the_page_shows_everything_and_needs_nothing_else(api):
-    response = http.get(f"{api.url}/docs")
-    page = response.text
-    assert response.headers["content-type"].startswith("text/html")
-    anchors = set(re.findall(r'id="(.*?)"', page))
-    assert anchors >= {*SPEC["components"]["schemas"], *(f"POST{path}" for path in POSTS)}
-    links = set(re.findall(r'(?:href|src)="(.*?)"', page))
-    assert links - {f"#{anchor}" for anchor in anchors} == {"openapi.json", "./"}
-    assert "<code>max_new_tokens</code></td><td>integer ≥ 1" in page
-
-
-def section(name):
-    return re.search(rf'<section id="{name}">(.*?)</section>', render_page(SPEC), re.DOTALL)[1]
-
-
-def test_the_chat_routes_example_has_a_picture_and_works_as_shown(api):
-    shown = html.unescape(re.search("<pre>(.*?)</pre>", section("POST/v1/chat/completions"), re.DOTALL)[1])
-    reply = http.post(f"{api.url}/v1/chat/completions", content=shown).raise_for_status().json()
+def test_the_chat_routes_example_has_a_picture(api):
+    example = example_of(SPEC["paths"]["/v1/chat/completions"]["post"])
+    reply = http.post(f"{api.url}/v1/chat/completions", json=example).raise_for_status().json()
     assert [(item["type"], item["width"], item["height"]) for item in reply["media"]] == [("image", 28, 28)]
-
-
-def test_a_route_shows_the_description_of_each_of_its_fields():
-    rows = re.findall(r"<tr><td><code>(\w+)</code></td><td>.*?</td><td>(.*?)</td>", section("POST/generate"), re.DOTALL)
-    assert [name for name, _ in rows] == ["inputs", "parameters"]
-    assert rows[0][1].startswith("<b>Required.</b> The prompt, which gets no chat template. <code>![](url)</code>")
 
 
 def test_every_field_of_a_chat_request_has_a_description():
@@ -164,8 +141,3 @@ def test_every_field_of_a_chat_request_has_a_description():
     assert {"ChatMessage", "ImageUrl", "MediaOptions"} <= set(names)
     fields = {f"{name}.{key}": field for name in names for key, field in schemas[name].get("properties", {}).items()}
     assert [name for name, field in fields.items() if not field.get("description")] == []
-
-
-def test_the_page_escapes_the_specs_text():
-    page = render_page(SPEC | {"info": SPEC["info"] | {"description": "`<|box_start|>` <b>"}})
-    assert "<code>&lt;|box_start|&gt;</code> &lt;b&gt;" in page

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from deployments.api.errors import unavailable
+from deployments.ingress.errors import unavailable
 from engine.types import Output
 from tests.support.api import local_api
 from tests.support.http import wait_for
@@ -352,6 +352,18 @@ def test_any_turn_that_is_left_out_can_be_retried_with_other_settings(page, mode
     page.get_by_label("Max tokens").fill("9")
     assert retry(page)["max_tokens"] == 9
     expect(page.locator(".answer .text")).to_have_text(["Whole."])
+
+
+def test_the_docs_show_the_chat_route_and_need_no_other_host(page, site):
+    docs, asked = page.context.browser.new_page(), []
+    docs.on("request", lambda request: asked.append(request.url))
+    docs.goto(f"{site.url}/docs")
+    docs.get_by_text("/v1/chat/completions").first.click()
+    expect(docs.locator(".opblock.is-open")).to_contain_text("data:image/png;base64,")
+    docs.get_by_role("tab", name="Schema").first.click()
+    expect(docs.locator(".opblock.is-open")).to_contain_text("Only requests with the same salt share")
+    docs.close()
+    assert [url for url in asked if not url.startswith((site.url, "data:"))] == []
 
 
 def test_the_chat_outlasts_a_visit_to_the_docs_and_a_reload(page, model):

@@ -7,14 +7,15 @@ import tracemalloc
 import httpx
 import pytest
 
-from deployments.api.openai.fields.content import ImagePart, Placed, Prompt, Turn
 from deployments.ingress.budget import Budget
 from deployments.ingress.media.decoding import Decoder
 from deployments.ingress.prepare import Preparer
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from engine.media.images import FORMATS, ImageFile
+from engine.media.source import MediaSource
 from engine.media.video.frames import Video
+from engine.prompt.chat import Chat, Message
 from engine.prompt.options import Options
 from tests.support.api import local_api
 from tests.support.chats import A, data_url, image_part, noise, png, saved
@@ -113,10 +114,10 @@ def test_the_budget_serves_in_order_and_loses_nothing_to_cancellation():
 
 def test_a_decoded_request_holds_none_of_its_files(engine):
     preparer = Preparer(engine.spec, engine.tokenizer, Settings())
-    part = ImagePart.model_validate(image_part(data_url(A + bytes(3_000_000))))
+    part = MediaSource("image", (data_url(A + bytes(3_000_000)),), "here")
 
     async def held():
-        prompt = Prompt([Turn("user", [Placed(part, "here")])])
+        prompt = Chat([Message("user", [part])])
         prepared = await preparer.prepare(prompt, Options(), engine.limits, Record(""))
         await preparer.finish(prepared, Record(""))
         await asyncio.sleep(0.05)  # for the threads to let go of their work

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from deployments.api.errors import unavailable
+from deployments.ingress.errors import unavailable
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES, Settings
 from engine.media.images import ImageFile
 from engine.types import Output

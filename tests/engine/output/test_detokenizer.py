@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.output.detokenizer import TextStream
+from engine.output.detokenizer import Detokenizer
 
 
 def stream(engine, token_ids, stop=()):
-    text, pieces = TextStream(engine.tokenizer, tuple(stop)), []
+    text, pieces = Detokenizer(engine.tokenizer, tuple(stop)), []
     for token_id in token_ids:
         pieces.append(text.push(token_id))
         if text.stopped:

@@ -4,7 +4,8 @@ import pytest
 from engine.errors import RequestError
 from engine.local import Options
 from engine.media.images import ImageFile
-from engine.prompt.builder import Message, RequestBuilder
+from engine.prompt.builder import RequestBuilder
+from engine.prompt.chat import Chat, Message
 from tests.support.chats import CHATS, A, mixed_chats, png, user
 
 
@@ -66,13 +67,15 @@ IMAGE = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
 @pytest.mark.parametrize(("form", "flags"), [("closed", {}), ("continued", {"continue_final_message": True})])
 def test_forms_are_those_of_transformers(engine, reference, builder, form, flags):
     chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, "}]
-    draft = builder.draft([Message(m["role"], [m["content"]]) for m in chat], Options(), engine.limits, form)
-    assert draft.token_ids.tolist() == reference.tokenizer.apply_chat_template(chat, **flags)["input_ids"]
+    prompt = builder.prompt(
+        Chat([Message(m["role"], [m["content"]]) for m in chat], form=form), Options(), engine.limits
+    )
+    assert prompt.request.token_ids.tolist() == reference.tokenizer.apply_chat_template(chat, **flags)["input_ids"]
 
 
 def test_a_continued_message_may_end_in_an_image(engine, reference, builder, image):
-    draft = builder.draft([Message("assistant", ["See", image])], Options(), engine.limits, "continued")
-    assert reference.tokenizer.decode(draft.token_ids).endswith(f"assistant\nSee{IMAGE}")
+    prompt = builder.prompt(Chat([Message("assistant", ["See", image])], form="continued"), Options(), engine.limits)
+    assert reference.tokenizer.decode(prompt.request.token_ids).endswith(f"assistant\nSee{IMAGE}")
 
 
 @pytest.mark.parametrize(
@@ -87,28 +90,33 @@ def test_a_continued_message_may_end_in_an_image(engine, reference, builder, ima
     ],
 )
 def test_truncation_drops_an_image_whole(engine, reference, builder, image, truncate, kept):
-    draft = builder.draft([Message("user", ["12", image, "34"])], Options(), engine.limits, "raw", truncate)
-    assert reference.tokenizer.decode(draft.token_ids) == kept
-    assert draft.slots == ([(kept.index("<") + 1, (image, range(1)))] if IMAGE in kept else [])
+    prompt = builder.prompt(
+        Chat([Message("user", ["12", image, "34"])], form="raw", truncate=truncate), Options(), engine.limits
+    )
+    assert reference.tokenizer.decode(prompt.request.token_ids) == kept
+    assert prompt.placeholders == ([(kept.index("<") + 1, (image, range(1)))] if IMAGE in kept else [])
 
 
 def test_an_empty_prompt_is_refused(engine, builder, image):
     for parts in ([""], [image]):
         with pytest.raises(RequestError, match="empty"):
-            builder.draft([Message("user", parts)], Options(), engine.limits, "raw", truncate=5)
+            builder.prompt(Chat([Message("user", parts)], form="raw", truncate=5), Options(), engine.limits)
 
 
 def test_megabytes_are_truncated_without_tokenizing_them(engine, reference, builder, spec, image, monkeypatch):
     seen, encode = [], engine.tokenizer.encode
     monkeypatch.setattr(engine.tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
     parts = [ImageFile(A, spec.vision, "first"), "1" * 4_000_000, image, "2"]
-    draft = builder.draft([Message("user", parts)], Options(), engine.limits, "raw", truncate=9)
-    assert (reference.tokenizer.decode(draft.token_ids), draft.slots) == (f"11{IMAGE}2", [(3, (image, range(1)))])
+    prompt = builder.prompt(Chat([Message("user", parts)], form="raw", truncate=9), Options(), engine.limits)
+    assert (reference.tokenizer.decode(prompt.request.token_ids), prompt.placeholders) == (
+        f"11{IMAGE}2",
+        [(3, (image, range(1)))],
+    )
     assert sum(seen) < 200_000
 
 
 def test_tokens_are_listed_with_their_places(builder, image):
-    text, ids, offsets = builder.tokenize([Message("user", ["é<|image_pad|>", image, "1"])], "raw", limit=99)
+    text, ids, offsets = builder.tokenize(Chat([Message("user", ["é<|image_pad|>", image, "1"])], form="raw"), limit=99)
     pieces = [text[start:stop] for start, stop in offsets]
     assert pieces[-7:] == ["<|vision_start|>", *["<|image_pad|>"] * 4, "<|vision_end|>", "1"]
     assert "".join(text[start:stop] for start, stop in dict.fromkeys(offsets[:-7])) == "é<|image_pad|>"

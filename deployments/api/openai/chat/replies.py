@@ -1,12 +1,12 @@
-"""The shapes of the replies that their routes build as plain JSON. The tests hold the routes to them."""
+"""The JSON that `POST /v1/chat/completions` returns. The tests hold the route's plain dicts to these types."""
 
 from typing import Literal, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.openai.usage import Usage
-from deployments.api.tgi.replies import MediaSizes
+from deployments.api.http.shapes import MediaSizes
+from deployments.api.openai.envelope import CompletionUsage
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
 _described = with_config(ConfigDict(use_attribute_docstrings=True))
@@ -70,7 +70,7 @@ class _Head(TypedDict):
 class ChatCompletion(_Head):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
-    usage: Usage
+    usage: CompletionUsage
 
 
 @_described
@@ -96,32 +96,4 @@ class ChunkChoice(TypedDict):
 class ChatCompletionChunk(_Head):
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
-    usage: NotRequired[Usage | None]
-
-
-class ModelCard(TypedDict):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    max_model_len: int | None
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelCard]
-
-
-class Health(TypedDict):
-    status: Literal["ok"]
-
-
-class Problem(TypedDict):
-    message: str
-    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
-    param: str | None
-    code: str | None
-
-
-class OpenAiError(TypedDict):
-    error: Problem
+    usage: NotRequired[CompletionUsage | None]

@@ -1,20 +1,22 @@
 """The body of `POST /v1/chat/completions`."""
 
-from itertools import groupby
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from deployments.api.body import ApiObject
-from deployments.api.openai.fields.content import Part, Placed, Prompt, RefusalPart, TextPart, Turn
+from deployments.api.http.body import ApiObject
+from deployments.api.openai.fields.content import ContentPart, RefusalPart, TextPart
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import FOREIGN_FIELDS, GenerationFields
-from deployments.api.openai.fields.tools import ToolCall, ToolFields
+from deployments.api.openai.fields.media import media_sources
+from deployments.api.openai.fields.tools import ToolCallParam, ToolFields
 from engine.errors import RequestError
-from engine.prompt.builder import Form
+from engine.media.source import MediaSource
+from engine.prompt.chat import Chat, Form, Message, Part, Tool
 from engine.prompt.options import Options
 from engine.prompt.template import RESERVED_VARIABLES
-from engine.prompt.tools import results_as_user_turns, with_calls, with_tools
+from engine.types import ToolCall
 
 
 def _text_as_parts(content: Any) -> Any:
@@ -26,10 +28,12 @@ class ChatMessage(ApiObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """Who speaks. developer is read as system."""
     content: Annotated[
-        list[Part], Field(fail_fast=True), BeforeValidator(_text_as_parts, json_schema_input_type=str | list[Part])
+        list[ContentPart],
+        Field(fail_fast=True),
+        BeforeValidator(_text_as_parts, json_schema_input_type=str | list[ContentPart]),
     ]
     """Text, or a list of parts. An assistant's or a tool's message may have none."""
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCallParam] = Field([], fail_fast=True)
     """The calls that the assistant made."""
     tool_call_id: str | int | None = None
     """The call whose result this is."""
@@ -53,31 +57,16 @@ class ChatMessage(ApiObject):
             raise ValueError("reasoning and reasoning_content are two names of one field, but they differ")
         return data | {"reasoning_content": texts[0] if texts else ""}
 
-    def turn(self, where: str) -> Turn:
-        parts = [
-            part.text if isinstance(part, TextPart | RefusalPart) else Placed(part, f"{where}.content[{i}]")
+    def as_message(self, where: str, sources: dict[str, MediaSource]) -> Message:
+        parts: list[Part] = [
+            part.text if isinstance(part, TextPart | RefusalPart) else sources[f"{where}.content[{i}]"]
             for i, part in enumerate(self.content)
         ]
         if self.refusal and self.refusal not in parts:
             parts += ["\n", self.refusal] if any(parts) else [self.refusal]
-        turn = Turn("system" if self.role == "developer" else self.role, parts, self.reasoning_content, where)
-        if not self.tool_calls:
-            return turn
-        if self.role != "assistant":
-            raise RequestError(f"{where} has tool_calls, but is not the assistant's.", f"{where}.tool_calls")
-        return turn._replace(parts=with_calls(parts, self.tool_calls))
-
-
-def _in_call_order(messages: list[ChatMessage]) -> list[tuple[int, ChatMessage]]:
-    """Each with its index. Tools finish in any order, and the model pairs results with calls by their order alone."""
-    ordered: list[tuple[int, ChatMessage]] = []
-    for are_results, group in groupby(enumerate(messages), key=lambda item: item[1].role == "tool"):
-        run = list(group)
-        if are_results and ordered:
-            places = {call.id: place for place, call in enumerate(ordered[-1][1].tool_calls)}
-            run.sort(key=lambda item: places.get(item[1].tool_call_id, len(places)))
-        ordered += run
-    return ordered
+        calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, parts, self.reasoning_content, calls, self.tool_call_id, where)
 
 
 def _asks_for_thinking(value: Any) -> bool | None:
@@ -151,44 +140,42 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
             raise ValueError(f"{min(taken)} is not a variable that a request may set")
         return switches
 
-    def options(self, grammar: str | None = None) -> Options:
-        return self._options(grammar=grammar, max_tokens=self.max_completion_tokens or self.max_tokens)
+    def options(self) -> Options:
+        return self.sampling_options(max_tokens=self.max_completion_tokens or self.max_tokens)
 
-    def prompt(self, default_system: str) -> Prompt:
-        turns = results_as_user_turns([message.turn(f"messages[{i}]") for i, message in _in_call_order(self.messages)])
-        if self.offer():
-            turns = with_tools(turns, self.tools, self.tool_prompt, default_system)
-        return Prompt(turns, self._form(), self.mm_processor_kwargs, self.truncate_prompt_tokens, self._variables())
-
-    def has_fixed_form(self) -> bool:
-        """Whether a grammar governs the answer from its first token."""
-        offer = self.offer()
-        return bool(self.constraint() or (offer and offer.required))
-
-    def _variables(self) -> dict[str, Any]:
+    def as_chat(self, max_video_frames: int) -> Chat:
+        media = {
+            f"messages[{i}].content[{j}]": part
+            for i, message in enumerate(self.messages)
+            for j, part in enumerate(message.content)
+            if not isinstance(part, TextPart | RefusalPart)
+        }
+        sources = media_sources(media, self.mm_processor_kwargs, max_video_frames)
         given = [*((name, getattr(self, name)) for name in TemplateSwitches.model_fields), *self.chat_template_kwargs]
-        return {name: value for name, value in given if value is not None}
+        variables = {name: value for name, value in given if value is not None}
+        thinking = variables.pop("enable_thinking", None)
+        if self.reasoning_effort == "none" and thinking:
+            raise RequestError("reasoning_effort is none, but enable_thinking is true.", "reasoning_effort")
+        chat = Chat(
+            [message.as_message(f"messages[{i}]", sources) for i, message in enumerate(self.messages)],
+            [Tool(**dict(tool.function)) for tool in self.tools],
+            self.chosen_tools(),
+            self.tool_prompt,
+            self.answer_format(),
+            thinking=False if self.reasoning_effort == "none" else thinking,
+            truncate=self.truncate_prompt_tokens,
+            template_variables=variables,
+        )
+        return replace(chat, form=self._form(chat.has_fixed_form))
 
-    def _thinks(self) -> bool:
-        """Whether a thinking model may reason. Before an answer of a fixed form it does so only when asked."""
-        asked = self._variables().get("enable_thinking")
-        if self.reasoning_effort == "none":
-            if asked:
-                raise RequestError("reasoning_effort is none, but enable_thinking is true.", "reasoning_effort")
-            return False
-        return not self.has_fixed_form() if asked is None else asked
-
-    def _form(self) -> Form:
-        field = "continue_final_message"
-        opened: Form = "generation" if self._thinks() else "direct"
+    def _form(self, fixed: bool) -> Form:
         if self.continue_final_message:
             if self.add_generation_prompt:
-                raise RequestError(f"{field} and add_generation_prompt cannot both be true.", field)
-            if self.has_fixed_form():
-                raise RequestError(f"{field} cannot go with a format or a required call, which start anew.", field)
+                name = "continue_final_message"
+                raise RequestError(f"{name} and add_generation_prompt cannot both be true.", name)
             return "continued"
         if self.add_generation_prompt is not None:
-            return opened if self.add_generation_prompt else "closed"
+            return "generation" if self.add_generation_prompt else "closed"
         last = self.messages[-1]
         unfinished = last.role == "assistant" and not last.tool_calls and self.continue_final_message is None
-        return "continued" if unfinished and not self.has_fixed_form() else opened  # as TGI does
+        return "continued" if unfinished and not fixed else "generation"  # as TGI does

@@ -1,50 +1,39 @@
 """`POST /v1/chat/completions`."""
 
 import asyncio
-from dataclasses import replace
 from functools import partial
+from typing import Annotated
 
-import fastapi
+from fastapi import Body, Response
 from fastapi.responses import JSONResponse
 
+from deployments.api.http.routing import Accepted
+from deployments.api.http.streaming import EventStream
 from deployments.api.openai.chat.request import ChatRequest
-from deployments.api.openai.chat.response import ChatResponse, Expected
-from deployments.ingress.prepare import Prepared
-from deployments.ingress.service import Exchange, Service
-from engine.errors import RequestError
-from engine.prompt.grammar.formats import compile_constraint
-from engine.prompt.grammar.rules import after_reasoning
-from engine.prompt.grammar.tools import Grammars, compile_offer
+from deployments.api.openai.chat.response import ChatResponse
+from deployments.api.openai.envelope import reply_head
+from deployments.api.openai.errors import in_openai_terms
+from deployments.ingress.threads import aside_if_large
+
+# A red square of 28 by 28 pixels. It is inline, so that the example also works on a server with no network.
+_PICTURE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAABwAAAAcAQMAAABIw03XAAAAA1BMVEX/AAAZ4gk3"
+    "AAAADElEQVR42mNgGDwAAACMAAG8DKgnAAAAAElFTkSuQmCC"
+)
+_CONTENT = [{"type": "image_url", "image_url": {"url": _PICTURE}}, {"type": "text", "text": "What colour is this?"}]
+CHAT_EXAMPLE = {"messages": [{"role": "user", "content": _CONTENT}], "max_tokens": 16}
 
 
-async def answer_chat(exchange: Exchange, chat: ChatRequest) -> fastapi.Response:
+async def chat_completions(body: Annotated[ChatRequest, Body(examples=[CHAT_EXAMPLE])], exchange: Accepted) -> Response:
+    """Answer a conversation of text, images and video."""
     service = exchange.service
-    if chat.n > (most := service.settings.max_best_of):
-        raise RequestError(f"n is {chat.n}, but the limit is {most} (--max-best-of).", "n")
-    model_name = chat.choose_model(service.spec.adapters, service.settings)
-    prepared, expected = await _prepare(exchange, chat)
-    chat.messages, chat.tools = [], []  # they may hold megabytes, and the request may wait long
-    response = ChatResponse(exchange.record.id, prepared, chat.n, expected, model_name, service.tokenizer)
-    if chat.stream:
-        events = partial(response.events, include_usage=chat.stream_options.include_usage)
-        return await exchange.stream([prepared], chat.n, events)
-    return JSONResponse(await asyncio.to_thread(response.whole, await exchange.whole([prepared], chat.n)))
-
-
-async def _prepare(exchange: Exchange, chat: ChatRequest) -> tuple[Prepared, Expected]:
-    service, calls, fixed_form = exchange.service, bool(chat.offer()), chat.has_fixed_form()
-    prompt = await exchange.reading_body(partial(chat.prompt, service.tokenizer.default_system))
-    prepared = await exchange.prepare(prompt, chat.options())  # first, so that a prompt too long is refused quickly
-    grammars = await service.compiling(_grammars, chat) if calls or fixed_form else Grammars()
-    chat.options(grammars.wanted).check(service.spec)
-    if prepared.thinking:
-        grammars = Grammars(*(each and after_reasoning(each, service.tokenizer, not fixed_form) for each in grammars))
-    prepared.sampling = replace(prepared.sampling, grammar=grammars.wanted, fallback_grammar=grammars.fallback)
-    return prepared, Expected(calls, fixed_form, chat.include_reasoning, chat.return_tokens_as_token_ids)
-
-
-def _grammars(chat: ChatRequest, service: Service) -> Grammars:
-    constraint = chat.constraint()
-    if offer := chat.offer():
-        return compile_offer(offer, constraint, service)
-    return Grammars(constraint and compile_constraint(constraint, service))
+    head = reply_head(f"chatcmpl-{exchange.record.id}", body.resolve(service.spec.adapters, service.settings))
+    translate = partial(body.as_chat, service.settings.max_video_frames)
+    prepared = await exchange.prepare(await aside_if_large(exchange.body_bytes, translate), body.options())
+    body.messages, body.tools = [], []  # they may hold megabytes, and the request may wait long
+    response = ChatResponse(body, head, prepared, service.tokenizer)
+    if body.stream:
+        return EventStream(exchange, response.chunks(await exchange.stream([prepared], body.n)), in_openai_terms)
+    answers = await exchange.whole([prepared], body.n)
+    return await asyncio.to_thread(lambda: JSONResponse(response.whole(answers)))

@@ -1,30 +1,27 @@
 """One sequence's outputs, as a completion's choice."""
 
-from deployments.api.openai.completions.replies import CompletionChoice, CompletionLogprobs
-from engine.output.detokenizer import TextStream
+from deployments.api.http.body import Json
+from deployments.api.http.shapes import finite
+from deployments.api.openai.completions.replies import CompletionLogprobs
+from engine.output.detokenizer import Detokenizer
+from engine.output.events import Finish
 from engine.tokenizer import Tokenizer
 from engine.types import Output, Sampling
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ChoiceWriter:
     def __init__(self, index: int, echoed: str, sampling: Sampling, tokenizer: Tokenizer, by_id: bool) -> None:
         self._by_id = by_id
         self._index, self._echoed, self._sampling, self._tokenizer = index, echoed, sampling, tokenizer
-        # Without stop strings, which delay the engine's text and would shift the offsets.
-        self._decoder = TextStream(tokenizer, skip_special_tokens=sampling.skip_special_tokens)
+        # The offsets come from decoding afresh, because the engine holds text back while it looks for stop strings.
+        self._decoder = Detokenizer(tokenizer, skip_special_tokens=sampling.skip_special_tokens)
         self._offset = 0
 
-    def write(self, outputs: list[Output]) -> CompletionChoice:
+    def write(self, outputs: list[Output], finish: Finish | None) -> Json:
         """The part of the choice that these outputs add."""
         text, self._echoed = self._echoed + "".join(output.text for output in outputs), ""
-        reason = outputs[-1].finish_reason
-        assert reason != "error"  # the exchange raises those
-        if reason and self._sampling.grammar and outputs[-1].token_id not in self._sampling.stop_token_ids:
-            reason = "length"  # even after a stop string, so that `stop` means valid
         logprobs = self._logprobs(outputs) if self._sampling.top_logprobs is not None else None
-        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": finish and finish.reason}
 
     def _logprobs(self, outputs: list[Output]) -> CompletionLogprobs:
         columns: CompletionLogprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -33,9 +30,9 @@ class ChoiceWriter:
             assert output.logprob is not None
             top: dict[str, float] = {}
             for token_id, logprob in [*output.top_logprobs, (output.token_id, output.logprob)]:
-                top.setdefault(self._name(token_id), max(logprob, _LEAST_LOGPROB))
+                top.setdefault(self._name(token_id), finite(logprob))
             columns["tokens"].append(self._name(output.token_id))
-            columns["token_logprobs"].append(max(output.logprob, _LEAST_LOGPROB))
+            columns["token_logprobs"].append(finite(output.logprob))
             columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offset)
             self._offset += len(self._decoder.push(output.token_id))

@@ -4,8 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
-from deployments.api.openai.usage import Usage
-from deployments.api.tgi.replies import MediaSizes
+from deployments.api.http.shapes import MediaSizes
+from deployments.api.openai.envelope import CompletionUsage
 
 
 class CompletionLogprobs(TypedDict):
@@ -22,7 +22,7 @@ class CompletionChoice(TypedDict):
     finish_reason: Literal["stop", "length"] | None
 
 
-class Completion(TypedDict):
+class TextCompletion(TypedDict):
     """A whole answer, or a chunk of a stream."""
 
     id: str
@@ -31,5 +31,5 @@ class Completion(TypedDict):
     model: str
     system_fingerprint: str
     choices: list[CompletionChoice]
-    usage: NotRequired[Usage]
+    usage: NotRequired[CompletionUsage]
     media: NotRequired[MediaSizes]

@@ -1,11 +1,15 @@
 """The body of `POST /v1/completions`."""
 
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from deployments.api.http.raw_prompt import raw_chats
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import FOREIGN_FIELDS, GenerationFields, OneOrMore
+from deployments.api.openai.fields.media import sizing
+from engine.prompt.chat import Chat
 from engine.prompt.options import Options
 
 
@@ -29,5 +33,10 @@ class CompletionRequest(FormatFields, GenerationFields):
             raise ValueError("echo cannot go with logprobs, since the prompt's log-probabilities are not computed")
         return self
 
-    def options(self, grammar: str | None) -> Options:
-        return self._options(grammar=grammar, logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
+    def options(self) -> Options:
+        return self.sampling_options(logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
+
+    def as_chats(self, max_images: int) -> list[Chat]:
+        texts = {f"prompt[{i}]": text for i, text in enumerate(self.prompt)}
+        chats = raw_chats(texts, max_images, sizing([self.mm_processor_kwargs]))
+        return [replace(chat, format=self.answer_format(), truncate=self.truncate_prompt_tokens) for chat in chats]

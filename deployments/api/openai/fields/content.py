@@ -1,13 +1,10 @@
-"""A prompt as the wire formats give it: text, and media that is still to be fetched."""
+"""The parts of a message, in each of the spellings that clients use."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from deployments.api.body import ApiObject
-from engine.prompt.builder import Form
+from deployments.api.http.body import ApiObject
 
 
 def _whole(value: Any) -> Any:
@@ -161,27 +158,4 @@ class QwenVideoPart(VideoOptions):
 
 
 MediaPart = ImagePart | QwenImagePart | VideoPart | QwenVideoPart
-Part = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]
-
-
-class Placed(NamedTuple):
-    """A part that is not text, and its place in the body, by which errors name it."""
-
-    part: MediaPart
-    where: str
-
-
-class Turn(NamedTuple):
-    role: str  # system, user or assistant
-    parts: Sequence[str | Placed]
-    reasoning: str | None = None  # what the assistant thought before this turn
-    where: str = "messages"  # its place in the body
-
-
-@dataclass(frozen=True)
-class Prompt:
-    turns: Sequence[Turn]
-    form: Form = "generation"
-    media: MediaOptions | None = None
-    truncate: int | None = None  # keep only the last so many tokens
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+ContentPart = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]

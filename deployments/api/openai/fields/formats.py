@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from deployments.api.body import ApiObject, Json
+from deployments.api.http.body import ApiObject, Json
+from deployments.api.http.shapes import wrapped_schema
 from engine.errors import RequestError
-from engine.prompt.grammar.formats import Constraint, tgi_schema
+from engine.prompt.chat import Format
 
 
 class ResponseFormat(ApiObject):
@@ -20,22 +21,20 @@ class ResponseFormat(ApiObject):
     schema_: Any = Field(None, alias="schema")
     """llama.cpp's form: the schema."""
 
-    def constraints(self) -> Iterator[Constraint]:
+    def formats(self) -> Iterator[Format]:
         if self.type == "regex":
-            yield Constraint("regex", self.value, "response_format.value")
+            yield Format("regex", self.value, "response_format.value")
         elif self.type == "json_schema" and self.value is not None:
-            yield tgi_schema(self.value, "response_format.value")
+            yield wrapped_schema(self.value, "response_format.value")
         elif self.type == "json_schema":
-            yield Constraint(
-                "json_schema", (self.json_schema or {}).get("schema"), "response_format.json_schema.schema"
-            )
+            yield Format("json_schema", (self.json_schema or {}).get("schema"), "response_format.json_schema.schema")
         elif self.type != "text":
             if self.schema_ is not None:
-                yield Constraint("json_schema", self.schema_, "response_format.schema")
+                yield Format("json_schema", self.schema_, "response_format.schema")
             elif self.value is not None or self.type == "json":
-                yield Constraint("json_schema", self.value, "response_format.value")
+                yield Format("json_schema", self.value, "response_format.value")
             else:
-                yield Constraint("json_object", None, "response_format")
+                yield Format("json_object", None, "response_format")
 
 
 class StructuredOutputs(ApiObject):
@@ -52,10 +51,10 @@ class StructuredOutputs(ApiObject):
     json_object: bool = False
     """Whether the answer is any JSON object."""
 
-    def constraints(self) -> Iterator[Constraint]:
+    def formats(self) -> Iterator[Format]:
         yield from _given("structured_outputs.", self.json_, self.regex, self.choice)
         if self.json_object:
-            yield Constraint("json_object", None, "structured_outputs.json_object")
+            yield Format("json_object", None, "structured_outputs.json_object")
 
 
 class FormatFields(ApiObject):
@@ -70,8 +69,8 @@ class FormatFields(ApiObject):
     guided_choice: Any = None
     """The older name of `structured_outputs.choice`."""
 
-    def constraint(self) -> Constraint | None:
-        given = [c for field in (self.response_format, self.structured_outputs) if field for c in field.constraints()]
+    def answer_format(self) -> Format | None:
+        given = [c for field in (self.response_format, self.structured_outputs) if field for c in field.formats()]
         given += _given("guided_", self.guided_json, self.guided_regex, self.guided_choice)
         if len(given) > 1:  # a schema beside JSON mode only says more
             given = [c for c in given if c.kind != "json_object" or all(o.kind != "json_schema" for o in given)]
@@ -80,10 +79,10 @@ class FormatFields(ApiObject):
         return given[0] if given else None
 
 
-def _given(prefix: str, schema: Any, regex: Any, choice: Any) -> list[Constraint]:
+def _given(prefix: str, schema: Any, regex: Any, choice: Any) -> list[Format]:
     fields = (
-        Constraint("json_schema", schema, f"{prefix}json"),
-        Constraint("regex", regex, f"{prefix}regex"),
-        Constraint("choice", choice, f"{prefix}choice"),
+        Format("json_schema", schema, f"{prefix}json"),
+        Format("regex", regex, f"{prefix}regex"),
+        Format("choice", choice, f"{prefix}choice"),
     )
     return [field for field in fields if field.value is not None]

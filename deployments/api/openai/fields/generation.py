@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from deployments.api.body import ApiObject
-from deployments.api.errors import ApiError
+from deployments.api.http.body import ApiObject
 from deployments.api.openai.fields.content import MediaOptions
+from deployments.ingress.errors import ApiError
 from deployments.settings import Settings
 from engine.errors import RequestError
 from engine.prompt.options import Options
@@ -58,7 +58,7 @@ class GenerationFields(ApiObject):
     """Answers to each prompt."""
     truncate_prompt_tokens: int | None = Field(None, ge=1)
     """Keep only a prompt's last so many tokens."""
-    mm_processor_kwargs: MediaOptions | None = None
+    mm_processor_kwargs: MediaOptions = MediaOptions()
     """Sizes and frame rates for all of the request's images and videos."""
     max_tokens: int | None = None
     """The longest answer. Default: all the room that the prompt leaves."""
@@ -93,8 +93,10 @@ class GenerationFields(ApiObject):
     vllm_xargs: ExtraArguments = ExtraArguments()
     """Arguments that vLLM leaves to its plugins."""
 
-    def choose_model(self, adapters: tuple[str, ...], settings: Settings) -> str:
-        """Sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""
+    def resolve(self, adapters: tuple[str, ...], settings: Settings) -> str:
+        """Checks `n`, and sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""
+        if self.n > (most := settings.max_best_of):
+            raise RequestError(f"n is {self.n}, but the limit is {most} (--max-best-of).", "n")
         if self.model in adapters:
             if self.adapter_id not in (None, self.model):
                 raise RequestError("model and adapter_id name two different adapters.", "adapter_id")
@@ -105,7 +107,7 @@ class GenerationFields(ApiObject):
             raise ApiError(404, f"{message} --served-model-name gives the model more names.", code="model_not_found")
         return self.adapter_id or settings.model_names[0]
 
-    def _options(self, **overrides: Any) -> Options:
+    def sampling_options(self, **overrides: Any) -> Options:
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
         return Options(**given | dict(self.vllm_xargs) | overrides)
 

@@ -1,22 +1,21 @@
-"""From a prompt's parts, in any of their spellings, to what must be fetched and how it is to be read."""
+"""From the parts of a message that are not text, and their layers of options, to a `MediaSource` for each."""
 
 import re
 from dataclasses import fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from deployments.api.openai.fields.content import (
     ImagePart,
     MediaOptions,
+    MediaPart,
     PixelOptions,
-    Placed,
-    Prompt,
     QwenImagePart,
     VideoOptions,
     VideoPart,
 )
-from deployments.settings import Settings
 from engine.errors import RequestError
 from engine.media.base import Sizing
+from engine.media.source import MediaSource
 from engine.media.video.frames import Timing
 
 LOW_DETAIL_PIXELS = 512 * 512  # as OpenAI defines it
@@ -25,55 +24,35 @@ _BASE64_HEADER = re.compile(r"data:([^,;]{0,100})[^,]{0,200}base64,", re.IGNOREC
 _FRAME_TYPES = ("video/jpeg", "video/jpg", "video/png")
 
 
-class Source(NamedTuple):
-    """Parts with equal sources are read once."""
-
-    kind: Literal["image", "video", "frames"]
-    urls: tuple[str, ...]
-    sizing: Sizing
-    timing: Timing
-
-
-def find_sources(prompt: Prompt, settings: Settings) -> list[tuple[Source, str]]:
-    """Each part that is not text, in order, with its place in the body."""
-    placed = [part for turn in prompt.turns for part in turn.parts if isinstance(part, Placed)]
-    videos = sum(isinstance(part, VideoOptions) for part, _ in placed)
-    for kind, count, most in (
-        ("images", len(placed) - videos, settings.max_images),
-        ("videos", videos, settings.max_videos),
-    ):
-        if count > most:
-            raise RequestError(f"The request has {count} {kind}; the limit is {most} (--max-{kind}).", "messages")
-    shared = prompt.media or MediaOptions()
-    rates = iter(_rates(shared, videos, "mm_processor_kwargs"))
-    sources = []
-    for part, where in placed:
+def media_sources(parts: dict[str, MediaPart], shared: MediaOptions, max_frames: int) -> dict[str, MediaSource]:
+    """`parts` has all of a request's media in order, by their places in the body. So does the result."""
+    videos = sum(isinstance(part, VideoOptions) for part in parts.values())
+    rates, sources = iter(_rates(shared, videos, "mm_processor_kwargs")), {}
+    for where, part in parts.items():
         if isinstance(part, ImagePart):
-            layers: list[PixelOptions] = [shared, part, part.image_url]
-            sizing = _sizing(layers, LOW_DETAIL_PIXELS if part.image_url.detail == "low" else None)
-            source = Source("image", (part.image_url.url.strip(),), sizing, Timing())
+            cap = LOW_DETAIL_PIXELS if part.image_url.detail == "low" else None
+            source = MediaSource(
+                "image", (part.image_url.url.strip(),), where, sizing([shared, part, part.image_url], cap)
+            )
         elif isinstance(part, QwenImagePart):
-            source = Source("image", (part.image.strip(),), _sizing([shared, part]), Timing())
+            source = MediaSource("image", (part.image.strip(),), where, sizing([shared, part]))
         else:
             given, own = (
                 (part.video_url.url, [part, part.video_url]) if isinstance(part, VideoPart) else (part.video, [part])
             )
             timing = _timing([(shared, next(rates)), *((layer, _rates(layer, 1, where)[0]) for layer in own)])
-            source = Source(*_video_urls(given, settings.max_video_frames, where), _sizing([shared, *own]), timing)
-        sources.append((source, where))
+            source = MediaSource(*_video_urls(given, max_frames), where, sizing([shared, *own]), timing)
+        sources[where] = source
     return sources
 
 
-def _video_urls(given: str | list[str], most: int, where: str) -> tuple[Literal["video", "frames"], tuple[str, ...]]:
+def _video_urls(given: str | list[str], most: int) -> tuple[Literal["video", "frames"], tuple[str, ...]]:
+    """One data URL may hold many frames. It is split no further than is needed to see that they are too many."""
     if isinstance(given, str):
         header = _BASE64_HEADER.match(url := given.strip())
         if not header or (header[1].lower() not in _FRAME_TYPES and url.find(",", header.end()) < 0):
             return "video", (url,)
         given = [header[0] + frame for frame in url[header.end() :].split(",", most)]
-    if len(given) > most:
-        raise RequestError(
-            f"The video at {where} has more frames than the limit of {most} (--max-video-frames).", where
-        )
     return "frames", tuple(url.strip() for url in given)
 
 
@@ -85,7 +64,7 @@ def _rates(options: VideoOptions, videos: int, where: str) -> list[float | None]
     return rates * videos if len(rates) == 1 else rates
 
 
-def _sizing(layers: list[PixelOptions], cap: int | None = None) -> Sizing:
+def sizing(layers: list[PixelOptions], cap: int | None = None) -> Sizing:
     """From the most general to the most specific. Each overrules whatever it contradicts in those before it."""
     least = most = resized = total = None
     for layer in layers:

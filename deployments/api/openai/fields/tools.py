@@ -1,11 +1,12 @@
 """Tools, the choice among them, and past calls, as a request gives them."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from deployments.api.body import ApiObject, Json
+from deployments.api.http.body import ApiObject, Json
 from engine.errors import RequestError
+from engine.prompt.chat import ToolChoice
 
 Mode = Literal["none", "auto", "required"]
 
@@ -15,7 +16,7 @@ def _as_schema(value: Any) -> Any:
     return {"additionalProperties": True} if value is True else {} if value == [] else value
 
 
-class Function(ApiObject):
+class FunctionParam(ApiObject):
     name: str = Field(pattern=r'^[^"\\\x00-\x1f]+$', max_length=128)
     """The name by which the model calls it. It may hold nothing that needs an escape in JSON."""
     description: str | None = None
@@ -28,40 +29,40 @@ class Function(ApiObject):
     """Whether a schema that cannot be enforced in full is refused. Otherwise as much as possible is enforced."""
 
 
-class Tool(ApiObject):
+class ToolParam(ApiObject):
     type: Literal["function"] = "function"
     """The kind of tool."""
-    function: Function
+    function: FunctionParam
     """Its name and its arguments."""
 
 
-class CalledFunction(ApiObject):
+class CalledFunctionParam(ApiObject):
     name: str
     """The tool's name."""
     arguments: Any = ""
     """JSON text, or the object itself."""
 
 
-class ToolCall(ApiObject):
+class ToolCallParam(ApiObject):
     id: str | int | None = None
     """What the tool's result gives as its `tool_call_id`."""
     type: Literal["function"] = "function"
     """The kind of tool."""
-    function: CalledFunction
+    function: CalledFunctionParam
     """What was called."""
 
 
 class AllowedTools(ApiObject):
     mode: Mode = "auto"
     """Whether the answer may call one of these, or must."""
-    tools: list[Tool] = Field(fail_fast=True)
+    tools: list[ToolParam] = Field(fail_fast=True)
     """Those of the request's tools that may be called."""
 
 
-class ToolChoice(ApiObject):
+class ToolChoiceParam(ApiObject):
     type: Literal["none", "auto", "required", "function", "allowed_tools"] = "function"
     """The kind of choice."""
-    function: Function | None = None
+    function: FunctionParam | None = None
     """The one tool that must be called."""
     allowed_tools: AllowedTools | None = None
     """The tools among which the model chooses."""
@@ -73,46 +74,24 @@ def _as_object(choice: Any) -> Any:
     return {"type": choice} if choice in ("none", "auto", "required") else {"function": {"name": choice}}
 
 
-class Offer(NamedTuple):
-    """What the answer may call."""
-
-    functions: dict[int, Function]  # by their index in `tools`
-    required: bool
-    parallel: bool
-
-
 class ToolFields(ApiObject):
-    tools: list[Tool] = Field([], fail_fast=True)
+    tools: list[ToolParam] = Field([], fail_fast=True)
     """Functions that the answer may call."""
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_object, json_schema_input_type=str | ToolChoice)] = (
-        ToolChoice(type="auto")
-    )
+    tool_choice: Annotated[
+        ToolChoiceParam, BeforeValidator(_as_object, json_schema_input_type=str | ToolChoiceParam)
+    ] = ToolChoiceParam(type="auto")
     """auto, required, none, a tool's name, or an object that names tools."""
     parallel_tool_calls: bool = True
     """false allows one call at most."""
     tool_prompt: str = ""
     """Text that goes before the list of tools in the prompt."""
 
-    def offer(self) -> Offer | None:
-        indices = {tool.function.name: index for index, tool in enumerate(self.tools)}
-        if len(indices) < len(self.tools):
-            raise RequestError("Two tools have the same name.", "tools")
-        mode, names = self._chosen()
-        if unknown := [name for name in names if name not in indices]:
-            raise RequestError(f"tool_choice names {unknown[0]!r}, which is not among the tools.", "tool_choice")
-        if mode == "required" and not names:
-            raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
-        if mode == "none" or not names:
-            return None
-        functions = {indices[name]: self.tools[indices[name]].function for name in names}
-        return Offer(functions, mode == "required", self.parallel_tool_calls and self.tool_choice.type != "function")
-
-    def _chosen(self) -> tuple[Mode, list[str]]:
-        choice = self.tool_choice
+    def chosen_tools(self) -> ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
         if choice.type != "function" and choice.type != "allowed_tools":
-            return choice.type, [tool.function.name for tool in self.tools]
+            return ToolChoice(choice.type, None, parallel)
         if choice.type == "function" and choice.function:
-            return "required", [choice.function.name]
+            return ToolChoice("required", [choice.function.name], parallel=False)
         if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-            return allowed.mode, [tool.function.name for tool in allowed.tools]
+            return ToolChoice(allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
         raise RequestError(f"tool_choice.{choice.type}: Field required.", f"tool_choice.{choice.type}")

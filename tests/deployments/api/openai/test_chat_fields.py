@@ -6,10 +6,11 @@ import json
 import httpx
 import pytest
 
-from deployments.api.openai.fields.content import Placed, TextPart
+from deployments.api.openai.fields.content import ImagePart, TextPart
 from deployments.telemetry import requests
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.record import Stage
+from engine.media.source import MediaSource
 from tests.support.api import LocalModel, local_api
 from tests.support.chats import A, data_url, image_part, png
 from tests.support.http import wait_for
@@ -93,7 +94,7 @@ def test_media_are_described_once(api):
 
 def test_a_waiting_request_keeps_none_of_its_messages(engine):
     def parts():
-        return sum(type(item) in (Placed, TextPart) for item in gc.get_objects())
+        return sum(type(item) in (ImagePart, MediaSource, TextPart) for item in gc.get_objects())
 
     class Counting(LocalModel):
         def generate(self, *arguments):

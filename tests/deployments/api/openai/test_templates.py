@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from deployments.api.openai.chat.request import ChatRequest
 from engine.errors import RequestError
-from engine.prompt.builder import Message, RequestBuilder
+from engine.prompt.builder import RequestBuilder
 from engine.tokenizer import Tokenizer
 from scripts.models.standin import TEMPLATE
 from tests.support.api import local_api
@@ -92,9 +92,8 @@ def theirs(reference, name, messages, **variables):
     )
 
 
-def rendered(builder, tokenizer, **body):
-    prompt = ChatRequest.model_validate(body).prompt(tokenizer.default_system)
-    return builder.tokenize([Message(*turn) for turn in prompt.turns], prompt.form, 10**6, prompt.variables).text
+def rendered(builder, **body):
+    return builder.tokenize(ChatRequest.model_validate(body).as_chat(max_video_frames=2), 10**6).text
 
 
 @st.composite
@@ -134,7 +133,7 @@ def test_every_message_is_in_the_prompt_in_its_own_role(folders, spec, name):
     @given(chats(), st.sampled_from([[], [CLOCK]]), st.sampled_from([None, False, True]))
     def check(chat, tools, continued):
         messages, words = chat
-        text = rendered(builder, tokenizer, messages=messages, tools=tools, continue_final_message=continued)
+        text = rendered(builder, messages=messages, tools=tools, continue_final_message=continued)
         places = [text.index(word) for word, _ in words]
         assert places == sorted(places)
         assert [text[:at].rpartition("<|im_start|>")[2].partition("\n")[0] for at in places] == [r for _, r in words]
@@ -147,10 +146,10 @@ def test_every_message_is_in_the_prompt_in_its_own_role(folders, spec, name):
 def test_a_template_that_would_drop_the_history_is_refused_with_the_messages_place(tiny, tmp_path, spec):
     tokenizer = Tokenizer(with_template(tiny, tmp_path, TEMPLATE.replace(LOOP, "{% for m in messages[-1:] %}")))
     builder = RequestBuilder(spec, tokenizer)
-    assert "Hi" in rendered(builder, tokenizer, messages=[HI])
+    assert "Hi" in rendered(builder, messages=[HI])
     for first in (HI, {"role": "system", "content": "Be brief."}):
         with pytest.raises(RequestError, match=r"messages\[0\]"):
-            rendered(builder, tokenizer, messages=[first, AGAIN])
+            rendered(builder, messages=[first, AGAIN])
 
 
 @pytest.mark.parametrize("name", ["instruct", "skips"])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pydantic
 import pytest
 
+from engine.prompt.grammar.formats import SchemaLimits
 from engine.runtime import constraints
 from tests.support.steering import wanting
 from tests.support.tgi import http
@@ -51,7 +52,7 @@ ROLL = {
 
 @pytest.fixture
 def small_schemas(api, monkeypatch):
-    monkeypatch.setattr(api.service, "settings", api.service.settings.model_copy(update={"max_schema_bytes": 2048}))
+    monkeypatch.setattr(api.service.preparer._builder, "_schema_limits", SchemaLimits(max_bytes=2048))
 
 
 def post(api, tools, **fields):
@@ -75,7 +76,9 @@ def test_an_awkward_schema_is_enforced_in_part_unless_it_is_strict(api, case):
     tools = [{"function": function}, ROLL]
     assert called(api, tools, "f", {"n": "ten", "a": value}) == {"n": "six", "a": value}
     assert called(api, tools, "roll", {"n": 7}) == {"n": 6}
-    assert post(api, [{"function": function | {"strict": True}}, ROLL]).status_code == 400
+    refusal = post(api, [{"function": function | {"strict": True}}, ROLL]).json()["error"]
+    assert refusal["param"].startswith("tools")
+    assert ("--max-schema-bytes" in refusal["message"]) == (case == "large")
 
 
 def test_only_the_keyword_that_cannot_be_enforced_is_given_up(api):

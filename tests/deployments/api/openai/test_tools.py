@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 
-from engine.output.tool_calls import CallReader
+from engine.output.events import Finish, collect
+from engine.output.tool_calls import ToolCallParser
 from tests.support.chats import A, data_url, image_part
 from tests.support.http import client_of
 from tests.support.steering import wanting
@@ -233,13 +234,11 @@ TRICKY = st.text('{}"\\\n<>a', max_size=8) | st.just("</tool_call>") | st.just("
 def test_the_reader_does_not_depend_on_where_tokens_end(content, arguments, data):
     text = "\n".join([content, written(*(("f", a) for a in arguments))]) if arguments else content
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
-    reader = CallReader()
-    read = [reader.push(text[cuts[i - 1] : cuts[i]], last=i == len(cuts) - 1) for i in range(1, len(cuts))]
-    streamed = [""] * len(arguments)
-    for delta in (delta for _, deltas in read for delta in deltas):
-        streamed[delta["index"]] += delta["function"]["arguments"]
-    assert "".join(piece for piece, _ in read) == content
-    assert list(map(json.loads, streamed)) == arguments
+    parser = ToolCallParser()
+    read = [parser.push(text[cuts[i - 1] : cuts[i]], last=i == len(cuts) - 1) for i in range(1, len(cuts))]
+    whole = collect([*(event for events in read for event in events), Finish("stop", None)])
+    assert whole.text == content
+    assert [json.loads(call.arguments) for call in whole.tool_calls] == arguments
 
 
 def tool_with(**function):
@@ -255,7 +254,6 @@ BAD = {
     "name": (tool_with(name='a"b'), "tools[0].function.name", "pattern"),
     "not an object": (tool_with(parameters={"type": "array"}), "tools[0].function.parameters", "an object"),
     "keyword": (tool_with(parameters={"properties": {"a": {"not": {}}}}), "tools", '"not"'),
-    "large": (tool_with(parameters={"title": "x" * 2**16}), "tools", "--max-schema-bytes"),
     "format": ({"guided_json": {"type": "text"}}, "guided_json", "Invalid type"),
     "regex": ({"guided_regex": "a"}, "guided_regex", "with tools"),
     "caller": ({"messages": [HI[0] | {"tool_calls": [SAY]}]}, "messages[0].tool_calls", "assistant"),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers.video_utils import VideoMetadata
 
 from deployments.cli.verify.reference import Clip
-from engine.output.reasoning import ReasoningReader
+from engine.output.reasoning import ReasoningParser
 from engine.types import Output
 from tests.support.adapters import merged, write_adapter
 from tests.support.api import LocalModel, local_api
@@ -97,7 +97,7 @@ def test_a_video_keeps_its_own_time(make_engine, references, family):
 
 @given(st.lists(st.sampled_from(["a", " b", "\n", "<", "</th", "ink>", "</think>", "\n\n"]), min_size=1))
 def test_reasoning_is_split_the_same_way_however_it_arrives(pieces):
-    reader = ReasoningReader()
+    reader = ReasoningParser()
     parts = [reader.push(piece, i == len(pieces) - 1) for i, piece in enumerate(pieces)]
     before, tag, after = "".join(pieces).partition("</think>")
     assert tuple(map("".join, zip(*parts, strict=True))) == (before.rstrip("\n") if tag else before, after.lstrip("\n"))

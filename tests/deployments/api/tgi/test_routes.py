@@ -2,14 +2,17 @@ import re
 import time
 from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError, OverloadedError, ValidationError
 
-from deployments.api.errors import unavailable
-from deployments.api.openapi.operations import OPERATIONS
-from deployments.api.raw_prompt import raw_prompts
+from deployments.api.http.raw_prompt import raw_chats
+from deployments.api.routes import create_api
+from deployments.ingress.errors import unavailable
+from deployments.settings import Settings
 from engine.checkpoint.spec import GenerationDefaults
 from tests.support.agreement import TOLERANCE
 from tests.support.api import local_api
@@ -21,7 +24,23 @@ TEMPLATED = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
     f"<|im_start|>user\n![]({data_url(A)})What is this?![]({data_url(B)})<|im_end|>\n<|im_start|>assistant\n"
 )
-ROUTES = [operation for group in OPERATIONS.values() for operation in group]
+
+
+class Operation(NamedTuple):
+    path: str
+    example: dict | None  # of its body
+    needs_key: bool
+
+
+ROUTES = [
+    Operation(
+        path,
+        o["requestBody"]["content"]["application/json"]["schema"]["examples"][0] if verb == "post" else None,
+        "security" in o,
+    )
+    for path, verbs in create_api(SimpleNamespace(settings=Settings(api_key="a")), None).openapi()["paths"].items()
+    for verb, o in verbs.items()
+]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +54,7 @@ def generate(api, route="/generate", inputs="Hello", **parameters):
 
 def call(api, operation, **options):
     return http.request(
-        "POST" if operation.body else "GET", api.url + operation.path, json=operation.example, **options
+        "POST" if operation.example else "GET", api.url + operation.path, json=operation.example, **options
     )
 
 
@@ -347,14 +366,14 @@ def test_replies_fit_tgis_schemas(api):
     ],
 )
 def test_images_are_found_as_tgi_finds_them(text, parts):
-    [prompt] = raw_prompts({"inputs": text}, 8)
-    assert [p if isinstance(p, str) else (p.part.image_url.url,) for p in prompt.turns[0].parts] == parts
+    [prompt] = raw_chats({"inputs": text}, 8)
+    assert [p if isinstance(p, str) else p.urls for p in prompt.parts] == parts
 
 
 def test_unclosed_openings_are_text():
     """There are so many that a search from each of them would never end."""
-    [prompt] = raw_prompts({"inputs": (text := "![](" * 1_000_000)}, 8)
-    assert prompt.turns[0].parts == [text]
+    [prompt] = raw_chats({"inputs": (text := "![](" * 1_000_000)}, 8)
+    assert prompt.parts == [text]
 
 
 def test_the_key_guards_every_route_but_those_of_probes_and_pages(api):
@@ -392,7 +411,7 @@ def test_the_payload_limit_holds_on_every_route(api):
     body = b'{"inputs": "Hello"}'.ljust(100)
     with local_api(api.engine, payload_limit=100) as server:
         assert http.post(f"{server.url}/tokenize", content=body).status_code == 200
-        for path in (operation.path for operation in ROUTES if operation.body):
+        for path in (operation.path for operation in ROUTES if operation.example):
             for content in (body + b" ", iter([body, b" "])):  # with a length, and in chunks
                 response = http.post(server.url + path, content=content)
                 assert response.status_code == 413, path

@@ -10,7 +10,7 @@ import fastapi
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from deployments.api.errors import ApiError
+from deployments.ingress.errors import ApiError
 from engine.errors import RequestError
 
 MAX_BODY_SECONDS = 120.0
@@ -22,10 +22,19 @@ Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 
 
+def _not_supported(harmless: list[Any]) -> str:
+    return "Not supported" + (f", except as {' or '.join(map(json.dumps, harmless))}" if harmless else "")
+
+
+def _list_unsupported(schema: Json, model: Any) -> None:
+    for name, harmless in model.unsupported.items():
+        schema["properties"][name] = {"enum": [*harmless, None], "description": f"{_not_supported(harmless)}."}
+
+
 class ApiObject(BaseModel):
     """Null means unset. Unknown fields are ignored, except those that are known to change an answer."""
 
-    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True, json_schema_extra=_list_unsupported)
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its values that ask for nothing
 
     @model_validator(mode="before")
@@ -36,8 +45,7 @@ class ApiObject(BaseModel):
         data = {key: value for key, value in data.items() if value is not None}
         for name in cls.unsupported.keys() & data.keys():
             if data[name] not in (harmless := cls.unsupported[name]):
-                only = f", except as {' or '.join(map(json.dumps, harmless))}" if harmless else ""
-                raise PydanticCustomError("unsupported", "Not supported{only}", {"only": only, "field": name})
+                raise PydanticCustomError("unsupported", "{why}", {"why": _not_supported(harmless), "field": name})
         return data
 
 
@@ -106,11 +114,6 @@ def validate(kind: type[Body], data: Any) -> Body:
         where = _path((*first["loc"], first["ctx"]["field"]) if first["type"] == "unsupported" else first["loc"])
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise RequestError(f"{where or 'The request'}: {problem.removeprefix('Value error, '):.300}.", where) from None
-
-
-def event(payload: Json) -> str:
-    """A server-sent event. It has ASCII escapes, since some clients also end a line at U+2028 and U+0085."""
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
 
 
 def _path(location: tuple[int | str, ...]) -> str | None:

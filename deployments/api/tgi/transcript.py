@@ -2,19 +2,20 @@
 
 from statistics import fmean
 
-from deployments.api.tgi.replies import Ending, FinishReason, SequenceDetails, Token
-from engine.output.detokenizer import TextStream
+from deployments.api.http.shapes import finite
+from deployments.api.tgi.replies import Ending, SequenceDetails, TgiFinishReason, Token
+from engine.output.detokenizer import Detokenizer
 from engine.tokenizer import Tokenizer
 from engine.types import Output, Sampling
 
 
-class Answer:
+class Transcript:
     """Decodes the tokens afresh: the engine holds back and drops a stop string, which TGI shows as it comes."""
 
     def __init__(self, sampling: Sampling, tokenizer: Tokenizer) -> None:
-        self._sampling, self._tokenizer, self._decoder = sampling, tokenizer, TextStream(tokenizer)
+        self._sampling, self._tokenizer, self._decoder = sampling, tokenizer, Detokenizer(tokenizer)
         self._before_stop = 0  # characters that the engine has released
-        self._reason: FinishReason = "length"
+        self._reason: TgiFinishReason = "length"
         self.text = ""
         self.tokens: list[Token] = []
         self.top_tokens: list[list[Token]] = []
@@ -61,6 +62,6 @@ class Answer:
         return {
             "id": token_id,
             "text": self._tokenizer.token_bytes(token_id).decode(errors="replace"),
-            "logprob": None if logprob is None else max(logprob, -9999.0),  # JSON has no infinity
+            "logprob": None if logprob is None else finite(logprob),
             "special": self._tokenizer.is_special(token_id) or token_id in self._sampling.stop_token_ids,
         }

@@ -1,8 +1,8 @@
-"""TGI's `x-*` response headers."""
+"""The `x-*` headers that say what a request cost. They are TGI's, which also sends them with completions."""
 
 from copy import deepcopy
 
-from deployments.ingress.service import Exchange
+from deployments.ingress.exchange import Exchange
 
 
 def opening_headers(exchange: Exchange, characters: int) -> dict[str, str]:

@@ -1,0 +1,53 @@
+"""OpenAI's routes."""
+
+import time
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from deployments.api.http.routing import Authorized, api_router, streams
+from deployments.api.openai.chat.replies import ChatCompletion, ChatCompletionChunk
+from deployments.api.openai.chat.route import chat_completions
+from deployments.api.openai.completions.replies import TextCompletion
+from deployments.api.openai.completions.route import completions
+from deployments.api.openai.errors import OpenAiError
+
+_STARTED = int(time.time())
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+router = api_router("OpenAI", OpenAiError)
+router.post("/v1/chat/completions", response_model=ChatCompletion, responses=streams(ChatCompletionChunk))(
+    chat_completions
+)
+router.post("/v1/completions", response_model=TextCompletion, responses=streams(TextCompletion))(completions)
+
+
+@router.get("/v1/models")
+async def models(service: Authorized) -> ModelList:
+    """The model and its adapters. Clients poll this to learn that the server is up, so it is a 503 until then."""
+    settings, limits = service.settings, await service.probe()
+    length = limits.max_total_tokens if limits else settings.max_total_tokens
+    cards = [
+        ModelCard(id=name, object="model", created=_STARTED, owned_by="qwen2vl-serve", max_model_len=length)
+        for name in settings.model_names + service.spec.adapters
+    ]
+    return {"object": "list", "data": cards}
+
+
+@router.get("/v1/models/{name:path}", include_in_schema=False)
+async def model(service: Authorized, name: str) -> ModelCard:
+    cards = (await models(service))["data"]
+    return next((card for card in cards if card["id"] == name), cards[0])

@@ -1,0 +1,33 @@
+"""Refusals and failures, with the HTTP status that each deserves. Each wire format gives them a body of its own."""
+
+from engine.errors import ContextOverflow, RequestError
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, retry: bool = True
+    ) -> None:
+        """`retry` is false if sending the same request again could do harm."""
+        super().__init__(message)
+        self.status, self.param, self.code, self.retry = status, param, code, retry
+
+    def headers(self) -> dict[str, str]:
+        if not self.retry:
+            return {"X-Should-Retry": "false"}  # OpenAI's clients repeat a 5xx unless they get this
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+
+def unavailable(message: str, retry: bool = True) -> ApiError:
+    return ApiError(503, message, code="model_unavailable", retry=retry)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, RequestError):
+        return ApiError(
+            400, str(error), error.param, "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        )
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, "The server failed on this request. Its log has the cause.")

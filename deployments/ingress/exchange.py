@@ -1,0 +1,200 @@
+"""`Exchange`: one caller's request, from its admission to the last event of its answers."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from deployments.ingress.budget import Budget, Rank
+from deployments.ingress.errors import ApiError, as_api_error
+from deployments.ingress.prepare import Prepared
+from deployments.settings.definition import REQUEST_OVERHEAD_BYTES
+from deployments.telemetry.record import Record
+from engine.errors import RequestError
+from engine.output.events import Answer, Event, collect
+from engine.output.parser import OutputParser
+from engine.prompt.chat import Chat
+from engine.prompt.options import Options
+from engine.types import Output, Request, Sampling
+
+if TYPE_CHECKING:
+    from deployments.ingress.service import Service
+
+QUIET_SECONDS = 10  # the longest that a stream goes without a batch, if only an empty one
+_SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
+_BYTES_PER_TOKEN = 16  # an id and three positions
+
+# An answer's number and what it has gained, which may be nothing. Answers are numbered prompt by prompt.
+Events = tuple[int, list[Event]]
+Batch = tuple[int, list[Output]]
+
+
+class Exchange:
+    """A wire format calls `prepare` for each prompt, and then `whole` or `stream`."""
+
+    def __init__(self, service: "Service", record: Record, held: AsyncExitStack) -> None:
+        self.service, self.record, self.held = service, record, held
+        self._bytes = self.body_bytes = 0
+        held.callback(self._hold, 0)
+        self.hold_body(0)
+
+    def hold_body(self, size: int) -> None:
+        """Serve keeps the part of a body that arrived last, which may be all of it, until the request ends."""
+        self.body_bytes = size
+        self._hold(REQUEST_OVERHEAD_BYTES + size)
+
+    def _hold(self, size: int) -> None:
+        self.service.admission.trade_bytes(self._bytes, size)
+        self._bytes = size
+
+    async def prepare(self, chat: Chat, options: Options) -> Prepared:
+        """Keep no reference to the chat: its URLs may hold megabytes of base64, and the request may wait long."""
+        settings = self.service.settings
+        if len(options.stops) > (most := settings.max_stop_sequences):
+            raise RequestError(
+                f"stop has {len(options.stops)} strings; the limit is {most} (--max-stop-sequences).", "stop"
+            )
+        if max(map(len, options.stops), default=0) > (most := settings.max_stop_length):
+            raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
+        options.check(self.service.spec, chat.needs_grammar)
+        self.record.enter("wait")
+        prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
+        rules, tokens = prepared.request.sampling, len(prepared.request.token_ids)
+        grammars = len(rules.grammar or "") + len(rules.fallback_grammar or "")
+        self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * tokens + grammars)
+        return prepared
+
+    async def whole(self, prompts: Sequence[Prepared], n: int) -> list[Answer]:
+        """`n` answers to each prompt."""
+        parsers = _parsers(prompts, n)
+        outputs: list[list[Output]] = [[] for _ in parsers]
+        async with aclosing(self._generate(prompts, n, stream=False)) as batches:
+            async for index, new in batches:
+                outputs[index] += new
+        return await asyncio.to_thread(lambda: [collect(p.parse(o)) for p, o in zip(parsers, outputs, strict=True)])
+
+    async def stream(self, prompts: Sequence[Prepared], n: int) -> AsyncIterator[Events]:
+        """Returns once the request is queued, so that a refusal up to then can still set the response's status."""
+        batches = await self.held.enter_async_context(aclosing(self._generate(prompts, n, stream=True)))
+        first, parsers = await anext(batches), _parsers(prompts, n)
+
+        async def events() -> AsyncIterator[Events]:
+            yield first[0], parsers[first[0]].parse(first[1])
+            async for index, outputs in batches:
+                yield index, parsers[index].parse(outputs)
+
+        return events()
+
+    async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[Batch, None]:
+        """While the request waits its turn, this yields empty batches, which keep a stream alive."""
+        admission = self.service.admission
+        rank = admission.rank(prompts[0].request.priority)
+        with noting_errors(self.record), ExitStack() as claims:  # a stream's errors never reach `accept`
+            if pixels := admission.pixel_claim(n * sum(prompt.pixel_bytes for prompt in prompts)):  # Ray copies them
+                async with aclosing(self._wait(claims, admission.pixels, pixels, rank)) as waiting:
+                    async for batch in waiting:
+                        yield batch
+            requests = await self._decode(prompts, n)
+            async with aclosing(self._wait(claims, admission.places, len(requests), rank)) as waiting:
+                async for batch in waiting:
+                    yield batch
+            async with aclosing(self._answer(requests, stream)) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def _wait(self, claims: ExitStack, budget: Budget, amount: int, rank: Rank) -> AsyncGenerator[Batch, None]:
+        admission, granted = self.service.admission, claims.enter_context(budget.claim(amount, rank))
+        admission.waiting += 1
+        try:
+            while not granted.done():
+                self.record.enter("queue")
+                yield 0, []
+                await asyncio.wait([granted], timeout=QUIET_SECONDS + 0.1)
+        finally:
+            admission.waiting -= 1
+        granted.result()
+
+    async def _decode(self, prompts: Sequence[Prepared], n: int) -> list[Request]:
+        self.record.enter("prepare")
+        finished = [await self.service.preparer.finish(prompt, self.record) for prompt in prompts]
+        self._hold(self._bytes - sum(prompt.file_bytes for prompt in prompts))
+        return [replace(request, sampling=rules) for request in finished for rules in choices(request.sampling, n)]
+
+    async def _answer(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
+        record, unfinished, lengths = self.record, len(requests), [0] * len(requests)
+        record.enter("queue")
+        answers = [
+            self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
+            for index, request in enumerate(requests)
+        ]
+        try:
+            async with aclosing(_merged(answers)) as batches:
+                async for index, outputs in batches:
+                    lengths[index] += len(outputs)
+                    record.longest_answer = max(record.longest_answer, lengths[index])
+                    reason = outputs[-1].finish_reason if outputs else None
+                    if reason == "error":
+                        yield index, outputs[:-1]
+                        raise _failure(outputs[-1])
+                    if reason and not (unfinished := unfinished - 1):
+                        record.status, record.finish_reason = 200, reason
+                    yield index, outputs
+        except ApiError as error:
+            if error.status == 503 and error.retry:  # it is not about this request
+                self.service.admission.turn_away(str(error))
+            raise
+
+
+def _parsers(prompts: Sequence[Prepared], n: int) -> list[OutputParser]:
+    return [OutputParser(prompt.request) for prompt in prompts for _ in range(n)]
+
+
+def choices(sampling: Sampling, count: int) -> list[Sampling]:
+    """Copies that sample differently. The first is what a request for one answer would have."""
+    return [replace(sampling, seed=sampling.seed + i * _SEED_STEP) for i in range(count)]
+
+
+def _failure(output: Output) -> ApiError:
+    if output.text:
+        return ApiError(400, output.text)
+    return ApiError(500, "The model's output was not finite. With float16 that is overflow: use --dtype bfloat16.")
+
+
+@contextmanager
+def noting_errors(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        record.status = as_api_error(error).status
+        raise
+
+
+async def _merged(answers: list[AsyncGenerator[list[Output], None]]) -> AsyncGenerator[Batch, None]:
+    if len(answers) == 1:  # without a task for each batch
+        async with aclosing(answers[0]):
+            async for outputs in answers[0]:
+                yield 0, outputs
+        return
+
+    arrived: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
+
+    async def pump(index: int) -> None:
+        try:
+            async with aclosing(answers[index]):
+                async for outputs in answers[index]:
+                    arrived.put_nowait((index, outputs))
+            arrived.put_nowait(None)
+        except Exception as error:
+            arrived.put_nowait(error)
+
+    pumps = [asyncio.create_task(pump(index)) for index in range(len(answers))]
+    try:
+        for _ in pumps:
+            while item := await arrived.get():
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()

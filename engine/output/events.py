@@ -1,0 +1,73 @@
+"""What an answer is made of as it arrives, in terms that belong to no wire format.
+
+Each token gives its `Output`, and then the events that became final with it. An answer's last event is `Finish`.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from engine.types import Output, ToolCall
+
+
+class Text(NamedTuple):
+    text: str
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class ToolCallStart(NamedTuple):
+    position: int  # among the answer's calls
+    id: str
+    name: str
+
+
+class ToolCallArguments(NamedTuple):
+    position: int
+    text: str  # the next piece of a JSON object
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int  # of the prompt
+
+
+class Finish(NamedTuple):
+    reason: Literal["stop", "length", "tool_calls", "error"]  # only "stop" and "tool_calls" promise a valid form
+    usage: Usage
+
+
+Event = Output | Text | Reasoning | ToolCallStart | ToolCallArguments | Finish
+
+
+class Answer(NamedTuple):
+    """A whole answer."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    outputs: list[Output]
+    finish: Finish
+
+
+def collect(events: Iterable[Event]) -> Answer:
+    text, reasoning, outputs = [], [], []
+    calls: list[tuple[ToolCallStart, list[str]]] = []
+    for event in events:
+        match event:
+            case Output():
+                outputs.append(event)
+            case Text():
+                text.append(event.text)
+            case Reasoning():
+                reasoning.append(event.text)
+            case ToolCallStart():
+                calls.append((event, []))
+            case ToolCallArguments():
+                calls[event.position][1].append(event.text)
+            case Finish():
+                tool_calls = [ToolCall(start.name, "".join(pieces), start.id) for start, pieces in calls]
+                return Answer("".join(text), "".join(reasoning), tool_calls, outputs, event)
+    raise ValueError("The answer has not finished.")

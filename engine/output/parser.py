@@ -1,0 +1,45 @@
+"""`OutputParser`: from one answer's outputs to its events."""
+
+from collections.abc import Iterable
+
+from engine.output.events import Event, Finish, Reasoning, Text, Usage
+from engine.output.reasoning import ReasoningParser
+from engine.output.tool_calls import ToolCallParser
+from engine.types import Output, Request
+
+
+class OutputParser:
+    def __init__(self, request: Request) -> None:
+        shape, self._stop_token_ids = request.output_shape, request.sampling.stop_token_ids
+        self._reasoning = ReasoningParser() if shape.reasoning else None
+        self._calls = ToolCallParser() if shape.tool_calls else None
+        self._fixed_form, self._prompt_tokens = shape.fixed_form, len(request.token_ids)
+        self._output_tokens = self._cached_tokens = 0
+
+    def parse(self, outputs: Iterable[Output]) -> list[Event]:
+        """The events that the answer's next outputs add."""
+        events: list[Event] = []
+        for output in outputs:
+            events.append(output)
+            self._output_tokens += 1
+            self._cached_tokens += output.cached_tokens
+            text, last = "" if output.token_id is None else output.text, output.finish_reason is not None
+            if self._reasoning:
+                thought, text = self._reasoning.push(text, last)
+                events += [Reasoning(thought)] if thought else []
+            if self._calls:
+                events += self._calls.push(text, last)
+            elif text:
+                events.append(Text(text))
+            if last:
+                events.append(self._finish(output))
+        return events
+
+    def _finish(self, output: Output) -> Finish:
+        """A stop string that leaves JSON or a call unfinished counts as `length`, so that `stop` means valid."""
+        usage, calls = Usage(self._prompt_tokens, self._output_tokens, self._cached_tokens), self._calls
+        if output.finish_reason != "stop":
+            return Finish("error" if output.finish_reason == "error" else "length", usage)
+        if calls and (calls.inside_call or calls.count):
+            return Finish("length" if calls.inside_call else "tool_calls", usage)
+        return Finish("length" if self._fixed_form and output.token_id not in self._stop_token_ids else "stop", usage)

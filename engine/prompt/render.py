@@ -1,0 +1,102 @@
+"""From a `Chat` to the text of its prompt, which has one placeholder for each image or video."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from engine.errors import RequestError
+from engine.media.base import Media
+from engine.prompt.chat import Chat, Message, Part
+from engine.prompt.template import ChatTemplate
+from engine.prompt.tools import plain_messages
+from engine.tags import THINKING_BEGINS, THINKING_ENDS
+
+# The text on the two sides of a CUT is tokenized apart. One goes just inside each media token that a user has typed,
+# where Qwen's tokenizer would split ordinary text anyway, so that the model reads that token as plain text.
+CUT = f"\0{uuid.uuid4().hex}\0"
+_INSIDE_MEDIA_TOKEN = re.compile(r"<\|(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
+_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
+
+
+class Placeholder(NamedTuple):
+    """What one pad token in the text stands for: an image, a video, or one span of a video that has timestamps."""
+
+    item: Media
+    spans: range
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.spans) * self.item.num_tokens // self.item.num_spans
+
+
+def render(chat: Chat, template: ChatTemplate, timestamps: bool) -> tuple[str, list[Placeholder]]:
+    """With `timestamps`, each span of a video gets its time and a placeholder of its own."""
+    messages = plain_messages(chat, template.default_system)
+    parts = [part for message in messages for part in message.parts]
+    if chat.form == "raw":
+        text = "".join(p.get("text", f"<|vision_start|><|{p['type']}_pad|><|vision_end|>") for p in _content(parts))
+    else:
+        text = _templated(chat, messages, template)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("A message holds half of a surrogate pair, which is not text.", "messages") from None
+    media = [part for part in parts if isinstance(part, Media)]
+    if timestamps:
+        return _with_timestamps(text, media)
+    return text, [Placeholder(item, range(item.num_spans)) for item in media]
+
+
+def timestamp(seconds: float) -> str:
+    return f"<{seconds:.1f} seconds>"
+
+
+def _templated(chat: Chat, messages: list[Message], template: ChatTemplate) -> str:
+    turns, opens, continues = list(map(_as_turn, messages)), chat.form == "generation", chat.form == "continued"
+    if continues and not isinstance(last := turns[-1]["content"], str) and "text" not in last[-1]:
+        last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
+    thinking = False if chat.thinking is None and chat.has_fixed_form else chat.thinking
+    variables = {**chat.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
+    text = template.render(turns, [message.where for message in messages], opens, continues, variables)
+    if opens and thinking is False and text.endswith(THINKING_BEGINS):  # the template has no switch for it
+        text += f"\n{THINKING_ENDS}\n\n"
+    return text
+
+
+def _as_turn(message: Message) -> dict[str, Any]:
+    content = _content(message.parts)
+    turn: dict[str, Any] = {"role": message.role, "content": content}
+    if all(part["type"] == "text" for part in content):
+        turn["content"] = "".join(part["text"] for part in content)
+    if message.reasoning:
+        turn["reasoning_content"] = _as_plain_text(message.reasoning)
+    return turn
+
+
+def _content(parts: Sequence[Part]) -> list[dict[str, str]]:
+    content: list[dict[str, str]] = []
+    for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+        if is_text:  # joined first, since a media token can straddle two parts
+            content.append({"type": "text", "text": _as_plain_text("".join(map(str, run)))})
+            continue
+        for part in run:
+            assert isinstance(part, Media), "`Chat.with_media` comes first"
+            content.append({"type": part.kind})
+    return content
+
+
+def _as_plain_text(text: str) -> str:
+    return _INSIDE_MEDIA_TOKEN.sub(f"<|{CUT}", text)
+
+
+def _with_timestamps(text: str, media: list[Media]) -> tuple[str, list[Placeholder]]:
+    videos = (item for item in media if item.kind == "video")
+
+    def written(pad: re.Match[str]) -> str:
+        video = next(videos, None)
+        return "".join(timestamp(seconds) + _VIDEO for seconds in video.span_seconds) if video else pad[0]
+
+    placeholders = [Placeholder(item, range(i, i + 1)) for item in media for i in range(item.num_spans)]
+    return re.sub(re.escape(_VIDEO), written, text), placeholders
