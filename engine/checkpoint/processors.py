@@ -140,11 +140,8 @@ def _video(videos: _Settings, vision: VisionSpec) -> VideoSpec:
     area = 32 * 32 if qwen3 else 28 * 28
     least, most = videos.pixel_limits((128 * area, 768 * area), top_level=not qwen3) if resized else _own_size(vision)
 
-    sampled, fps, num_frames = (
-        videos.switch("do_sample_frames", qwen3),
-        videos.number("fps"),
-        videos.count("num_frames"),
-    )
+    sampled = videos.switch("do_sample_frames", qwen3)
+    fps, num_frames = videos.number("fps"), videos.count("num_frames")
     if sampled and fps and num_frames:
         raise videos.refusal("fps and num_frames are both set, and only one can decide how many frames are taken")
     min_frames, max_frames = videos.count("min_frames", 4), videos.count("max_frames", 768)

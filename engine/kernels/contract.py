@@ -80,7 +80,7 @@ class Kernels:
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     # x * sigmoid(1.702 x). It may overwrite x.
     quick_gelu: Callable[[Tensor], Tensor]
-    # (logits [rows, vocab], rules) -> [rows] int64: a token for each row, or NOT_FINITE.
+    # (logits [rows, vocab], params) -> [rows] int64: a token for each row, or NOT_FINITE.
     sample: Callable[[Tensor, SamplingRows], Tensor]
     back_ends: dict[str, str]  # by role
     fell_back: bool  # whether a better kernel failed its check

@@ -58,9 +58,8 @@ def low_rank_updates(
             up = torch.zeros(tops[-1], update.rank)
             for top, height, (part, rows) in zip(tops, heights, parts, strict=False):
                 if part == name:
-                    up[top : top + height] = padded(
-                        _cut(update.b.open().flatten(1), rows, 0).float() * update.scale, height, 0
-                    )
+                    scaled = _cut(update.b.open().flatten(1), rows, 0).float() * update.scale
+                    up[top : top + height] = padded(scaled, height, 0)
             downs.append(padded(_cut(update.a.open().flatten(1), columns, 1).float(), width, 1))
             ups.append(up)
             owners += [number] * update.rank

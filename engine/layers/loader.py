@@ -91,9 +91,8 @@ def _stacked(matrices: list[AnyWeight]) -> AnyWeight | None:
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
     if not quantized:
         return torch.cat([matrix for matrix in matrices if isinstance(matrix, torch.Tensor)])
-    return (
-        stack(quantized) if len(quantized) == len(matrices) and all(map(quantized[0].stacks_with, quantized)) else None
-    )
+    alike = len(quantized) == len(matrices) and all(map(quantized[0].stacks_with, quantized))
+    return stack(quantized) if alike else None
 
 
 def _side_by_side(matmuls: list[Layer], x: torch.Tensor) -> torch.Tensor:

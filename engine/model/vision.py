@@ -64,11 +64,8 @@ class VisionBlock:
     def _attention(self, x: torch.Tensor, attend: ImageAttention, shared: _Pass) -> torch.Tensor:
         if not self.heads:
             return x[:, :0]
-        qk, v = (
-            self.qkv(x, shared.adapters)
-            .view(len(x), -1, self.head_size)
-            .split_with_sizes([2 * self.heads, self.heads], 1)
-        )
+        qkv = self.qkv(x, shared.adapters).view(len(x), -1, self.head_size)
+        qk, v = qkv.split_with_sizes([2 * self.heads, self.heads], 1)
         q, k = shared.kernels.rotate(qk, *shared.rotation).chunk(2, dim=1)
         return attend(q, k, v).flatten(1)
 

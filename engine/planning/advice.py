@@ -49,11 +49,8 @@ def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[s
         found.append("It fits without the cache of encoded images: --max-cached-image-tokens 0.")
     if hardware.gpu and fits(replace(config, cuda_memory_fraction=1), spec, hardware):
         found.append("It fits on the whole card: --cuda-memory-fraction 1.")
-    if (
-        hardware.itemsize > 2
-        and config.quantize != "int8"
-        and fits(config, spec, replace(hardware, itemsize=2, native=False))
-    ):
+    in_16_bits = replace(hardware, itemsize=2, native=False)
+    if hardware.itemsize > 2 and config.quantize != "int8" and fits(config, spec, in_16_bits):
         found.append(f"It fits in 16 bits: --dtype {'auto' if hardware.gpu else 'bfloat16'}.")
     for name in () if spec.quantization else ("fp8", "bitsandbytes-nf4"):  # the first loses less
         if fits(config, replace(spec, quantization=AT_LOAD[name]), hardware):

@@ -19,15 +19,15 @@ class PenalizedRow(NamedTuple):
     request_index: int
     prompt_length: int
     length: int  # of the prompt and the answer so far
-    rules: Sampling
+    params: Sampling
 
     @property
     def answered(self) -> int:
         return self.length - self.prompt_length
 
 
-def has_penalty(rules: Sampling) -> bool:
-    return bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
+def has_penalty(params: Sampling) -> bool:
+    return bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
 
 
 class Penalties:
@@ -42,11 +42,11 @@ class Penalties:
 
     def apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         """Apply the penalties to float32 logits, in place."""
-        if penalized := [row for row in rows if has_penalty(row.rules)]:
+        if penalized := [row for row in rows if has_penalty(row.params)]:
             for group in _groups(penalized, max(logits.shape[1], *(row.length for row in penalized))):
                 self._apply(logits, group)
-        for size in {row.rules.no_repeat_ngram_size for row in rows} - {0}:
-            if banning := [row for row in rows if row.rules.no_repeat_ngram_size == size <= row.answered]:
+        for size in {row.params.no_repeat_ngram_size for row in rows} - {0}:
+            if banning := [row for row in rows if row.params.no_repeat_ngram_size == size <= row.answered]:
                 # Each token needs `size` comparisons of one byte each, and a token of history counts as four bytes.
                 for group in _groups(banning, max(row.answered for row in banning) * max(1, size // 4)):
                     self._ban_repeats(logits, group, size)
@@ -62,7 +62,7 @@ class Penalties:
     def _apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         device, vocab, longest = self._device, logits.shape[1], max(row.length for row in rows)
         index, requests, prompt_lengths, lengths = upload([row[:4] for row in rows], device).split(1, dim=1)
-        factors = [(r.rules.repetition_penalty, r.rules.presence_penalty, r.rules.frequency_penalty) for r in rows]
+        factors = [(r.params.repetition_penalty, r.params.presence_penalty, r.params.frequency_penalty) for r in rows]
         repetition, presence, frequency = upload(np.array(factors, np.float32), device).split(1, dim=1)
         # Shorter sequences are padded with their last token. Duplicates are harmless, as each writes the same value.
         places = torch.arange(longest, device=device)
@@ -71,7 +71,7 @@ class Penalties:
         values = logits.take(where)
         # The repetition penalty counts the prompt too, as in transformers.
         values = torch.where(values < 0, values * repetition, values / repetition)
-        if any(row.rules.presence_penalty or row.rules.frequency_penalty for row in rows):
+        if any(row.params.presence_penalty or row.params.frequency_penalty for row in rows):
             answered = ((places >= prompt_lengths) & (places < lengths)).float()  # OpenAI skips the prompt
             counts = logits.new_zeros(len(rows), vocab).scatter_add_(1, seen, answered).gather(1, seen)
             values -= presence * counts.sign() + frequency * counts

@@ -18,10 +18,10 @@ _GREEDY_BELOW = 1e-5  # a lower temperature is as good as greedy, and could over
 
 class _RequestState(NamedTuple):
     request_id: str
-    rules: Sampling
+    params: Sampling
     prompt_length: int
     penalized: bool
-    plain: bool  # whether its rules leave the logits as they are
+    plain: bool  # whether its params leave the logits as they are
 
 
 class Sampled:
@@ -44,7 +44,7 @@ class Sampled:
     def next_inputs(self) -> list[int]:
         """Returns each row's token, or NOT_FINITE if that token ends the answer. Waits for the device."""
         pairs = zip(self._states, self._tokens.read(), strict=True)
-        return [NOT_FINITE if token_id in state.rules.stop_token_ids else token_id for state, token_id in pairs]
+        return [NOT_FINITE if token_id in state.params.stop_token_ids else token_id for state, token_id in pairs]
 
     def result(self) -> StepResult:
         """Waits for the device. Any thread may call it."""
@@ -57,7 +57,7 @@ class Sampled:
             name = state.request_id
             previous = None if token_id == NOT_FINITE or name in self._problems else token_id
             result.token_ids.setdefault(name, []).append(previous)
-            if logprobs and previous is not None and (count := state.rules.top_logprobs) is not None:
+            if logprobs and previous is not None and (count := state.params.top_logprobs) is not None:
                 values = logprobs[row]
                 top = tuple(zip(map(int, values[1::2]), values[2::2], strict=True))
                 result.logprobs.setdefault(name, []).append((values[0], top[:count]))
@@ -71,7 +71,7 @@ class Sampler:
         self._states: dict[int, _RequestState] = {}
         # By request index. `position` holds minus the prompt's length, so adding a sequence's length gives the position
         # in the answer.
-        self._rules = np.zeros(limits.max_batch_size, SAMPLING_ROW)
+        self._params = np.zeros(limits.max_batch_size, SAMPLING_ROW)
 
     def __len__(self) -> int:
         return len(self._states)
@@ -80,14 +80,14 @@ class Sampler:
         for request_id in released:  # a step that was interrupted may not have added it
             self._states.pop(self._index_of.pop(request_id, -1), None)
         for new in admitted:
-            rules, request_index, prompt_length = new.sampling, new.request_index, len(new.prompt_ids)
-            penalized = has_penalty(rules) or rules.no_repeat_ngram_size > 0
-            plain = not (penalized or rules.logit_bias or rules.grammar is not None)
+            params, request_index, prompt_length = new.sampling, new.request_index, len(new.prompt_ids)
+            penalized = has_penalty(params) or params.no_repeat_ngram_size > 0
+            plain = not (penalized or params.logit_bias or params.grammar is not None)
             self._index_of[new.request_id] = request_index
-            self._states[request_index] = _RequestState(new.request_id, rules, prompt_length, penalized, plain)
-            temperature = rules.temperature if rules.temperature >= _GREEDY_BELOW and rules.top_k != 1 else 0
-            seed = (rules.seed + 2**63) % 2**64 - 2**63
-            self._rules[request_index] = temperature, rules.top_p, rules.top_k, seed, -prompt_length
+            self._states[request_index] = _RequestState(new.request_id, params, prompt_length, penalized, plain)
+            temperature = params.temperature if params.temperature >= _GREEDY_BELOW and params.top_k != 1 else 0
+            seed = (params.seed + 2**63) % 2**64 - 2**63
+            self._params[request_index] = temperature, params.top_p, params.top_k, seed, -prompt_length
             if penalized:
                 self._penalties.write(request_index, 0, np.concatenate([new.prompt_ids, new.output_ids]))
         self._constraints.update(released, admitted)
@@ -118,16 +118,16 @@ class Sampler:
             logits = raw.to(torch.float32, copy=True)
             _add_biases(logits, states)
             rows = enumerate(zip(request_indices, states, lengths.tolist(), strict=True))
-            penalized = [PenalizedRow(i, r, s.prompt_length, n, s.rules) for i, (r, s, n) in rows if s.penalized]
+            penalized = [PenalizedRow(i, r, s.prompt_length, n, s.params) for i, (r, s, n) in rows if s.penalized]
             if penalized:
                 self._penalties.apply(logits, penalized)
             if self._constraints:
                 masks = self._constraints.masks([each.request_id for each in states])
                 masks.apply(logits)  # before top-k and top-p, which then choose among the allowed tokens
 
-        rules = self._rules[chunks[:, REQUEST_INDEX]]
-        rules["position"] += lengths
-        tokens = kernel(logits, rules)
+        params = self._params[chunks[:, REQUEST_INDEX]]
+        params["position"] += lengths
+        tokens = kernel(logits, params)
         del logits
         if penalized:
             self._penalties.record(tokens, penalized)
@@ -141,7 +141,7 @@ class Sampler:
 
 def _add_biases(logits: Tensor, states: list[_RequestState]) -> None:
     vocab = logits.shape[1]
-    if biases := {row * vocab + i: bias for row, s in enumerate(states) for i, bias in s.rules.logit_bias.items()}:
+    if biases := {row * vocab + i: bias for row, s in enumerate(states) for i, bias in s.params.logit_bias.items()}:
         values = np.fromiter(biases.values(), np.float32)
         logits.view(-1).index_add_(0, upload(list(biases), logits.device), upload(values, logits.device))
 
@@ -151,7 +151,7 @@ def _logprobs(raw: Tensor, tokens: Tensor, states: list[_RequestState]) -> list[
 
     The ids are stored as float32, which holds any token id exactly.
     """
-    counts = [count for each in states if (count := each.rules.top_logprobs) is not None]
+    counts = [count for each in states if (count := each.params.top_logprobs) is not None]
     if not counts:
         return []
     logprobs = raw.float().log_softmax(dim=1)

@@ -86,11 +86,11 @@ class Scheduler:
         """Queue a request. Returns the work that it will need, if the caches stay as they are."""
         if request.id in self:
             raise RequestError(f"A request with the id {request.id!r} is already in progress.")
-        rules, prompt_length = request.sampling, len(request.token_ids)
-        if rules.clip_max_tokens:
+        params, prompt_length = request.sampling, len(request.token_ids)
+        if params.clip_max_tokens:
             room = max(self.limits.max_total_tokens - prompt_length, len(request.output_ids) + 1)
-            if rules.max_tokens > room:
-                request = replace(request, sampling=replace(rules, max_tokens=room))
+            if params.max_tokens > room:
+                request = replace(request, sampling=replace(params, max_tokens=room))
         self.limits.check(prompt_length, request.sampling.max_tokens)
         return self._enqueue(Sequence(request, detokenizer, self.limits.page_size))
 

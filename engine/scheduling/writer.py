@@ -39,11 +39,9 @@ class PlanWriter:
     def chunk(self, sequence: Sequence, length: int) -> None:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
         for span in sequence.spans_between(start, end):
-            first = max(start, span.start)
-            place = Placement(
-                span.image.key, first - span.start, self._rows + first - start, min(end, span.end) - first
-            )
-            self.plan.placements.append(place)
+            first, last = max(start, span.start), min(end, span.end)
+            row = self._rows + first - start
+            self.plan.placements.append(Placement(span.image.key, first - span.start, row, last - first))
         token_ids, positions = sequence.tokens_between(start, end)
         self._chunks.append((sequence.request_index, start, length, end == sequence.num_tokens))
         self._token_ids.append(token_ids)

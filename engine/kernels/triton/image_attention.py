@@ -78,11 +78,11 @@ def _attend_to_block(
         scores = tl.dot(q_rest, tl.trans(_load(keys, present, MAIN, REST, SIZE)), scores, input_precision="ieee")
     if present is not None:
         scores = tl.where(tl.trans(present), scores, float("-inf"))
-    weights, fade, best, total = advance_softmax(scores, scale, best, total)
+    weights, rescale, best, total = advance_softmax(scores, scale, best, total)
     weights = weights.to(q.dtype)
-    out = tl.dot(weights, _load(values, present, 0, MAIN, SIZE), out * fade, input_precision="ieee")
+    out = tl.dot(weights, _load(values, present, 0, MAIN, SIZE), out * rescale, input_precision="ieee")
     if REST:
-        out_rest = tl.dot(weights, _load(values, present, MAIN, REST, SIZE), out_rest * fade, input_precision="ieee")
+        out_rest = tl.dot(weights, _load(values, present, MAIN, REST, SIZE), out_rest * rescale, input_precision="ieee")
     return best, total, out, out_rest
 
 

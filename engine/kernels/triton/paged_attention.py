@@ -197,9 +197,9 @@ def _attend(
         scores = tl.dot(q, tl.trans(_read(keys + at, present, q, CACHE, NATIVE_FP8)), input_precision="ieee")
         if visible is not None:
             scores = tl.where(index[None, :] < visible, scores, float("-inf"))
-        weights, fade, best, total = advance_softmax(scores, scale, best, total)
+        weights, rescale, best, total = advance_softmax(scores, scale, best, total)
         v = _read(values + at, present, q, CACHE, NATIVE_FP8)
-        out = tl.dot(weights.to(q.dtype), v, out * fade, input_precision="ieee")
+        out = tl.dot(weights.to(q.dtype), v, out * rescale, input_precision="ieee")
     return best, total, out
 
 
@@ -250,9 +250,9 @@ def _merge_kernel(
             log_sum = tl.load(log_sums + at, splits < count, float("-inf"))
             outputs = tl.load(parts + at[:, None] * SIZE + channels, (splits < count)[:, None] & (channels < SIZE), 0.0)
             new_best = tl.maximum(best, tl.max(log_sum))
-            weights, fade = tl.exp2(log_sum - new_best), tl.exp2(best - new_best)
-            merged = merged * fade + tl.sum(outputs * weights[:, None], 0)
-            best, total = new_best, total * fade + tl.sum(weights)
+            weights, rescale = tl.exp2(log_sum - new_best), tl.exp2(best - new_best)
+            merged = merged * rescale + tl.sum(outputs * weights[:, None], 0)
+            best, total = new_best, total * rescale + tl.sum(weights)
         tl.store(
             out + (token * HEADS + head) * SIZE + channels, (merged / total).to(out.dtype.element_ty), channels < SIZE
         )

@@ -18,23 +18,23 @@ _MOST_AT_ONCE = 8192
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     assert logits.is_contiguous()
     count, vocab = logits.shape
-    rules = upload(rows.view(np.int64), logits.device)  # four integers a row, of which the first holds two floats
+    params = upload(rows.view(np.int64), logits.device)  # four integers a row, of which the first holds two floats
     at_once = max(_BLOCK.value, min(_MOST_AT_ONCE, next_power_of_2(vocab)))
     blocks = next_power_of_2(cdiv(vocab, at_once) * at_once // _BLOCK.value)
-    tokens, scratch = rules.new_empty(count), logits.new_empty((count, blocks), dtype=torch.float32)
-    launch(_sample_kernel, (count,), logits, rules, tokens, scratch, vocab, at_once, blocks, num_warps=16)
+    tokens, scratch = params.new_empty(count), logits.new_empty((count, blocks), dtype=torch.float32)
+    launch(_sample_kernel, (count,), logits, params, tokens, scratch, vocab, at_once, blocks, num_warps=16)
     return tokens
 
 
 @triton.jit
 def _sample_kernel(
-    logits, rules, tokens, scratch, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr
+    logits, params, tokens, scratch, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr
 ):
     """One program for each row."""
     wait_for_inputs(PDL)
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
-    floats, top_k = tl.load(rules + 4 * row), tl.load(rules + 4 * row + 1)
+    floats, top_k = tl.load(params + 4 * row), tl.load(params + 4 * row + 1)
     temperature = floats.to(tl.int32).to(tl.float32, bitcast=True)
     top_p = (floats >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
@@ -49,7 +49,7 @@ def _sample_kernel(
             if top_k > 0:  # ties with the last of the top k are kept, but add nothing to their mass
                 mass -= tl.maximum(count - top_k, 0) * tl.exp((lowest - highest) / temperature)
             lowest = _threshold(logits, lowest, highest, top_p * mass, highest, 1 / temperature, VOCAB, AT_ONCE)
-        key = _mix(_mix(tl.load(rules + 4 * row + 2).to(tl.uint64)) ^ tl.load(rules + 4 * row + 3).to(tl.uint64))
+        key = _mix(_mix(tl.load(params + 4 * row + 2).to(tl.uint64)) ^ tl.load(params + 4 * row + 3).to(tl.uint64))
         token = _gumbel_max(logits, scratch + row * BLOCKS, lowest, highest, temperature, key, VOCAB, AT_ONCE, BLOCKS)
     tl.store(tokens + row, token)
 

@@ -31,5 +31,5 @@ def start_softmax(ROWS: tl.constexpr):
 def advance_softmax(scores, scale, best, total):
     """Add a block of scores [rows, keys]. Returns its weights, the factor for earlier outputs, and the new state."""
     new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
-    return weights, fade[:, None], new_best, total * fade + tl.sum(weights, 1)
+    weights, rescale = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    return weights, rescale[:, None], new_best, total * rescale + tl.sum(weights, 1)
