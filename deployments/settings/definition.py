@@ -107,7 +107,7 @@ class Settings(BaseModel):
     min_pixels: Count | None = None
     """Smaller images are enlarged to this area. Default: the checkpoint's."""
     max_pixels: Count | None = None
-    """Larger images are reduced to this area; 784 pixels make a token. Default: the checkpoint's."""
+    """Larger images shrink to this area. A token is 784 pixels (1,024 in Qwen3-VL). Default: the checkpoint's."""
     allowed_media_hosts: Words = ()
     """Hosts, each a name or an address with an optional port, that may serve images from private addresses."""
     trust_remote_code: bool = False
