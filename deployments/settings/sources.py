@@ -13,7 +13,7 @@ from deployments.settings.redaction import name_only, without_secrets
 from deployments.settings.yaml_file import read_yaml
 from engine.errors import SetupError
 
-# For Serve's controller, from which the proxy and the replicas inherit them. docs/transport.md has the reasons.
+# For Serve's controller, from which the proxy and the replicas inherit them. docs/configuration.md has the reasons.
 SERVE_VARIABLES = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
