@@ -1,6 +1,6 @@
 # serve run configs/qwen2vl-autoscaling.yaml
 #
-# One to four copies of Qwen2-VL-2B, on a GPU each. docs/autoscaling.md explains the policy.
+# One to four copies of Qwen2-VL-2B, on a GPU each. docs/scaling.md explains the policy.
 
 http_options:
   host: 127.0.0.1  # 0.0.0.0 to serve other machines
@@ -13,7 +13,7 @@ controller_options:
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # For Java's HTTP client, and for errors in JSON when no ingress answers.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.set_up
-      # Less CPU for each request and at rest: see docs/transport.md.
+      # Less CPU for each request and at rest: see docs/configuration.md.
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
