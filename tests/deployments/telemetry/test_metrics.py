@@ -47,5 +47,5 @@ def test_every_series_is_there_from_the_start_under_its_own_name():
 
 
 def test_the_docs_list_every_metric():
-    page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operations.md").read_text()
     assert set(re.findall(r"`((?:tgi|qwen2vl)_\w+)", page)) == METRICS.keys()
