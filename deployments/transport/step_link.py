@@ -1,6 +1,6 @@
 """The sockets that carry plans from a replica to its shards, and results back.
 
-An actor call for each step would cost milliseconds (docs/transport.md). A plan is one frame with its pickle, followed
+An actor call for each step would cost milliseconds (docs/performance.md). A plan is one frame with its pickle, followed
 by one frame for each large array that the pickle refers to, so that pixels are never copied into the pickle.
 """
 
