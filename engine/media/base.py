@@ -11,7 +11,7 @@ from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
 from engine.types import Image
 
-MAX_ASPECT_RATIO = 200  # the reference processor's
+MAX_ASPECT_RATIO = 200  # the same limit as in the reference processor
 
 Size = tuple[int, int]  # width and height, in pixels
 Grid = tuple[int, int]  # rows and columns of tokens
@@ -27,7 +27,8 @@ class MediaPolicy:
     video_fps: float | None = None  # None leaves it to the checkpoint
     fast_image_decoding: bool = False
     max_decoding_seconds: float = 120  # for one video
-    context_tokens: int = 32768  # of which a video takes nine tenths at most, unless its frames are at their smallest
+    # A video takes at most nine tenths of this, unless its frames are already at their smallest.
+    context_tokens: int = 32768
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Sizing:
 
     min_pixels: int | None = None
     max_pixels: int | None = None
-    resized: Size | None = None  # in place of the limits
-    total_pixels: int | None = None  # of a video's spans together
+    resized: Size | None = None  # an exact size, which replaces the limits
+    total_pixels: int | None = None  # for all of a video's spans together
 
 
 class Media(ABC):
@@ -50,7 +51,8 @@ class Media(ABC):
     span_seconds: Sequence[float] = (0.0,)  # when each is shown
     seconds_per_span = 0.0  # on average
     decoding_bytes: int  # an estimate of the most memory that `decode` takes
-    identity: Hashable | None = None  # equal only where `decode` gives equal pixels, if that can be told beforehand
+    # Two media with the same identity decode to the same pixels. It is None if that cannot be known beforehand.
+    identity: Hashable | None = None
 
     def __init__(self, spec: VisionSpec, name: str, policy: MediaPolicy) -> None:
         self.spec, self.name, self.policy = spec, name, policy
@@ -58,7 +60,7 @@ class Media(ABC):
 
     @abstractmethod
     def decode(self) -> list[Image]:
-        """The content of each span."""
+        """Returns the pixels of each span."""
 
     @property
     def num_tokens(self) -> int:
@@ -99,7 +101,7 @@ class Media(ABC):
             raise self.error(f"is {width}x{height} pixels, and the limit is {most} (--max-file-pixels)")
 
     def choose_grid(self, sizing: Sizing, min_pixels: int, max_pixels: float) -> Grid:
-        """Within these limits, those of `sizing`, and the server's `max_pixels`. A maximum overrules `min_pixels`."""
+        """Chooses a grid within these limits, `sizing` and the server's `max_pixels`. A maximum beats `min_pixels`."""
         ceiling, side = self.spec.max_pixels, self.spec.token_side
         width, height = sizing.resized or self.size
         if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
@@ -120,7 +122,7 @@ class Media(ABC):
 
 
 def token_grid(height: int, width: int, spec: VisionSpec, frames: int = 1) -> Grid:
-    """The nearest to a picture's own size that the pixel limits allow, if they are for so many `frames` together."""
+    """Returns the grid nearest to the picture's size that the pixel limits allow. The limits cover all `frames`."""
     side = spec.token_side
     rows, columns = round(height / side), round(width / side)
     if frames * rows * columns * side**2 > spec.max_pixels:
@@ -133,7 +135,7 @@ def token_grid(height: int, width: int, spec: VisionSpec, frames: int = 1) -> Gr
 
 
 def _within(grid: Grid, tokens: int) -> Grid:
-    """The reference's rounding can pass `max_pixels`, for which the encoder's memory was measured."""
+    """The reference's rounding can exceed `max_pixels`, and the encoder's memory was measured for no more than that."""
     if math.prod(grid) <= tokens:
         return grid
     short = max(1, math.floor(min(grid) * math.sqrt(tokens / math.prod(grid))))

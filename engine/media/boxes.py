@@ -36,7 +36,7 @@ def is_still(file: bytes) -> bool:
 
 
 def picture_properties(file: bytes) -> Properties:
-    """Those of the primary picture, which in a sequence is its cover."""
+    """Returns the properties of the primary picture. In a sequence, that is the cover."""
     meta = _find(memoryview(file), b"meta")[4:]
     primary, lists = int.from_bytes(_find(meta, b"pitm")[4:8]), _find(meta, b"iprp")
     known = dict(enumerate(_children(_find(lists, b"ipco")), start=1))
@@ -51,7 +51,7 @@ def tracks(file: bytes) -> list[TrackBox]:
 
 
 def steps(properties: Properties, size: Size) -> list[Step]:
-    """The standard applies these in the order in which they are listed."""
+    """Returns the crops and turns, which the standard applies in the order in which they are listed."""
     found: list[Step] = []
     for name, box in properties.items():
         if name == b"clap" and (crop := _clean_aperture(box, framed_size(size, found))):
@@ -81,7 +81,7 @@ def _clean_aperture(clap: memoryview, size: Size) -> Crop | None:
 
 
 def _associations(ipma: memoryview, item: int) -> list[int]:
-    """The indices of an item's properties. The top bit of each says only that the property is essential."""
+    """Returns the indices of an item's properties. The top bit of each only marks the property as essential."""
     if len(ipma) < 8:
         return []
     id_bytes, index_bytes, at = 4 if ipma[0] else 2, 1 + (ipma[3] & 1), 8

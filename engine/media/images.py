@@ -68,7 +68,8 @@ class ImageFile(Media):
         with self.reading(), self.open() as picture:
             if self.policy.fast_image_decoding and picture.format in ("JPEG", "MPO"):
                 picture.draft(None, framed_size(size, self.steps))
-            upright = framed(as_seen(picture), self.steps)  # first, since the resampler rounds between its two passes
+            # The turn comes before the resize, since the resampler rounds between its two passes.
+            upright = framed(as_seen(picture), self.steps)
             return np.asarray(upright.resize(size, self.spec.resample))
 
     def open(self) -> PIL.Image.Image:
@@ -114,7 +115,7 @@ def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
 
 
 def _bytes_per_pixel(picture: PIL.Image.Image, steps: list[Step]) -> int:
-    """Of all the full-size copies that decoding makes."""
+    """Counts the bytes for one pixel in all the full-size copies that decoding makes."""
     transparent = picture.has_transparency_data
     copies = (picture.mode != "RGB" or transparent) + (transparent and picture.mode != "RGBA") + len(steps)
     codec = (
@@ -132,7 +133,7 @@ def _scale_transparent_colour(png: PIL.Image.Image, bits: int) -> None:
 
 
 def _late_exif(png: bytes) -> bytes | None:
-    """Some programs write this chunk after the pixels."""
+    """Finds an EXIF chunk that comes after the pixels, where some programs write it."""
     if (start := png.rfind(b"eXIf")) < 0:
         return None
     end = start + 4 + int.from_bytes(png[start - 4 : start])
@@ -140,7 +141,7 @@ def _late_exif(png: bytes) -> bytes | None:
 
 
 def as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """The picture in 8-bit RGB, as a viewer would show it on white."""
+    """Returns the picture in 8-bit RGB, as a viewer would show it on white."""
     if picture.mode.startswith("I;16"):
         picture = _to_8_bits(picture)
     if not picture.has_transparency_data:

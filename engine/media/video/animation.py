@@ -15,7 +15,8 @@ from engine.media.images import ImageFile, as_seen
 from engine.media.video.reader import Picture, check_frame_count, too_long
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_SHORTEST_SECONDS, _USUAL_SECONDS = 0.01, 0.1  # browsers show a frame for the second if it asks for the first or less
+# Browsers show a frame that asks for 0.01 seconds or less for 0.1 seconds.
+_SHORTEST_SECONDS, _USUAL_SECONDS = 0.01, 0.1
 _COMPOSING_BYTES = 16  # for each pixel: the frame before, the area to restore, the new part, and the frame on show
 _MAX_CHUNKS = 2**20
 
@@ -84,7 +85,7 @@ def _is_webp(data: bytes) -> bool:
 
 
 def _declared_png_frames(data: bytes) -> int:
-    """It is zero for anything but an animated PNG."""
+    """Returns zero for anything but an animated PNG."""
     for name, start, _ in islice(_png_chunks(data), _MAX_CHUNKS) if data.startswith(_PNG) else ():
         if name in (b"acTL", b"IDAT"):
             return int.from_bytes(data[start : start + 4]) if name == b"acTL" else 0
@@ -96,7 +97,7 @@ def _png_seconds(delay: bytes) -> float:
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's name, and where its content starts and ends."""
+    """Yields each chunk's name, and where its content starts and ends."""
     at = len(_PNG)
     while at + 8 <= len(data):
         end = at + 8 + int.from_bytes(data[at : at + 4])

@@ -7,18 +7,21 @@ from collections.abc import Iterator
 NAMES = "MP4, MOV, WebM, Matroska, AVI, GIF, animated PNG, WebP, AVIF, HEIF"
 
 _SIGNATURES = {b"\x1a\x45\xdf\xa3": "matroska", b"RIFF": "avi", b"GIF8": "gif"}
-_COUNT_AT = {b"stsz": 12, b"stz2": 12, b"trun": 8, b"elst": 8}  # from a box's name to its number of entries
+_COUNT_AT = {b"stsz": 12, b"stz2": 12, b"trun": 8, b"elst": 8}  # the offset from a box's name to its count
 _FRAGMENT_STARTS = (b"moof", b"styp")
 _COUNTED = re.compile(b"|".join([*_COUNT_AT, b"cmov"]))
 
 
 def demuxer(data: bytes) -> str:
-    """FFmpeg is not left to guess, since some of its formats, such as playlists, name other files and URLs."""
+    """Chooses the demuxer, since some of FFmpeg's formats, such as playlists, name other files and URLs.
+
+    `format_whitelist` would not be enough, because `index_exceeds` must run on MP4s alone, before FFmpeg opens them.
+    """
     return _SIGNATURES.get(data[:4], "mov")
 
 
 def whole_fragments(mp4: bytes) -> bytes:
-    """Without a last fragment that was cut off before its frames, for which FFmpeg may refuse the whole file."""
+    """Drops a last fragment that was cut off before its frames, since FFmpeg may refuse the whole file for it."""
     [(start, _)] = deque(_outside_media(mp4), maxlen=1)
     return mp4[:start] if start and mp4[start + 4 : start + 8] in _FRAGMENT_STARTS else mp4
 
@@ -28,7 +31,7 @@ def avi_is_cut_short(avi: bytes) -> bool:
 
 
 def gif_is_cut_short(gif: bytes) -> bool:
-    """A whole one ends with an empty block and a semicolon, after which some programs add padding."""
+    """A complete GIF ends with an empty block and a semicolon, after which some programs add padding."""
     return b"\0;" not in gif[-64:]
 
 
@@ -54,7 +57,7 @@ def index_exceeds(mp4: bytes, limit: int) -> bool:
 
 
 def _outside_media(mp4: bytes) -> Iterator[tuple[int, int]]:
-    """The stretches between the `mdat` boxes, whose compressed frames could spell any name by chance."""
+    """Yields the ranges between the `mdat` boxes, whose compressed frames could spell any name by chance."""
     start = at = 0
     while at + 8 <= len(mp4):
         size = int.from_bytes(mp4[at : at + 4]) or len(mp4) - at

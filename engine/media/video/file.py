@@ -22,7 +22,10 @@ _SAME_SHAPE = 0.98  # rounding a size to whole blocks, such as 1080 to 1088, is 
 
 
 class VideoFile(Video):
-    """Its rotation shows only in decoded frames. That may swap the sides of `size` and `grid`, but no token count."""
+    """A rotation is known only after decoding.
+
+    It may swap the sides of `size` and `grid`, but keeps the token count.
+    """
 
     def __init__(
         self, data: bytes, spec: VisionSpec, name: str, sizing: Sizing, timing: Timing, policy: MediaPolicy
@@ -71,5 +74,8 @@ class VideoFile(Video):
 
 
 def _length(starts: list[float], seconds: float, frames: range) -> float:
-    """How long these frames are shown. Matroska rounds times to milliseconds, which must not cost a pair of frames."""
+    """Returns how long these frames are shown.
+
+    Matroska rounds times to milliseconds, so a little is added to keep that from costing a pair of frames.
+    """
     return (starts[frames.stop] if frames.stop < len(starts) else seconds) - starts[frames.start] + 0.002

@@ -16,7 +16,8 @@ from engine.media.base import Size
 _FILTERS = {"h264": "h264_mp4toannexb", "hevc": "hevc_mp4toannexb", "vp9": "vp9_superframe_split"}
 _FIXED = ("ffv1", "gif")  # these take their size from the container
 _AT_ANY_FRAME = ("vp9", "av1")  # the others change size only at a key frame
-_MAX_VP9_GROWTH = 4  # between key frames. That header has no signature, so damage can read as a vast size.
+# This bounds growth between key frames. Those headers have no signature, so damage can read as a huge size.
+_MAX_VP9_GROWTH = 4
 
 
 class FrameSizes:
@@ -46,7 +47,7 @@ class FrameSizes:
     def _read(self, packet: av.Packet) -> Size:
         if self._name == "vp9":  # FFmpeg's parser does not read its size
             return _vp9_size(bytes(memoryview(packet)[:16]), self._last)
-        if self._name == "mjpeg":  # nor this one's, but its decoder stops at the header when it is to skip the frame
+        if self._name == "mjpeg":  # its decoder stops at the header when it skips a frame, and its parser reads no size
             self._codec.decode(packet)
         else:
             self._codec.parse(bytes(packet))
@@ -66,7 +67,7 @@ class _Bits:
 
 
 def _vp9_size(header: bytes, last: Size) -> Size:
-    """By section 6.2 of the VP9 specification. It is zero if the frame takes its size from an earlier one."""
+    """Follows section 6.2 of the VP9 specification. Returns zeros if the frame takes its size from an earlier one."""
     bits = _Bits(header)
     marker, profile = bits.take(2), bits.take() + 2 * bits.take()
     bits.take(profile == 3)

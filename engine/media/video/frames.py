@@ -47,7 +47,7 @@ class Video(Media):
 
     @abstractmethod
     def frames(self) -> Iterator[NDArray[np.uint8]]:
-        """The chosen frames, upright and resized."""
+        """Yields the chosen frames, upright and resized."""
 
     def decode(self) -> list[Image]:
         depth, spans, pending = self.spec.temporal_patch_size, [], []
@@ -64,7 +64,7 @@ class Video(Media):
         return super().describe() | {"frames": len(self.chosen)}
 
     def choose_frames(self, available: range, seconds: float | None, timing: Timing) -> list[int]:
-        """Evenly spaced. `seconds` is None if the client has chosen the frames."""
+        """Returns evenly spaced frames. `seconds` is None if the client has already chosen the frames."""
         total, limit, rules = len(available), self.policy.max_video_frames, self.spec.video
         sampler = rules.sampler if rules else "qwen-vl-utils"
         step = 1 if sampler == "qwen3" else self.spec.temporal_patch_size  # the count is a multiple of this
@@ -104,13 +104,17 @@ class Video(Media):
         return min(total, max(step, count // step * step))
 
     def time(self, starts: Sequence[float], seconds: float) -> None:
-        """From when each frame, chosen or not, is shown, and the length of the part that they were chosen from."""
+        """Sets each span's time.
+
+        `starts` says when every frame is shown, chosen or not, and `seconds` is the length of the part that they were
+        chosen from.
+        """
         depth, shown = self.spec.temporal_patch_size, [starts[index] for index in self.chosen]
         self.span_seconds = [(shown[i] + shown[i : i + depth][-1]) / 2 for i in range(0, len(shown), depth)]
         self.seconds_per_span = depth * seconds / len(shown)
 
     def plan(self, sizing: Sizing, reading_bytes: int) -> None:
-        """Once `size` and `chosen` are known. Frames shrink so that the whole clip fits its share of the context."""
+        """Call this once `size` and `chosen` are known. Frames shrink until the clip fits its share of the context."""
         depth, area = self.spec.temporal_patch_size, self.spec.token_side**2
         self.num_spans = math.ceil(len(self.chosen) / depth)
         total = sizing.total_pixels or self.policy.context_tokens * area * _CONTEXT_SHARE
@@ -138,7 +142,7 @@ class Video(Media):
         return max(min(rules.max_pixels, int(cap * _CONTEXT_SHARE) * self.spec.temporal_patch_size // frames), floor)
 
     def _processors_grid(self, rules: VideoSpec) -> Grid:
-        """Exactly what the processor gives. Its limits, once divided by the frames, would round differently."""
+        """Gives exactly the processor's grid. Dividing its limits by the number of frames would round differently."""
         (width, height), side, frames = self.size, self.spec.token_side, 1
         if rules.bounds_clip:
             frames, enlarge = self.num_spans * self.spec.temporal_patch_size, max(1, side / min(self.size))
@@ -176,7 +180,10 @@ class FrameList(Video):
 
 
 def _evenly(frames: range, count: int) -> list[int]:
-    """`torch.linspace(...).round()`, which works inward from both ends in float32. That shows in a long video."""
+    """Matches `torch.linspace(...).round()`.
+
+    That works inward from both ends in float32, which changes the result for a long video.
+    """
     first, last = frames[0], frames[-1]
     step, index = float(np.float32((last - first) / max(1, count - 1))), np.arange(count)
     points = np.where(index < count // 2, first + step * index, last - step * (count - 1 - index))
@@ -188,7 +195,7 @@ def _from_first_to_last(frames: range, count: int) -> list[int]:
 
 
 def _starts_of_stretches(frames: range, count: int) -> list[int]:
-    """The first frame of each of `count` equal stretches, so the last frame is rarely among them."""
+    """Takes the first frame of each of `count` equal parts, so the last frame is rarely among them."""
     return [frames[index] for index in (np.arange(count) * (len(frames) / count)).astype(np.float32).astype(int)]
 
 

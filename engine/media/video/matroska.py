@@ -23,7 +23,7 @@ class _Element(NamedTuple):
 
 
 def crop(file: bytes) -> tuple[Crop | None, bool]:
-    """The first video track's crop, and whether that track gives a size to be shown at."""
+    """Returns the first video track's crop, and whether that track gives a display size."""
     elements = islice(_elements(file, 0, len(file), {_SEGMENT, _TRACKS, _TRACK}), _MAX_HEADER_ELEMENTS)
     if (video := next((element for element in elements if element.id == _VIDEO), None)) is None:
         return None, False
@@ -55,7 +55,10 @@ def is_broken(file: bytes, max_elements: int) -> bool:
 
 
 def _elements(file: bytes, at: int, end: int, entered: set[int]) -> Iterator[_Element]:
-    """In the file's order, with the children of those in `entered`. A number's leading zeros give its length."""
+    """Yields elements in the file's order, and descends into those in `entered`.
+
+    A number's leading zeros give its length.
+    """
     while at < min(end, len(file)):
         size_at = at + 9 - file[at].bit_length()
         length = 9 - int.from_bytes(file[size_at : size_at + 1]).bit_length()

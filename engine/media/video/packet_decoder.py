@@ -1,4 +1,4 @@
-"""From packets to frames, within a bound on memory and without stopping at a damaged packet."""
+"""Decodes packets to frames, within a bound on memory and without stopping at a damaged packet."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,8 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 _WEBM_ALPHA = (1).to_bytes(8)  # the kind of addition to a block that holds its opacity
-_MAX_WAITING = 8  # frames of opacity whose colours have not come out yet, and if they were lost never will
+# This many frames of opacity may wait for their colours, which never come if they were lost.
+_MAX_WAITING = 8
 
 
 class PacketDecoder:

@@ -10,7 +10,7 @@ from PIL.Image import Transpose
 from engine.errors import RequestError
 from engine.media.base import Media, Size
 
-_MAX_FRAME_RATE = 240  # times `max_video_seconds`, this bounds the frames in a file
+_MAX_FRAME_RATE = 240  # this, times `max_video_seconds`, bounds the frames in a file
 
 
 class Picture(NamedTuple):
@@ -20,9 +20,9 @@ class Picture(NamedTuple):
 
 
 class VideoReader(Protocol):
-    """Making one reads only headers."""
+    """Creating one reads only headers."""
 
-    size: Size  # as it is shown, but for a picture's `turn`
+    size: Size  # as it is shown, before a picture's `turn`
     longest_side: int  # of any frame
     starts: list[float]  # when each frame is shown, in seconds
     seconds: float
@@ -30,7 +30,7 @@ class VideoReader(Protocol):
     lost_frames: int  # `pictures` adds those that it finds
 
     def pictures(self, chosen: Sequence[int]) -> Generator[Picture, None, None]:
-        """What is on show at the time of each of these frames."""
+        """Yields the picture that is on screen at the time of each of these frames."""
 
 
 def too_long(video: Media, problem: str) -> RequestError:

@@ -25,11 +25,14 @@ from engine.media.video.reader import check_frame_count, too_long
 CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mpeg2video", "mjpeg", "prores", "ffv1", "gif")
 _OPTIONS = {
     "protocol_whitelist": "none",
-    # Opening would decode frames, before any limit is checked. This codec has to give the size, and reads only headers.
+    # Opening would decode frames before any limit is checked, so only one codec is allowed. MPEG-4's is needed to learn
+    # the size, and it reads only headers.
     "codec_whitelist": "mpeg4",
 }
-_MAX_INDEX_RATE = 1200  # times `max_video_seconds`, this bounds the entries of an MP4's index, over all its tracks
-_MAX_FAILED_READS = 64  # in a row. A demuxer gets past some errors, and repeats others for ever.
+# This, times `max_video_seconds`, bounds the entries of an MP4's index over all its tracks.
+_MAX_INDEX_RATE = 1200
+# This many reads may fail in a row. A demuxer gets past some errors, and repeats others for ever.
+_MAX_FAILED_READS = 64
 _BLOCK = 16  # a codec may round its size up to this, and leave it to the container to give the true one
 
 
@@ -42,7 +45,7 @@ class Packet(NamedTuple):
 
 
 class Track:
-    """Making one reads through the file, and decodes nothing."""
+    """Creating one reads through the file, but decodes nothing."""
 
     def __init__(self, data: bytes, video: Media) -> None:
         self._video, self._demuxer = video, containers.demuxer(data)
@@ -53,7 +56,7 @@ class Track:
         self._data = containers.whole_fragments(data) if self._demuxer == "mov" else data
         # Whether frames are gone, even if `missing` cannot count them.
         self.broken = len(self._data) < len(data) or (self._demuxer == "gif" and containers.gif_is_cut_short(data))
-        self.timed = self._demuxer != "avi"  # which has times for decoding, but not for showing
+        self.timed = self._demuxer != "avi"  # AVI has times for decoding, but not for showing
         with self.open() as stream:
             declared = stream.codec_context.width, stream.codec_context.height
             video.check_size(*declared)
@@ -75,7 +78,7 @@ class Track:
 
     @contextmanager
     def open(self, track_id: int | None = None) -> Iterator[VideoStream]:
-        """The track that a player would show, unless another is named."""
+        """Yields the track that a player would show, unless `track_id` names another."""
         error = self._video.error
         try:
             container = av.open(
@@ -121,7 +124,7 @@ class Track:
                 failures, self.broken = failures + 1, True
 
     def _scan(self, stream: VideoStream) -> tuple[list[Packet], list[Size]]:
-        """The packets, and the sizes of their frames, with one entry for each change."""
+        """Returns the packets, and the sizes of their frames with one entry for each change."""
         packets: list[Packet] = []
         sizes: list[Size] = []
         total, headers = 0, FrameSizes(stream)
@@ -156,7 +159,10 @@ class Track:
         return max(0, sum(entry.size != 0 for entry in stream.index_entries) - len(self.packets))
 
     def _framing(self, stream: VideoStream) -> tuple[list[Step], Fraction]:
-        """With a crop, FFmpeg can take the smaller size to be shown at for a sign of narrow pixels."""
+        """Returns the crops and turns, and the pixels' shape.
+
+        With a crop, FFmpeg can mistake the smaller display size for a sign of narrow pixels.
+        """
         aspect = stream.sample_aspect_ratio or Fraction(1)
         if self._demuxer == "matroska":
             crop, has_display_size = matroska.crop(self._data)
@@ -168,14 +174,14 @@ class Track:
 
 
 def _opening_size(declared: Size, sizes: list[Size]) -> Size:
-    """The container's, unless the first frame shows that it is missing or understated."""
+    """Returns the container's size, unless the first frame shows that it is missing or understated."""
     if sizes and any(not given or true >= given + _BLOCK for given, true in zip(declared, sizes[0], strict=True)):
         return sizes[0]
     return declared
 
 
 def _matroska_seconds(stream: VideoStream) -> float:
-    """The track's own length if it has that tag, since the sound may go on for longer. A live recording gives zero."""
+    """Prefers the track's own length, since the sound may go on for longer. A live recording gives zero."""
     assert isinstance(stream.container, av.container.InputContainer)
     if tag := re.match(r"(\d{1,6}):(\d\d):(\d\d\.\d+)", stream.metadata.get("DURATION", "")):
         return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])

@@ -65,9 +65,9 @@ class TrackReader:
         self._first_aspect: Fraction | None = None
 
     def pictures(self, chosen: Sequence[int]) -> Generator[Picture, None, None]:
-        """In place of a lost frame comes the last good one before it, or else the first good one.
+        """A lost frame is replaced by the last good frame before it, or else by the first good one.
 
-        That one may lie in a stretch that was skipped. Then decoding starts again, and takes in more around each frame.
+        The replacement may be among the skipped packets. Then decoding starts again, and skips less around each frame.
         """
         done, reach, turn = 0, 0, None
         while done < len(chosen):
@@ -78,13 +78,15 @@ class TrackReader:
                     yield Picture(self._image(frame), turn, frame.pixel_aspect)
                     done += 1
             reach = 4 * reach or 1
-        expected = (
-            self._failed if self._interlaced else self._failed | self._expected
-        )  # a field may have its own packet
+        # In an interlaced video a field may have its own packet, which gives no frame.
+        expected = self._failed if self._interlaced else self._failed | self._expected
         self.lost_frames = max(int(self._track.broken), self._track.missing + len(expected - self._seen))
 
     def _on_show(self, chosen: Sequence[int], reach: int) -> Generator[_Frame, None, None]:
-        """Ends early if a frame's stand-in may have been skipped."""
+        """Yields the frame on screen at each chosen time.
+
+        It ends early if a lost frame's replacement may have been skipped.
+        """
         needed = self._needed(chosen, reach)
         skipped = np.zeros(len(self.starts), bool)
         skipped[[self._position(n) for n, p in enumerate(self._track.packets) if p.shown and not needed[n]]] = True
@@ -132,7 +134,7 @@ class TrackReader:
         return needed[::-1]
 
     def _decoded(self, needed: list[bool]) -> Generator[_Frame, None, None]:
-        """In the order of showing."""
+        """Yields the frames in the order in which they are shown."""
         track, count, latest = self._track, 0, 0
         with track.open() as stream, self._alpha(stream) as alpha:
             colour = PacketDecoder(stream.codec_context, self._max_pixels)
