@@ -17,19 +17,19 @@ from huggingface_hub import constants
 from deployments.import_path import runs_from_working_directory
 from engine.errors import SetupError
 
-# Ray's housekeeping takes its time from the model's cores. Each of these yields to the user's own value.
+# Ray's housekeeping takes CPU time from the model. A value in the user's environment overrides each of these.
 _QUIETER = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # likewise
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # only the dashboard reads these too
     "RAY_event_stats": "0",  # timings of Ray's own event loops, for its debug files
     "RAY_num_workers_soft_limit": "0",  # keep no spare worker: each process here is an actor, and lives long
 }
 _UNDER_HOME = {
     "XDG_CACHE_HOME": "~/.cache",
     "XDG_CONFIG_HOME": "~/.config",
-    "TRITON_HOME": "~",  # its compiled kernels
-    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",  # and the driver's
+    "TRITON_HOME": "~",  # Triton's compiled kernels
+    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",  # the driver's compiled kernels
 }
 
 
@@ -40,7 +40,8 @@ def loopback_environment() -> Iterator[dict[str, str]]:
         # Even with usage reports off, Ray asks the cloud metadata addresses which cloud it is on, unless it
         # finds this file in HOME. So Ray gets a HOME of its own, and what belongs in the real one is pinned.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir(0o700)  # if Ray made its token itself, it would say so in a line that is never JSON
+        # If Ray made its token itself, it would announce that in a log line that is never JSON.
+        Path(home, ".ray").mkdir(0o700)
         Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         yield {
@@ -59,7 +60,7 @@ def loopback_environment() -> Iterator[dict[str, str]]:
 
 
 def _in_the_real_home() -> dict[str, str]:
-    """Variables for every path that is found by way of HOME, whether by default or through a `~`."""
+    """Pins every path that depends on HOME, by default or through a `~`, to the user's real home."""
     paths = {name: os.environ.get(name) or default for name, default in _UNDER_HOME.items()}
     paths |= {name: value for name, value in os.environ.items() if value.startswith("~/") and name != "API_KEY"}
     return {
@@ -71,7 +72,10 @@ def _in_the_real_home() -> dict[str, str]:
 
 @contextmanager
 def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
-    """Run Ray for the length of the block, which gets a test of whether it is alive. Afterwards no process is left."""
+    """Runs Ray for the length of the block, and leaves no process behind.
+
+    It yields a function that says whether Ray is alive.
+    """
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
     import ray
@@ -104,7 +108,7 @@ def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
 
 
 def ray_failure(what: str, error: Exception) -> SetupError:
-    """Ray's message may have a traceback in it, which ends in the cause."""
+    """Ray's message may hold a traceback, whose last line is the cause."""
     cause = (str(error).strip() or type(error).__name__).splitlines()[-1].strip().rstrip(".")
     return SetupError(
         f"{what}: {cause}. If this machine is busy, try again when it is less so. "

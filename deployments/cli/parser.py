@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from deployments.cli import plan
-from deployments.cli.bench import command as bench
+from deployments.cli.bench.command import add_bench_arguments, run_bench
 from deployments.cli.bench.measure import BenchError
 from deployments.cli.local_ray import loopback_environment, stop_on_signals
-from deployments.settings.definition import Settings, flag_name
+from deployments.settings import Settings
+from deployments.settings.definition import flag_name
 from deployments.settings.redaction import name_only, without_secrets
 from deployments.settings.sources import load_settings, read_config_file, variable_name
 from deployments.settings.tgi_flags import add_tgi_flags, translate, use_hub_cache
@@ -38,7 +39,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Its errors quote no value that has lost its flag, since that may be a key."""
+    """Its errors never quote a value that has no flag before it, since that value may be an API key."""
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, left = self.parse_known_args(args, namespace)
@@ -72,7 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", _verify, "Check the server against transformers, on this machine.")
     verify.add_argument("--skip-long-context", action="store_true", help="Leave out the 40,000-token prompt.")
     _add_settings(verify)
-    bench.add_arguments(command("bench", bench.run, "Measure any OpenAI-style server."))
+    add_bench_arguments(command("bench", run_bench, "Measure any OpenAI-style server."))
     return parser
 
 
@@ -117,7 +118,8 @@ def _serve(args: argparse.Namespace) -> None:
     stop_on_signals()
     with loopback_environment() as environment:
         os.environ.update(environment)
-        from deployments.cli.serve import run_server  # only now: Ray reads its variables when it is imported
+        # Ray reads its variables when it is imported, so this import comes after they are set.
+        from deployments.cli.serve import run_server
 
         run_server(settings)
 

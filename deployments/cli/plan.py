@@ -1,4 +1,4 @@
-"""`qwen2vl plan`: will it fit? Without the weights, for a GPU in 16 bits, whatever this host has."""
+"""`qwen2vl plan` says whether a model fits. It reads no weights, and assumes a GPU and 16 bits on any host."""
 
 import argparse
 import json
@@ -6,7 +6,8 @@ import re
 import sys
 from typing import Any
 
-from deployments.settings.definition import Settings, to_engine_config
+from deployments.settings import Settings
+from deployments.settings.definition import to_engine_config
 from engine.errors import SetupError
 from engine.media.base import token_grid
 from engine.parallel.plan import plan_shards
@@ -16,7 +17,7 @@ from engine.planning.weights import rank_bytes
 from engine.types import pages_for
 
 MIB = 2**20
-# As nvidia-smi reports them, which is less than the name on the box where error correction takes a share.
+# These are the sizes that nvidia-smi reports. Error correction makes some smaller than the advertised size.
 CARDS_MIB = {
     "T4": 15360,
     "V100-16GB": 16384,

@@ -19,6 +19,7 @@ from deployments.app import bind, engine_config, reserved_cpus, serve_logging, v
 from deployments.cli.local_ray import local_ray, ray_failure
 from deployments.settings import Settings
 from deployments.settings.sources import SERVE_VARIABLES
+from deployments.telemetry import status
 from engine.checkpoint.adapters import read_adapters
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
@@ -29,7 +30,7 @@ from engine.runtime.memory import find_hardware
 logger = logging.getLogger(__name__)
 
 _APPLICATION = "qwen2vl"
-_FAILING_SECONDS = 8  # in which requests that wait for the model learn that it has failed
+_FAILING_SECONDS = 8  # the time that waiting requests get to learn that the model has failed
 
 
 def run_server(settings: Settings) -> None:
@@ -51,6 +52,7 @@ def run_server(settings: Settings) -> None:
             raise SetupError(_cause(str(error))) from None
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
+        status.report(status.Serving())
         try:
             started = True if settings.min_replicas else None
             while ray_is_alive():
@@ -86,15 +88,18 @@ def start_serve(settings: Settings) -> None:
 
 
 def _drain(seconds: float) -> None:
-    """The ingress first: Serve would stop the model with it, under a request that is still fetching or must resume."""
+    """Drains the ingress before anything stops.
+
+    Serve would stop the model at the same time, while a request may still be fetching or need to resume.
+    """
     with suppress(RayError, RayServeException, TimeoutError):
         ingresses = serve.get_deployment_handle("Ingress", _APPLICATION)
         if all(ingresses.broadcast("drain", seconds).results(timeout_s=seconds + 10)):
-            serve.delete(_APPLICATION)  # which lets the replicas send their last traces
+            serve.delete(_APPLICATION)  # this lets the replicas send their last traces
 
 
 def _first_start() -> bool | None:
-    """Whether the model's first replica started, or None until that is known."""
+    """Returns whether the model's first replica started, or None until that is known."""
     model = serve.status().applications[_APPLICATION].deployments["Scheduler"]
     if "RUNNING" in model.replica_states:
         return True
@@ -116,7 +121,7 @@ def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:
 def listening_address(host: str, port: int) -> str:
     """Checks that the proxy will be able to listen, and gives the address that it should use."""
     try:
-        # As in the proxy, and unlike in `socket.create_server`, a socket on :: takes the port for IPv4 too.
+        # Like the proxy's socket, this one takes the IPv4 port too when it binds to ::. `create_server` does not.
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
@@ -146,7 +151,10 @@ def _check_reservations(settings: Settings, config: EngineConfig) -> None:
 
 
 def _cause(error: str) -> str:
-    """Serve keeps a replica's traceback, as text, in its status. One of our own errors says all that is needed."""
+    """Finds our own error in a replica's failure, since its message is all that the user needs.
+
+    Serve keeps that failure only as the text of a traceback, so there is no exception to catch.
+    """
     application = serve.status().applications.get(_APPLICATION)
     deployments = application.deployments.values() if application else []
     failure = "\n".join([error, *(deployment.message for deployment in deployments if deployment.message)])

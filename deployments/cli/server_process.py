@@ -17,6 +17,7 @@ import psutil
 
 from deployments.cli.local_ray import loopback_environment
 from deployments.import_path import runs_from_working_directory
+from deployments.telemetry import status
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,14 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log_file: Path
+    status_file: Path
 
     @property
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
+
+    def reported(self, kind: type[status.Event]) -> list[status.Event]:
+        return status.reported(self.status_file, kind)
 
     def descendants(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
@@ -38,7 +43,7 @@ class Server:
         return self.actors("Shard")
 
     def actors(self, name: str) -> list[psutil.Process]:
-        """The processes of one kind: Shard, Scheduler, Ingress or Metrics."""
+        """Returns the processes of one kind: Shard, Scheduler, Ingress or Metrics."""
         found = []
         for process in self.descendants():
             with suppress(psutil.Error):
@@ -47,7 +52,7 @@ class Server:
         return found
 
     def metrics(self) -> dict[str, float]:
-        """Each sample of /metrics, by its name and labels as they are written there."""
+        """Returns each sample of /metrics, keyed by its name and labels as they are written there."""
         text = httpx.get(f"{self.url}/metrics", timeout=30, trust_env=False).raise_for_status().text
         return {name: float(value) for name, value in re.findall(r"^([^#\s]+) (\S+)$", text, re.MULTILINE)}
 
@@ -57,7 +62,7 @@ class Server:
         return False
 
     def wait_until_healthy(self, seconds: float = 300, echo: bool = False) -> None:
-        """With `echo`, print the project's own log lines meanwhile."""
+        """With `echo`, this prints the project's own log lines while it waits."""
         deadline, shown = time.monotonic() + seconds, 0
         while True:
             healthy = self.is_healthy()
@@ -72,8 +77,8 @@ class Server:
             time.sleep(0.5)
 
     def wait_until_serving(self) -> None:
-        """For `qwen2vl serve`: until not one but all of the first replicas are up."""
-        while "Serving " not in self.log:
+        """Waits until all of the first replicas of `qwen2vl serve` are up. A server is healthy as soon as one is."""
+        while not self.reported(status.Serving):
             self.wait_until_healthy()
             time.sleep(0.5)
 
@@ -101,7 +106,8 @@ def qwen2vl_serve(
     # Without -P, Python would take a `deployments` in the working directory for ours.
     python = [sys.executable] if runs_from_working_directory() and not cwd else [sys.executable, "-P"]
     command = [*python, "-m", "deployments", "serve", *map(str, flags), "--port", str(port)]
-    home = {"HOME": os.path.expanduser("~")}  # for a `~` in a flag: the command gives Ray another by itself
+    # The real HOME is for a `~` in a flag. The command itself gives Ray another one.
+    home = {"HOME": os.path.expanduser("~")}
     with running(command, port, {**home, **(variables or {})}, cwd) as server:
         yield server
 
@@ -111,10 +117,14 @@ def running(
     command: Sequence[str], port: int, variables: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator[Server]:
     """Runs a command that starts Ray, on loopback. Afterwards nothing that it started is left."""
-    with loopback_environment() as loopback, tempfile.NamedTemporaryFile(suffix=".log") as log:
-        environment = {**os.environ, **loopback, **(variables or {})}
+    with (
+        loopback_environment() as loopback,
+        tempfile.NamedTemporaryFile(suffix=".log") as log,
+        tempfile.NamedTemporaryFile(suffix=".jsonl") as events,
+    ):
+        environment = {**os.environ, **loopback, status.VARIABLE: events.name, **(variables or {})}
         process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
-        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name), Path(events.name))
         try:
             yield server
         finally:

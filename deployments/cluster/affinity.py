@@ -50,7 +50,7 @@ def footprint(request: Request) -> list[Piece]:
 
 
 class Sightings:
-    """Where the most recent pieces were sent."""
+    """Remembers which replicas the most recent pieces were sent to."""
 
     def __init__(self) -> None:
         self._where: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
@@ -71,7 +71,10 @@ class Sightings:
 
 
 def choose(candidates: Sequence[Candidate], pieces: Sequence[Piece], sightings: Sightings, by_hash: bool) -> str:
-    """`by_hash` is for one ingress of several. They share no memory, but a hash sends a new prompt the same way."""
+    """`by_hash` is for when there are several ingresses.
+
+    They share no memory, but with a hash they all send a new prompt to the same replica.
+    """
     calm = _not_much_busier(candidates)
     seen, tokens = sightings.tokens_seen(pieces), sum(piece.tokens for piece in pieces)
     enough = max(seen[replica.name] for replica in calm) - _WORTH_FOLLOWING * tokens
@@ -84,7 +87,8 @@ def choose(candidates: Sequence[Candidate], pieces: Sequence[Piece], sightings: 
 
 
 def _not_much_busier(candidates: Sequence[Candidate]) -> list[Candidate]:
-    # Requests first: that count is current, so it stops a rush to a replica whose backlog was low a moment ago.
+    # The count of requests is checked first. It is always current, so it stops a rush to a replica whose backlog was
+    # low a moment ago.
     most_requests = 1.5 * min(replica.requests for replica in candidates) + 2
     calm = [replica for replica in candidates if replica.requests <= most_requests]
     most_backlog = 1.5 * min(replica.backlog_seconds for replica in calm) + 1

@@ -11,25 +11,25 @@ from deployments.settings import Settings
 
 DECISION_SECONDS = 1.0  # Ray asks ten times as often
 SMOOTHING_SECONDS = 10.0
-JOB_SECONDS = 120.0  # a few large prompts decide the mean size, so it takes longer to measure
+JOB_SECONDS = 120.0  # a few large prompts decide the mean size, so that is averaged over a longer time
 
-# Room for the load to grow while a replica starts, chosen with `scripts.simulate_autoscaling`.
+# These leave room for the load to grow while a replica starts. `scripts.simulate_autoscaling` chose them.
 MOST_UTILISATION = 0.7
-MOST_FILL = 0.4  # a larger share of the throughput than it seems, since a smaller batch takes faster steps
-SPARE = 0.5  # times the square root of the need, which is how chance fluctuations grow
+MOST_FILL = 0.4  # this is more than 40% of the throughput, since a smaller batch takes faster steps
+SPARE = 0.5  # this is multiplied by the square root of the need, as random fluctuations grow with that
 
 TAIL = 2.5  # how many mean waits must fit into the target
 LEAST_UTILISATION = 0.25  # more replicas cannot rescue a target that is too near a prompt's own time
 
-HOLD_STARTS = 2.0  # stopping a replica too soon costs one start of GPU time, and another of waiting
+HOLD_STARTS = 2.0  # stopping a replica too soon wastes one start-up of GPU time, and makes requests wait for another
 SHORTEST_HOLD_SECONDS = 60.0
-START_SECONDS = 10.0, 600.0  # bounds; a longer start was a wait for quota, and says little about the next
+START_SECONDS = 10.0, 600.0  # a start that took longer than this waited for quota, and says little about the next
 
 Columns = dict[str, list[float]]  # each field of `engine.scheduling.load.Load`, over the replicas that have reported
 
 
 def autoscaling_config(settings: Settings) -> AutoscalingConfig:
-    """For the model's deployment."""
+    """Returns the autoscaling config of the model's deployment."""
     fewest, most = settings.replicas
     # One controller takes every replica's reports, so a larger fleet sends them less often.
     interval = min(max(2, most // 100), 10)
@@ -50,7 +50,7 @@ def autoscaling_config(settings: Settings) -> AutoscalingConfig:
         )
     arguments = {"target_seconds": settings.target_first_token_seconds, "hold_seconds": delay}
     policy = AutoscalingPolicy(policy_function=LoadPolicy, policy_kwargs=arguments)
-    # The policy does its own waiting. Ray's would end at whatever count is wanted in that instant.
+    # The policy has its own delay. After Ray's delay, the count would drop to whatever was wanted in that instant.
     return AutoscalingConfig(**common, downscale_delay_s=0, policy=policy)
 
 
@@ -102,7 +102,10 @@ def _latest(context: AutoscalingContext) -> Columns:
 
 
 class _Demand:
-    """How many replicas the reported load needs. Extrapolating its trend did no better than this fixed headroom."""
+    """Estimates how many replicas the reported load needs.
+
+    Extrapolating its trend did no better than this fixed headroom.
+    """
 
     def __init__(self, target_seconds: float) -> None:
         self._target_seconds = target_seconds
@@ -115,7 +118,7 @@ class _Demand:
         # Decoding has only the time that prefill leaves, so the two needs add up.
         for_answers = work / MOST_UTILISATION + fill / MOST_FILL
         needed = max(for_first_tokens, for_answers)
-        # A queue stays where it is, so however long it is, it costs one replica: the one that it keeps busy.
+        # A queue cannot move to another replica. However long it is, it costs only the replica that it keeps busy.
         blocked = sum(min(seconds / start_seconds, 1.0) for seconds in loads["backlog_seconds"])
         return needed + SPARE * math.sqrt(needed) + blocked
 
@@ -129,7 +132,7 @@ class _Demand:
 
 
 class _Average:
-    """An exponential one, which starts at its first value."""
+    """An exponential moving average, which starts at its first value."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._value, self._updated = seconds, 0.0, -math.inf

@@ -24,7 +24,8 @@ class PrefixRouter(RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        await asyncio.sleep(0)  # so that the request just routed is sent, and counts, before this one is placed
+        # This lets the request just routed be sent and counted before this one is placed.
+        await asyncio.sleep(0)
         asked = pending_request.kwargs if pending_request else {}
         if pending_request:
             pending_request.routing_context.should_backoff = True  # or Serve would spin while none can take it
@@ -35,7 +36,8 @@ class PrefixRouter(RequestRouter):
         }
         if not replicas:
             return []
-        if "pieces" not in asked:  # a probe. They go round, so that a second one does not meet the same frozen replica.
+        # This is a probe. Probes take the replicas in turn, so that a second one avoids a frozen replica.
+        if "pieces" not in asked:
             turn, ring = next(self._probes) % len(replicas), list(replicas.values())
             return [[ring.pop(turn)], ring]
         candidates = [

@@ -1,4 +1,4 @@
-"""Asking a model's replicas whether one is up, and what it can hold."""
+"""`ModelStatus` asks the model's replicas whether one is up, and what its limits are."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ _REFRESH_SECONDS = 30.0
 
 
 class ModelStatus:
-    """`ask_replica` calls `Scheduler.limits`. Only `limits` and `ask` wake a model that is scaled to zero."""
+    """`ask_replica` calls `Replica.limits`. Only `limits` and `ask` wake a model that is scaled to zero."""
 
     def __init__(self, ask_replica: Callable[..., DeploymentResponse], settings: Settings) -> None:
         self._ask_replica = ask_replica
@@ -39,13 +39,13 @@ class ModelStatus:
         self._last_token_time = time.monotonic()
 
     def doubt_limits(self) -> None:
-        """They depend on a replica's free memory, so the one that replaces a lost one may have others."""
+        """Limits depend on a replica's free memory, so the replacement for a lost replica may have different ones."""
         self._limits_time = None
 
     async def probe(self) -> Limits | None:
         if self._may_sleep and not self._failed_to_start:
             return self._limits
-        # In a burst the question waits behind other calls. A token made since it was asked is as good an answer.
+        # In a burst the probe waits behind other calls. A token produced after it was sent also proves health.
         asking, proof_from = asyncio.create_task(self._ask_some(ping=True)), time.monotonic() + _IN_FLIGHT_SECONDS
         try:
             while not (await asyncio.wait([asking], timeout=0.1))[0]:
@@ -78,7 +78,7 @@ class ModelStatus:
         return await asyncio.shield(self._question())
 
     def deadline(self) -> float:
-        """Of a wait for a replica that starts now."""
+        """Returns the time at which a wait for a replica ends, if it starts now."""
         return time.monotonic() + self._patience
 
     def raise_if_waiting_is_useless(self, deadline: float) -> None:
@@ -88,13 +88,13 @@ class ModelStatus:
             raise unavailable(f"No model replica was ready within {self._patience:g} seconds (--replica-wait-timeout).")
 
     def _question(self) -> asyncio.Task[Limits | None]:
-        """One at a time, however many requests wait."""
+        """All waiting requests share one call to the replicas."""
         if not self._asking or self._asking.done():
             self._asking = asyncio.create_task(self._ask_some(ping=False))
         return self._asking
 
     async def _ask_some(self, ping: bool) -> Limits | None:
-        """Asks one more replica each second, since one may be frozen. None if none answers."""
+        """Asks one more replica each second, since one may be frozen. Returns None if none answers."""
         calls = []
         try:
             for _ in range(_REPLICAS_ASKED):
@@ -102,7 +102,8 @@ class ModelStatus:
                 answered, _ = await asyncio.wait(calls, timeout=_ASK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 if answered:
                     return answered.pop().result()
-            self._limits_time, self._failed_to_start = None, False  # had it failed, Serve would have refused at once
+            # If the model had failed to start, Serve would have refused at once.
+            self._limits_time, self._failed_to_start = None, False
             return None
         finally:
             for call in calls:
@@ -127,5 +128,5 @@ class ModelStatus:
 
 
 def cancel(call: DeploymentResponse) -> None:
-    with suppress(RayError, RayServeException):  # it raises again whatever kept the call from being routed
+    with suppress(RayError, RayServeException):  # cancelling re-raises any error from routing the call
         call.cancel()

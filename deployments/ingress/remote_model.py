@@ -1,4 +1,4 @@
-"""Following a request on a model's replicas, any of which may be lost at any moment."""
+"""`RemoteModel` sends a request to one of the model's replicas, and resumes it on another if that one is lost."""
 
 import asyncio
 import contextvars
@@ -29,18 +29,19 @@ logger = logging.getLogger(__name__)
 
 LOSSES_BEFORE_TRIAL = 2  # a request that has lost this many replicas runs alone until its next token
 MAX_LOSSES = 8
-FORGIVING_TOKENS = 256  # an attempt that gets this far wipes out the earlier losses
-MAX_RESUMES = 32  # whatever the cause, and never forgiven
+FORGIVING_TOKENS = 256  # an attempt that produces this many tokens resets the count of losses
+MAX_RESUMES = 32  # this counts every resume, whatever its cause, and is never reset
 _RETRY_SECONDS = 0.2
 _WAKE_SECONDS = 2.0
 # Each write costs Serve's proxy about a millisecond of CPU, so tokens that come faster than this share one.
 # The first and the last token never wait.
 _WRITE_INTERVAL_SECONDS = 0.05
-_WRITES_PER_SECOND = 1000  # by all streams together. More would only queue in the proxy, ahead of new requests.
+# This limit is for all streams together. More writes would only queue in the proxy, ahead of new requests.
+_WRITES_PER_SECOND = 1000
 
 
 class _Attempt:
-    """One call to one replica, and what the relay has said of it."""
+    """One call to one replica, with the events that the relay has delivered for it."""
 
     def __init__(self, request: Request, stream: bool, record: Record) -> None:
         self.request, self._stream, self._record = request, stream, record
@@ -50,7 +51,7 @@ class _Attempt:
 
     @property
     def ever_queued(self) -> bool:
-        """By this attempt or an earlier one."""
+        """Whether a replica has queued the request, in this attempt or an earlier one."""
         return self._record.replica is not None
 
     @property
@@ -71,7 +72,8 @@ class _Attempt:
 
     def on_return(self, returned: asyncio.Future[relay.Returned]) -> None:
         if not returned.cancelled():
-            returned.exception()  # marks it as seen: after a disconnect nobody reads it, and asyncio would log it
+            # This marks the error as seen. After a disconnect nobody reads it, and asyncio would log it.
+            returned.exception()
         self.changed.set()
 
 
@@ -128,12 +130,12 @@ class RemoteModel:
                     record.enter("resume")
             output_ids = (*request.output_ids, *(o.token_id for o in attempt.outputs if o.token_id is not None))
             alone = losses >= LOSSES_BEFORE_TRIAL
-            # A new id, so that a replica which only seemed lost is not heard any more.
+            # The request gets a new id, so that events from a replica that only seemed lost are ignored.
             request = replace(request, id=uuid.uuid4().hex, output_ids=output_ids, alone=alone)
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow(self, attempt: _Attempt, deadline: float) -> AsyncGenerator[list[Output], None]:
-        """Yields all that arrived, even if the call then fails. It must be queued on a replica by `deadline`."""
+        """Yields every output that arrived, even if the call then fails. A replica must queue it by `deadline`."""
         request, sent = attempt.request, 0
         self._attempts[request.id] = attempt
         call = self._call("generate", request, self._address, pieces=footprint(request))
@@ -146,7 +148,7 @@ class RemoteModel:
                     raise unavailable(
                         "The server stopped before the answer was whole (--graceful-termination-timeout)."
                     )
-                # Serve does not tell a call that is already waiting that no replica will come, so ask anew.
+                # Serve does not tell a waiting call that no replica will come, so a new call has to find that out.
                 if not (attempt.queued or returned.done()):
                     await self._status.ask()
                     if not attempt.queued:
@@ -169,7 +171,7 @@ class RemoteModel:
         returned.result()
 
     async def _pause(self, returned: asyncio.Future[relay.Returned]) -> None:
-        """Between two writes of one stream."""
+        """Waits between two writes of one stream, unless the call returns first."""
         seconds = max(_WRITE_INTERVAL_SECONDS, self._pausing / _WRITES_PER_SECOND)
         self._pausing += 1
         try:
@@ -178,7 +180,10 @@ class RemoteModel:
             self._pausing -= 1
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> DeploymentResponse:
-        """Outside the HTTP request's context, whose calls share an id: a custom router would lose all but one."""
+        """Makes the call outside the HTTP request's context.
+
+        Calls inside it share one id, and a custom router would lose all but one of them.
+        """
         return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self._model, **kwargs)
 
     def _deliver(self, request_id: str, event: relay.Event) -> None:
@@ -189,7 +194,7 @@ class RemoteModel:
 
 
 def _losses_after(attempt: _Attempt, losses: int, cause: BaseException) -> int:
-    """How many lost replicas now count against a request. Raises if it is not to be tried again."""
+    """Returns how many lost replicas now count against a request. Raises if it must not be tried again."""
     if isinstance(cause, RequestError):
         raise cause
     if isinstance(cause, DeploymentUnavailableError):

@@ -1,1 +1,1 @@
-"""One copy of the model: the scheduler deployment, its shard actors and their watchdog."""
+"""One copy of the model: the `Replica`, its Serve deployment, its shard actors and their watchdog."""

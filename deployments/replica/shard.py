@@ -6,6 +6,7 @@ import os
 import psutil
 import ray
 
+from deployments.telemetry import status
 from deployments.telemetry.logs import configure_logging
 from deployments.transport.framing import Address
 from deployments.transport.step_link import Listener
@@ -14,7 +15,7 @@ from engine.types import Limits
 
 
 class Shard:
-    """torch is imported inside the methods, so that a process which only names this class need not load it.
+    """The methods import torch themselves, so that a process that only names this class need not load it.
 
     Every method but `ping` runs on one thread, which matters since torch's thread pool belongs to its caller.
     """
@@ -26,11 +27,11 @@ class Shard:
 
     @ray.method(concurrency_group="probe")
     def ping(self) -> int:
-        """How many blocks of the model this rank has finished. It answers during a step too."""
+        """Returns how many blocks of the model this rank has finished. It answers during a step too."""
         return self._runner.group.progress.finished()
 
     def host(self) -> tuple[str, int, str]:
-        """This node's id, its cores without hyperthreads, from which matrix products gain nothing, and this GPU."""
+        """Returns this node's id, its physical cores and this shard's GPU. Hyperthreads do not speed up a matmul."""
         self._gpu = str(ray.get_gpu_ids()[0]) if self._config.device == "cuda" else ""
         return (
             ray.get_runtime_context().get_node_id(),
@@ -39,14 +40,14 @@ class Shard:
         )
 
     def host_store(self) -> tuple[str, int]:
-        """On rank 0: open the meeting point of the ranks, and say where it is."""
+        """Runs on rank 0. It opens the store through which the ranks find each other, and returns its address."""
         from engine.parallel.group import host_store
 
         self._store = host_store(self._host)
         return self._host, self._store.port
 
     def load(self, store_address: tuple[str, int], threads: int, ranks_on_host: int, gpus: list[str]) -> None:
-        """`gpus` are those of this replica's shards on this node."""
+        """`gpus` lists the GPUs of all of this replica's shards on this node."""
         import torch
 
         from engine.parallel.group import Group
@@ -64,15 +65,22 @@ class Shard:
         self._runner = Runner(self._config, group, device, sharers=ranks_on_host if device.type == "cpu" else 1)
 
     def start(self) -> Limits:
-        from engine.runtime.start import start
+        from engine.runtime.start import in_use, start
 
-        return start(self._runner)
+        runner, config = self._runner, self._config
+        limits = start(runner)
+        kernels, graph_sizes, _ = in_use(runner)
+        fell_back = any(part.fell_back for part in (runner.kernels, runner.precision, runner.group))
+        if config.device == "cpu" and config.dtype in ("auto", "float32") and config.attention_backend != "torch":
+            fell_back |= not runner.precision.native
+        status.report(status.ShardStarted(self._rank, kernels, graph_sizes, fell_back, runner.graphs.fell_back))
+        return limits
 
     def listen(self) -> Address:
         self._listener = Listener(self._host)
         return self._listener.address
 
     def run(self) -> None:
-        """Carry out the scheduler's plans until it leaves."""
+        """Runs the replica's plans until it disconnects."""
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
         self._listener.serve(self._runner.launch, answers=self._rank == 0, overlaps=not self._runner.synchronous)

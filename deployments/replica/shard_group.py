@@ -71,11 +71,11 @@ class ShardGroup:
 
     @property
     def running_step(self) -> int | None:
-        """The number of the oldest step that has not ended."""
+        """Returns the number of the oldest step that has not ended."""
         return self._links.running
 
     async def ping(self) -> list[int]:
-        """How many blocks of the model each shard has finished."""
+        """Returns how many blocks of the model each shard has finished."""
         if not self._ping or self._ping.done():
             # When a Serve call is cancelled, Ray cancels the actor calls made in its context, and a burst of that
             # stalls the shards' later calls. So a health probe that leaves must not be able to cancel a ping.
@@ -89,5 +89,5 @@ class ShardGroup:
             ray.kill(shard)
 
     async def _on_each(self, call: Callable[[Any, int], Any]) -> list[Any]:
-        """Raises as soon as one shard does: the others may be waiting for it in a collective."""
+        """Raises as soon as one shard does, because the others may be waiting for it in a collective."""
         return await asyncio.gather(*(call(shard, rank) for rank, shard in enumerate(self._shards)))

@@ -1,4 +1,4 @@
-"""Finding a shard that has died or frozen, or a step that is stuck. A stuck collective raises nothing by itself."""
+"""The watchdog finds a dead or frozen shard, or a stuck step. A stuck collective raises nothing by itself."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ class Stuck(Exception):
 
 
 def silence_limit(step_timeout: float) -> float:
-    """How long a process may ignore a ping. It answers those during a step, so they need less patience."""
+    """Returns how long a process may ignore a ping. Pings are answered during a step, so this can be shorter."""
     return min(step_timeout, _LONGEST_SILENCE)
 
 

@@ -207,21 +207,21 @@ class Settings(BaseModel):
 
     @property
     def requests_per_ingress(self) -> int:
-        """How many may be open. Without --max-concurrent-requests, that is as many empty ones as memory holds."""
+        """How many requests may be open. Without --max-concurrent-requests, as many empty ones as memory holds."""
         if self.max_concurrent_requests is None:
             return max(1, self.max_held_bytes // REQUEST_OVERHEAD_BYTES)
         return self.max_concurrent_requests * self.replicas_per_ingress
 
     @property
     def max_open_requests(self) -> int:
-        """Over the whole service, at its largest."""
+        """How many requests the whole service may have open when it runs the most replicas."""
         if self.max_concurrent_requests is None:
             return self.requests_per_ingress * self.ingress_replicas[1]
         return self.max_concurrent_requests * self.replicas[1]
 
     @property
     def replicas_per_ingress(self) -> int:
-        """With the most copies of both."""
+        """How many model replicas there are for each ingress, when both are at their maximum."""
         return math.ceil(self.replicas[1] / self.ingress_replicas[1])
 
     @property
@@ -230,7 +230,10 @@ class Settings(BaseModel):
 
     @property
     def requests_per_replica(self) -> int:
-        """How many go on to the model: a batch, and enough more to refill it and to show the autoscaler a queue."""
+        """How many requests go on to a replica.
+
+        That is a batch, and enough more to refill it and to show the autoscaler a queue.
+        """
         return max(self.batch_size, _DEFAULT_BATCH_SIZE) + 32
 
     @property
@@ -258,7 +261,7 @@ class Settings(BaseModel):
     @field_validator("hostname")
     @classmethod
     def _without_brackets(cls, hostname: str) -> str:
-        """An IPv6 address has them in a URL."""
+        """A URL puts an IPv6 address in brackets, so users may type them here too."""
         return hostname.removeprefix("[").removesuffix("]")
 
     @field_validator("lora_adapters")
@@ -291,7 +294,7 @@ TEXT_SETTINGS = frozenset(name for name, field in Settings.model_fields.items() 
 
 
 def _may_be_auto(name: str) -> bool:
-    """Whether the word stands for the default. In a key or a revision, it is only a word."""
+    """Whether `auto` means the default for this setting. In a key or a revision, it is an ordinary value."""
     return Settings.model_fields[name].default is None and name not in TEXT_SETTINGS
 
 
@@ -302,8 +305,8 @@ def to_engine_config(settings: Settings, device: Device, num_shard: int) -> Engi
 
 
 def as_flags(settings: Settings) -> list[str]:
-    """A command line that gives these settings, but for the key, which others could read there."""
-    # The defaults are spelled out where they can be, or a variable that a flag had overridden would count again.
+    """Returns flags that give these settings. The key is left out, since others can read a command line."""
+    # Defaults are spelled out where possible. Otherwise a variable that a flag had overridden would apply again.
     values = {name: "auto" for name in Settings.model_fields if _may_be_auto(name)}
     values |= settings.model_dump(exclude_none=True, exclude={"api_key"})
     values["lora_adapters"] = values["lora_adapters"] or "none"

@@ -3,7 +3,7 @@
 import re
 
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]*@|(?<![^\s'\",=\[])[^\s'\",=\[/:@]+:[^\s/]*@")
-# Such as a key in a URL's query, or one that a misplaced line has made part of another setting's value.
+# This finds a key in a URL's query, or one that a misplaced line has made part of another setting's value.
 _NAMED = re.compile(
     r"((?:key|token|password|secret|signature)['\"]?(?:=|:(?! )|': )|api[-_]key: +|--api-key +)\S+", re.I
 )
@@ -14,5 +14,5 @@ def without_secrets(message: str) -> str:
 
 
 def name_only(typed: object) -> str:
-    """A flag or a key, without a value that is stuck to it, as in `api_key:123`."""
+    """Returns a flag's or a key's name without any value that is stuck to it, as in `api_key:123`."""
     return re.split(r"[^\w-]", str(typed), maxsplit=1)[0]

@@ -13,7 +13,7 @@ from deployments.settings.redaction import name_only, without_secrets
 from deployments.settings.yaml_file import read_yaml
 from engine.errors import SetupError
 
-# For Serve's controller, from which the proxy and the replicas inherit them. docs/configuration.md has the reasons.
+# These go to Serve's controller, and the proxy and the replicas inherit them. docs/configuration.md has the reasons.
 SERVE_VARIABLES = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -50,7 +50,10 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str], file: Ma
 
 
 def _shown(name: str, value: Any) -> str:
-    """A mapping may hold a key that was indented too far."""
+    """Quotes a value for an error.
+
+    A mapping is never quoted, since it may hold an API key that was indented too far.
+    """
     items = value if isinstance(value, list) else [value]
     if name in ("api_key", "otlp_endpoint") or any(isinstance(item, dict | list) for item in items):
         return "not valid"

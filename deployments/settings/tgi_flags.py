@@ -75,7 +75,7 @@ def add_tgi_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def translate(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Translation:
-    """Names everything that is refused in one error. Notices leave values out, since one is a secret."""
+    """Names all refused flags in one error. Notices leave values out, since one of the values is a secret."""
     result, refusals = Translation(dict(flags), dict(environ)), []
     for name, flag in TGI_FLAGS.items():
         is_flag = bool(flags.get(name))
@@ -102,12 +102,12 @@ def translate(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Translati
 
 
 def use_hub_cache(folder: str) -> None:
-    """For this process, whose Hub client has already read the variable, and for those that it starts."""
+    """Sets the cache for child processes, and for this one, whose Hub client has already read the variable."""
     os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE = folder
 
 
 def _set(result: Translation, setting: str, value: str, origin: str, is_flag: bool) -> None:
-    """A flag stands for a flag and a variable for a variable, so that the order of precedence holds."""
+    """A flag is translated to a flag and a variable to a variable, so that the order of precedence holds."""
     source, key = (result.flags, setting) if is_flag else (result.environ, setting.upper())
     if source.get(key) not in (None, "", value):
         other = flag_name(setting) if is_flag else key

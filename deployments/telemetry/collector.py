@@ -17,8 +17,8 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.telemetry.metrics import Report, Sums, Tally
 
-_REPORTS_PER_SECOND = 100  # from all the replicas of a deployment together
-_QUIET_PERIODS = 4  # for which a replica with no news stays silent
+_REPORTS_PER_SECOND = 100  # this limit is for all the replicas of a deployment together
+_QUIET_PERIODS = 4  # a replica with no news stays silent for this many periods
 _SCRAPE_SECONDS = 5
 
 
@@ -43,7 +43,7 @@ class Reporter:
         self._loop = asyncio.create_task(self._run())
 
     async def scrape(self) -> bytes | None:
-        """The whole application's metrics, with this replica's up to date. None if they cannot be had now."""
+        """Returns the whole application's metrics, with this replica's up to date, or None if they are unavailable."""
         with suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(_SCRAPE_SECONDS):
                 # Ray cancels the calls made in the context of a request whose client leaves.
@@ -72,5 +72,5 @@ class Reporter:
         if increments or gauges != self._sent[1] or time.monotonic() - self._sent[0] >= quiet:
             self._sent = time.monotonic(), gauges
             sender = serve.get_replica_context().replica_id.unique_id
-            with suppress(RayError, RayServeException):  # its sums went with it, so these are not missed
+            with suppress(RayError, RayServeException):  # if the collector died, its sums are lost anyway
                 await self._metrics.add.remote(Report(sender, increments, gauges, 2.5 * quiet))

@@ -41,7 +41,10 @@ def _now() -> str:
 
 
 def write_only_json() -> None:
-    """For the process that starts Ray, before it imports Ray. Serve writes text to a terminal whatever it is told."""
+    """Call this in the process that starts Ray, before it imports Ray.
+
+    Serve writes plain text to a terminal whatever it is told, so those lines are wrapped here.
+    """
     os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_BACKEND_LOG_JSON="1")
     sys.stdout = _JsonLines(sys.stdout.buffer, "utf-8", line_buffering=True)
     sys.stderr = _JsonLines(sys.stderr.buffer, "utf-8", line_buffering=True)

@@ -20,7 +20,8 @@ class Metric(NamedTuple):
     help: str
     buckets: tuple[float, ...] = ()
     label: str | None = None
-    values: tuple[str, ...] = ("",)  # of the label. Each is shown from the start, or `rate` would miss its first rise.
+    # These are the label's values. Each is shown from the start, or `rate` would miss its first rise.
+    values: tuple[str, ...] = ("",)
 
 
 def _seconds(help: str) -> Metric:
@@ -101,11 +102,11 @@ class Report(NamedTuple):
     sender: str
     increments: Increments
     gauges: dict[str, float]
-    valid_seconds: float  # of the gauges, since a sender that dies says nothing
+    valid_seconds: float  # how long the gauges count, since a sender that dies cannot withdraw them
 
 
 class Sums:
-    """Counters keep what replicas added before they went: Prometheus would take a fall for a restart."""
+    """Counters keep what stopped replicas added, because Prometheus would take a fall for a restart."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -147,6 +148,6 @@ class Sums:
 
 
 def _family(name: str, metric: Metric) -> Family:
-    if metric.kind == "counter" and not name.endswith("_total"):  # TGI's. The library would add that suffix.
+    if metric.kind == "counter" and not name.endswith("_total"):  # the library would add _total to TGI's names
         return Family(name, metric.help, "unknown")
     return Family(name.removesuffix("_total"), metric.help, metric.kind)

@@ -26,13 +26,15 @@ class Record:
     arrived_ns: int = field(default_factory=time.time_ns)
     stages: list[Stage] = field(default_factory=list)  # those that have ended
 
-    status: int | None = None  # of the error, or 200 once the answer is whole. None means that the client left.
+    # This is the error's status, or 200 once the answer is complete. None means that the client left.
+    status: int | None = None
     finish_reason: FinishReason | None = None
     images: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
     output_tokens: int = 0  # of all its answers
-    longest_answer: int = 0  # in tokens. Answers are written side by side, so this many steps took the time.
+    # This is in tokens. A request's answers are generated together, so it is also the number of steps.
+    longest_answer: int = 0
     image_decode_seconds: float = 0.0
     replica: str | None = None
     resumes: int = 0

@@ -80,8 +80,10 @@ class Sender:
         for address, request_id, event in items:
             messages[address].append((request_id, isinstance(event, Output), event))
         for address, message in messages.items():
-            connection, connecting = self._connections.get(address, (None, None))
-            if connection and connecting and connecting.done():
+            if address not in self._connections:
+                continue
+            connection, connecting = self._connections[address]
+            if connecting.done():
                 connection.send(self._packer.pack(message))
                 if connection.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
                     connection.transport.abort()

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from deployments.cli.verify.reference import Reference
-from engine.local import Messages, Engine, EngineConfig, Options
+from engine.local import Engine, EngineConfig, Messages, Options
 from engine.runtime.ranks import ThreadRanks
 from scripts.demo_model.scenes import unseen_examples
 from scripts.demo_model.score import png_file

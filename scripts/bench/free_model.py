@@ -37,7 +37,10 @@ _IN_PROCESS = Address("", 0, b"")
 
 
 class FreeDecoder:
-    """Always says one token. Batches are still built and tokens drawn, and one collective keeps the ranks in step."""
+    """It always gives the same token.
+
+    Batches are still built and sampled, and one collective keeps the ranks in step.
+    """
 
     def __init__(self, runner: Any) -> None:
         import torch
@@ -93,7 +96,7 @@ class TimedReplica(ReplicaDeployment):
         self._replica._relay, self._shards.step = self._either, noting  # type: ignore[assignment, method-assign]
 
     async def take_steps(self, **_: Any) -> list[tuple[float, int]]:
-        """Each step's time, and how many sequences were running."""
+        """Returns each step's time, and how many sequences were running."""
         steps, self._sent = self._sent, []
         return steps
 
@@ -141,7 +144,7 @@ class FreeServer:
         return self._scheduler.take_steps.remote(model=model_name(self._config)).result()
 
     def cpu_seconds(self) -> dict[str, float]:
-        """So far, by kind of process."""
+        """Returns the CPU time used so far by each kind of process."""
         seconds = dict.fromkeys(("Shard", "Scheduler", "Ingress", "Proxy", "other"), 0.0)
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):

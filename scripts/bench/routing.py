@@ -25,7 +25,7 @@ SETUPS = {
 
 
 def converse(server: Server, number: int, turns: int) -> list[int]:
-    """An agent's task, and then a new screenshot each turn. Returns the size of each prompt."""
+    """Sends an agent's task, and then a new screenshot each turn. Returns the size of each prompt."""
     rng, sizes = random.Random(number), []
     messages: list[dict[str, Any]] = [{"role": "system", "content": "You operate a computer. " * 4}]
     for turn in range(turns):
@@ -41,7 +41,7 @@ def converse(server: Server, number: int, turns: int) -> list[int]:
 
 
 def measure(server: Server, args: argparse.Namespace) -> tuple[float, float]:
-    """The share seen, as the replicas count it, and the share that repeats an earlier turn."""
+    """Returns the share of tokens that the replicas had seen, and the share that repeats an earlier turn."""
     with ThreadPoolExecutor(args.at_once) as pool:
         chats = list(pool.map(lambda number: converse(server, number, args.turns), range(args.conversations)))
     total = sum(map(sum, chats))

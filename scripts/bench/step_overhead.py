@@ -31,7 +31,7 @@ def run(server: "FreeServer", sequences: int, tokens: int) -> dict[str, Any]:
         "ms_per_step": round(statistics.median(gaps), 3),
         "mean_ms": round(statistics.mean(gaps), 3),
         "steps": len(gaps),
-        # Of the whole run, in which the requests also arrive and end.
+        # This covers the whole run, including the steps in which requests arrive and end.
         "cpu_ms_per_step": {kind: round(1000 * (after[kind] - before[kind]) / len(steps), 3) for kind in after},
     }
 

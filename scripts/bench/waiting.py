@@ -37,7 +37,10 @@ def memory(server: Server) -> str:
 
 
 async def send(server: Server, body: bytes) -> asyncio.StreamWriter:
-    """Returns once the request is queued. A bare socket, since an HTTP library's pool would take most of the time."""
+    """Returns once the request is queued.
+
+    It uses a bare socket, since an HTTP client's pool would be the bottleneck.
+    """
     url = httpx.URL(server.url)
     reader, writer = await asyncio.open_connection(url.host, url.port)
     writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))

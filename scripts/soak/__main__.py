@@ -19,6 +19,7 @@ import httpx
 import psutil
 
 from deployments.cli.server_process import Server, alive, qwen2vl_serve
+from deployments.telemetry.status import ShardStarted
 from scripts.models.standin import write_standin
 from scripts.soak.traffic import ROUTE, Body, ask, bad_request, good_request, leave
 
@@ -98,9 +99,12 @@ class Soak:
                 await asyncio.sleep(0.5)
 
     async def _both_replicas(self) -> None:
-        """Each replica that has ever started says so once, and each fault ends one."""
-        while self.server.log.count("Model ready") < 3 + self.faults.total():  # noqa: ASYNC110
+        """Waits until the replica that the last fault ended has been replaced."""
+        while self._replicas_started() < 3 + self.faults.total():  # noqa: ASYNC110
             await asyncio.sleep(1)
+
+    def _replicas_started(self) -> int:
+        return sum(shard.rank == 0 for shard in self.server.reported(ShardStarted))
 
     def _model(self) -> list[psutil.Process]:
         return self.server.actors("Scheduler") + self.server.shards()

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from deployments.cli.bench.load import Prompt
+from deployments.cli.bench.load import BenchPrompt
 from scripts.bench.targets import report, results
 from scripts.bench.targets.chat import conversation
 from scripts.bench.targets.mixed import traffic
-from scripts.bench.targets.results import Row, compared
-from scripts.bench.targets.sides import Request, padded_batches
+from scripts.bench.targets.results import TargetRow, compared
+from scripts.bench.targets.sides import Arrival, padded_batches
 
 
 def batched(*tokens_and_arrivals):
@@ -17,7 +17,7 @@ def batched(*tokens_and_arrivals):
         shapes.append((len(prompts), tokens))
         return [10 + step for step in range(tokens)]
 
-    timings = padded_batches([Request(Prompt("", "", None), *each) for each in tokens_and_arrivals], generate)
+    timings = padded_batches([Arrival(BenchPrompt("", "", None), *each) for each in tokens_and_arrivals], generate)
     return shapes, [(t.sent, t.first_token, t.ended) for t in timings]
 
 
@@ -34,15 +34,15 @@ def test_the_baseline_takes_eight_at_most():
 def test_ratios_are_of_medians_and_point_the_same_way():
     assert compared("", 2, "s", [1, 2, 90], "other", [6, 6, 6]).value == 3
     assert compared("", 2, "tokens/s", [1, 2, 90], "other", [8, 8, 8]).margin == 0.125
-    assert Row("", 1.5, 1.2, "", ceiling=True).margin == pytest.approx(0.8)
+    assert TargetRow("", 1.5, 1.2, "", ceiling=True).margin == pytest.approx(0.8)
 
 
 def test_later_runs_add_to_the_file(tmp_path):
     path = tmp_path / "results.json"
-    results.add(path, "a", Row("speed", 1, 2, "old"))
-    results.add(path, "a", Row("memory", 1.3, 1.25, "", ceiling=True))
-    results.add(path, "b", Row("speed", 0.5, None, "", "%"))
-    results.add(path, "a", Row("speed", 3, 2, "new"))
+    results.add(path, "a", TargetRow("speed", 1, 2, "old"))
+    results.add(path, "a", TargetRow("memory", 1.3, 1.25, "", ceiling=True))
+    results.add(path, "b", TargetRow("speed", 0.5, None, "", "%"))
+    results.add(path, "a", TargetRow("speed", 3, 2, "new"))
     assert report.table(results.load(path)).splitlines()[2:] == [
         "| speed | `a` | 3.00 times | 2.00 times | yes | new |",
         "| speed | `b` | 50% |  |  |  |",

@@ -27,7 +27,7 @@ _COLUMNS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:3000", help="The server, with or without /v1. Default: %(default)s.")
     add("--model", help="The model to ask for. Default: the first that the server lists.")
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If OPENAI_API_KEY is set, it is sent to the server as a bearer token."
 
 
-def run(args: argparse.Namespace) -> None:
+def run_bench(args: argparse.Namespace) -> None:
     target = Target(api_url(args.url), args.model, os.environ.get("OPENAI_API_KEY"), ignore_eos=not args.allow_eos)
     rng, rows = np.random.default_rng(args.seed), []
     for load, concurrency in product(["text", "image"] if args.load == "both" else [args.load], args.concurrency):

@@ -12,27 +12,29 @@ _TEXT = "the of and to in is that for with as on by at from light river stone ta
 
 
 @dataclass(frozen=True)
-class Prompt:
+class BenchPrompt:
     system: str
     text: str
     jpeg: bytes | None
 
     def chat(self) -> list[dict[str, Any]]:
-        """As `engine.local.Engine` takes it."""
+        """Returns the messages as `engine.local.Engine` takes them."""
         return self._turns([self.jpeg, self.text] if self.jpeg else self.text)
 
     def messages(self) -> list[dict[str, Any]]:
-        """As OpenAI's API takes it."""
+        """Returns the messages as OpenAI's API takes them."""
         return self._turns([image_part(self.jpeg), {"type": "text", "text": self.text}] if self.jpeg else self.text)
 
     def _turns(self, content: object) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}, {"role": "user", "content": content}]
 
 
-def make_prompts(count: int, words: int, image_size: tuple[int, int] | None, rng: np.random.Generator) -> list[Prompt]:
-    """Each opens with a random number as its system message: a template's own would nearly fill a cache's page."""
+def make_prompts(
+    count: int, words: int, image_size: tuple[int, int] | None, rng: np.random.Generator
+) -> list[BenchPrompt]:
+    """Each system message is a random number, because a template's default would nearly fill a cacheable page."""
     return [
-        Prompt(
+        BenchPrompt(
             system=f"{rng.integers(10**9):09}",
             text=" ".join(rng.choice(_TEXT.split(), words)),
             jpeg=make_jpeg(image_size, rng) if image_size else None,
@@ -54,7 +56,7 @@ def image_part(file: bytes, media_type: str = "image/jpeg") -> dict[str, Any]:
 
 
 def make_jpeg(size: tuple[int, int], rng: np.random.Generator) -> bytes:
-    """Smooth blots of colour, which compress about as a photograph does."""
+    """Draws smooth blots of colour, which compress about as well as a photograph."""
     coarse = PIL.Image.fromarray(rng.integers(0, 256, (24, 24, 3), dtype=np.uint8))
     file = io.BytesIO()
     coarse.resize(size, PIL.Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)

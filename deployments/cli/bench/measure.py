@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 import numpy as np
 
-from deployments.cli.bench.load import Prompt
+from deployments.cli.bench.load import BenchPrompt
 
 
 class BenchError(Exception):
@@ -27,7 +27,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Timing:
+class RequestTimes:
     """One request. Times are in seconds on one clock."""
 
     sent: float
@@ -52,7 +52,7 @@ class Summary:
     cached_tokens: float | None  # mean; None if the server does not say
 
 
-def summarize(timings: list[Timing]) -> Summary:
+def summarize(timings: list[RequestTimes]) -> Summary:
     elapsed = max(t.ended for t in timings) - min(t.sent for t in timings)
     first = [1e3 * (t.first_token - t.sent) for t in timings]
     gaps = [1e3 * (t.ended - t.first_token) / (t.output_tokens - 1) for t in timings if t.output_tokens > 1]
@@ -70,8 +70,8 @@ def summarize(timings: list[Timing]) -> Summary:
     )
 
 
-def rate_while_all_decode(timings: list[Timing]) -> float:
-    """Tokens a second, from the last first token to the end of the first answer to finish."""
+def rate_while_all_decode(timings: list[RequestTimes]) -> float:
+    """Returns tokens per second, from when every answer has begun until the first one ends."""
     start, end = max(t.first_token for t in timings), min(t.ended for t in timings)
     if end <= start:
         raise BenchError("one answer ended before another began, so they never all decoded at once.")
@@ -84,12 +84,12 @@ def rate_while_all_decode(timings: list[Timing]) -> float:
     return tokens / (end - start)
 
 
-async def measure(target: Target, prompts: list[Prompt], concurrency: int, max_tokens: int) -> list[Timing]:
+async def measure(target: Target, prompts: list[BenchPrompt], concurrency: int, max_tokens: int) -> list[RequestTimes]:
     """Keep `concurrency` requests open until the prompts run out."""
     chats = iter([prompt.messages() for prompt in prompts])
     async with connect(target) as ask:
 
-        async def worker() -> list[Timing]:
+        async def worker() -> list[RequestTimes]:
             return [await ask(messages, max_tokens) for messages in chats]
 
         async with asyncio.TaskGroup() as group:
@@ -98,7 +98,7 @@ async def measure(target: Target, prompts: list[Prompt], concurrency: int, max_t
 
 
 @asynccontextmanager
-async def connect(target: Target) -> AsyncIterator[Callable[[list[dict[str, Any]], int], Awaitable[Timing]]]:
+async def connect(target: Target) -> AsyncIterator[Callable[[list[dict[str, Any]], int], Awaitable[RequestTimes]]]:
     """Gives a function that times one request, from its messages and the length of its answer."""
     headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     # No connection is used twice, since some servers close theirs after a stream without saying so.
@@ -118,7 +118,7 @@ async def connect(target: Target) -> AsyncIterator[Callable[[list[dict[str, Any]
 
 
 def api_url(url: str) -> str:
-    """A server's address up to and including /v1, however much of the route was given."""
+    """Returns a server's address up to and including /v1, however much of the route was given."""
     return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
 
 
@@ -129,7 +129,7 @@ async def _first_model(client: httpx.AsyncClient) -> str:
     return response.json()["data"][0]["id"]
 
 
-async def _time_request(client: httpx.AsyncClient, body: dict[str, Any]) -> Timing:
+async def _time_request(client: httpx.AsyncClient, body: dict[str, Any]) -> RequestTimes:
     times: list[float] = []
     sent, usage = time.perf_counter(), None
     async with client.stream("POST", "chat/completions", json=body) as response:
@@ -151,7 +151,7 @@ async def _time_request(client: httpx.AsyncClient, body: dict[str, Any]) -> Timi
         raise BenchError("a stream had no tokens or no usage. The server must honour stream_options.include_usage.")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     ended = time.perf_counter()
-    return Timing(sent, times[0], ended, usage["prompt_tokens"], usage["completion_tokens"], cached, tuple(times))
+    return RequestTimes(sent, times[0], ended, usage["prompt_tokens"], usage["completion_tokens"], cached, tuple(times))
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
-"""`qwen2vl verify`: start the real server, replay the founding faults, and compare its answers with transformers."""
+"""`qwen2vl verify` starts the real server, tries requests that often break one, and compares with transformers."""
 
 import logging
-import re
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -14,10 +13,12 @@ from deployments.app import engine_config, visible_gpus
 from deployments.cli.serve import check_hardware
 from deployments.cli.server_process import Server, qwen2vl_serve
 from deployments.cli.verify import chats
-from deployments.cli.verify.judge import ANSWER_TOKENS, Answer, Row, ask_engine, judge, table
+from deployments.cli.verify.judge import ANSWER_TOKENS, Row, ScoredAnswer, ask_engine, judge, table
 from deployments.cli.verify.replay import NULLS, Client, hosting
 from deployments.cli.verify.widened import plain_checkpoint
-from deployments.settings.definition import Settings, as_flags
+from deployments.settings import Settings
+from deployments.settings.definition import as_flags
+from deployments.telemetry.status import ShardStarted
 from engine.config import EngineConfig
 from engine.errors import DoesNotFit, RequestError, SetupError
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
@@ -38,12 +39,12 @@ _LONG_PROMPT, _LONG_CONTEXT, _OLD_WINDOW = 40_000, 40_960, 32_768
 
 
 def verify(settings: Settings, long_context: bool) -> bool:
-    """Prints the table. True unless a check failed."""
+    """Prints the table, and returns True unless a check failed."""
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
     check_hardware(config, gpus)
     one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
-    settings = _for_the_faults(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)
+    settings = _for_the_checks(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)
     run = _Run(engine_config(settings, gpus))
 
     with hosting(chats.WIDE) as host:
@@ -59,14 +60,15 @@ def verify(settings: Settings, long_context: bool) -> bool:
     if SHARDS not in run.answers and SHARDS not in run.rows:
         run.ask_more_shards()
 
-    rows = run.judged()  # only now, when the server has given its memory back
+    # The reference runs only now, when the server has given its memory back.
+    rows = run.judged()
     print(f"\n{table(rows)}\n")
     print("A gap is the distance from transformers' float32 log-probabilities: the largest in float32, else the mean.")
     return all(row.result != "FAIL" for row in rows)
 
 
-def _for_the_faults(settings: Settings, gpus: int, long_context: bool) -> Settings:
-    """Where the user's flags are silent, ask for what the faults need."""
+def _for_the_checks(settings: Settings, gpus: int, long_context: bool) -> Settings:
+    """Turns on what the checks need, wherever the user's flags leave the choice open."""
     if settings.cuda_graphs is None and settings.device == "cpu":
         settings = settings.model_copy(update={"cuda_graphs": (1, 2, 4, 8)})
     if long_context and not (settings.max_total_tokens or settings.max_input_tokens or settings.max_batch_total_tokens):
@@ -84,7 +86,7 @@ class _Run:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, self.spec = config, config.read_spec()
-        self.answers: dict[str, list[Answer]] = {}
+        self.answers: dict[str, list[ScoredAnswer]] = {}
         self.rows: dict[str, Row] = {}
         self.notes: dict[str, str] = {}
 
@@ -110,10 +112,10 @@ class _Run:
         else:
             self._try(LONG, lambda: client.ask([chats.digits(length)]))
             self.notes[LONG] = f"a prompt of {length} digits"
-        self._read_log(server.log)
+        self._check_fallbacks(server)
 
     def ask_more_shards(self) -> None:
-        """In this process, on the same devices. Ranks that share a GPU talk over gloo."""
+        """Runs in this process, on the same devices. Ranks that share a GPU communicate through gloo."""
         count = self.spec.text.num_kv_heads + 1
         config = replace(
             self.config,
@@ -126,7 +128,7 @@ class _Run:
             max_batch_size=4,
         )
 
-        def ask() -> list[Answer]:
+        def ask() -> list[ScoredAnswer]:
             with closing(Engine(config)) as engine:
                 return ask_engine(engine, chats.AGREEMENT["Several images"])
 
@@ -152,7 +154,7 @@ class _Run:
                 self.rows[row.check] = replace(row, note=row.note or self.notes.get(row.check, ""))
         return [self.rows[check] for check in _ORDER]
 
-    def _try(self, check: str, ask: Callable[[], list[Answer]]) -> None:
+    def _try(self, check: str, ask: Callable[[], list[ScoredAnswer]]) -> None:
         logger.info("%s", check)
         try:
             self.answers[check] = ask()
@@ -163,17 +165,17 @@ class _Run:
         except (SetupError, RuntimeError, ValueError, httpx.HTTPError) as error:
             self.rows[check] = Row(check, "FAIL", str(error).partition("\n")[0])
 
-    def _read_log(self, log: str) -> None:
-        fallbacks = re.findall(r"FALLBACK: (.*)", log)
-        of_graphs = [line for line in fallbacks if "decode graph" in line]
-        of_kernels = [line for line in fallbacks if line not in of_graphs]
-        if not (named := re.search(r"Kernels: (.*)\. Decode graphs: (.*)\.", log)):
-            self.rows[KERNELS] = Row(KERNELS, "FAIL", "the server's log does not name them")
-            return
-        kernels, sizes = named.groups()
-        self.rows[KERNELS] = Row(KERNELS, "FAIL", of_kernels[0]) if of_kernels else Row(KERNELS, "pass", kernels)
-        if of_graphs:
-            self.rows[GRAPHS] = Row(GRAPHS, "FAIL", of_graphs[0])
-        elif sizes == "none":
+    def _check_fallbacks(self, server: Server) -> None:
+        shards, see_log = server.reported(ShardStarted), "the FALLBACK line in the server's log above has the cause"
+        first = next(shard for shard in shards if shard.rank == 0)
+        self.rows[KERNELS] = Row(KERNELS, "pass", first.kernels)
+        if any(shard.kernel_fell_back for shard in shards):
+            self.rows[KERNELS] = Row(KERNELS, "FAIL", f"a kernel failed its check: {see_log}")
+        if any(shard.graph_fell_back for shard in shards):
+            self.rows[GRAPHS] = Row(GRAPHS, "FAIL", f"a graph failed its check: {see_log}")
+        elif not first.graph_sizes:
             self.rows.setdefault(GRAPHS, Row(GRAPHS, "not run", "graphs are off"))
-        self.notes[GRAPHS] = f"sizes {sizes}" + (", not captured on a CPU" if self.config.device == "cpu" else "")
+        if any(shard.kernel_fell_back or shard.graph_fell_back for shard in shards):
+            print(server.log)
+        on_cpu = ", not captured on a CPU" if self.config.device == "cpu" else ""
+        self.notes[GRAPHS] = f"sizes {first.graph_sizes or 'none'}{on_cpu}"

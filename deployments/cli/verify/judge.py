@@ -11,16 +11,16 @@ import torch
 from deployments.cli.verify.reference import Reference
 from deployments.cli.verify.rounding import round_cache, round_inputs_to_fp8, round_products_to_int8
 from engine.checkpoint.spec import ModelSpec
-from engine.local import Messages, Completion, Engine, Options
+from engine.local import Completion, Engine, Messages, Options
 
 FLOAT32_TOLERANCE = 2e-3
-_RUINED = 0.5  # a mean gap that fails a narrow cache, even if transformers would lose as much with one
+_RUINED = 0.5  # a mean gap this large fails an FP8 KV cache, even if transformers loses as much with one
 ANSWER_TOKENS = 16
 TOP_LOGPROBS = 5
 
 
 @dataclass(frozen=True)
-class Answer:
+class ScoredAnswer:
     chat: Messages
     prompt_tokens: int
     token_ids: list[int]
@@ -36,23 +36,23 @@ class Row:
     allowed: float | None = None
 
 
-def ask_engine(engine: Engine, chats: list[Messages], adapter_id: str | None = None) -> list[Answer]:
-    """In one batch, which shrinks by a sequence a step towards its end."""
+def ask_engine(engine: Engine, chats: list[Messages], adapter_id: str | None = None) -> list[ScoredAnswer]:
+    """Runs the chats in one batch, which shrinks by one sequence per step near its end."""
     greedy = Options(temperature=0, ignore_eos=True, logprobs=True, top_logprobs=TOP_LOGPROBS, adapter_id=adapter_id)
     options = [replace(greedy, max_tokens=ANSWER_TOKENS + i) for i in range(len(chats))]
     completions = engine.generate(list(map(engine.request, chats, options)))
     return list(map(_answer, chats, completions))
 
 
-def _answer(chat: Messages, completion: Completion) -> Answer:
+def _answer(chat: Messages, completion: Completion) -> ScoredAnswer:
     if completion.finish_reason == "error":
         raise RuntimeError("The model's output was not finite.")
     logprobs = [dict(output.top_logprobs) for output in completion.outputs]
-    return Answer(chat, completion.prompt_tokens, completion.token_ids, logprobs)
+    return ScoredAnswer(chat, completion.prompt_tokens, completion.token_ids, logprobs)
 
 
 def judge(
-    groups: dict[str, list[Answer]],
+    groups: dict[str, list[ScoredAnswer]],
     folder: Path,
     spec: ModelSpec,
     dtype: torch.dtype,
@@ -60,9 +60,9 @@ def judge(
     cache_dtype: torch.dtype | None = None,
     fp8_activations: bool = False,
 ) -> list[Row]:
-    """A row for each group. transformers is made to give the same tokens, so that one near-tie spoils nothing.
+    """Returns a row for each group. transformers is fed our tokens, so that a near-tie cannot make the two diverge.
 
-    In float32 the largest gap counts. Otherwise the mean gap does, against twice that of transformers so rounded.
+    In float32 the largest gap is judged. Otherwise the mean gap may be twice what transformers loses by rounding alike.
     """
 
     quantize = bool(spec.quantization and spec.quantization.name == "int8")
@@ -93,14 +93,14 @@ def judge(
     for check, gaps in ours.items():
         if rounded is exact:
             gap, allowed = gaps.max(), FLOAT32_TOLERANCE
-        else:  # one group's own mean is of few values, and may be low by chance
+        else:  # one group has few values, so its own mean may be low by chance
             gap, allowed = gaps.mean(), 2 * max(theirs[check].mean(), np.concatenate(list(theirs.values())).mean())
             allowed = min(allowed, _RUINED) if cache_dtype else allowed
         rows.append(Row(check, "pass" if gap <= allowed else "FAIL", gap=float(gap), allowed=float(allowed)))
     return sorted(rows, key=lambda row: list(groups).index(row.check))
 
 
-def _expected(reference: Reference, check: str, answers: list[Answer]) -> np.ndarray | Row:
+def _expected(reference: Reference, check: str, answers: list[ScoredAnswer]) -> np.ndarray | Row:
     values = []
     for answer in answers:
         length = reference.inputs(answer.chat)["input_ids"].shape[1]

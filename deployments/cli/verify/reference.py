@@ -69,7 +69,7 @@ class Reference:
         rope: RopeScaling | None = None,
         **pixel_limits: Any,
     ) -> None:
-        """If `streamed`, a model of any size runs in float32 on one card, slowly."""
+        """With `streamed`, layers visit the device one at a time, so any model runs in float32 on one card, slowly."""
         self._device = device
         options = {"dtype": "auto", "attn_implementation": _UNGROUPED} if streamed else {"dtype": dtype}
         config = AutoConfig.from_pretrained(checkpoint)
@@ -91,7 +91,7 @@ class Reference:
         self._videos = _video_settings(Path(checkpoint))
 
     def inputs(self, *chats: Messages) -> dict[str, torch.Tensor]:
-        """A batch, padded on the left."""
+        """Returns the chats as one batch, padded on the left."""
         files: list[bytes] = []
         clips: list[list[bytes]] = []
         prompts = []
@@ -136,7 +136,10 @@ class Reference:
         return {name: tensor.to(self._device) for name, tensor in inputs.items()}
 
     def _with_timestamps(self, grids: torch.Tensor, metadata: list[VideoMetadata]) -> list[str]:
-        """Each video's text, by Qwen3-VL's processor. It cannot be constructed without torchvision."""
+        """Returns each video's text as Qwen3-VL's processor writes it.
+
+        That class cannot be built without torchvision.
+        """
         from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
 
         processor = Qwen3VLProcessor.__new__(Qwen3VLProcessor)
@@ -146,7 +149,7 @@ class Reference:
         return [processor.replace_video_token(videos, index) for index in range(len(grids))]
 
     def video(self, frames: list[bytes]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Patches and grid. The video processor needs torchvision, so each frame goes through the image processor."""
+        """Returns patches and a grid. The video processor needs torchvision, so frames use the image processor."""
         depth, area = self.images.temporal_patch_size, self.images.patch_size**2
         pictures = [PIL.Image.open(io.BytesIO(file)) for file in frames + frames[-1:] * (-len(frames) % depth)]
         stills = self._stills(pictures, len(frames))
@@ -155,7 +158,7 @@ class Reference:
         return once.permute(0, 2, 3, 1, 4).reshape(-1, 3 * depth * area), torch.tensor([len(once), rows, columns])
 
     def _stills(self, pictures: list[Any], count: int) -> Any:
-        """Sized and normalized as the checkpoint's video processor would, for a video of `count` frames."""
+        """Sizes and normalizes the pictures as the checkpoint's video processor would for `count` frames."""
         side, settings = self.images.patch_size * self.images.merge_size, self._videos
         size = {edge: tokens * side**2 for edge, tokens in _VIDEO_TOKENS.items()}
         if settings is None:
@@ -187,14 +190,14 @@ class Reference:
 
     @torch.inference_mode()
     def generate(self, *chats: Messages, max_tokens: int, **overrides: Any) -> list[list[int]]:
-        """Greedy, unless `overrides` say otherwise."""
+        """Decodes greedily, unless `overrides` say otherwise."""
         inputs = self.inputs(*chats)
         sequences = self.model.generate(**inputs, **GREEDY | overrides, max_new_tokens=max_tokens)
         return sequences[:, inputs["input_ids"].shape[1] :].tolist()
 
 
 def _video_settings(folder: Path) -> dict[str, Any] | None:
-    """None if they would be those of images, on which transformers falls back and the server does not."""
+    """Returns None if there are only image settings. transformers falls back on those, and the server does not."""
     nested = read_json(folder / "processor_config.json", required=False).get("video_processor")
     if nested is None and not (folder / "video_preprocessor_config.json").exists():
         return None

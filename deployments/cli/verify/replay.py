@@ -1,4 +1,4 @@
-"""Asking a running server as the clients in the founding faults did."""
+"""The HTTP client of `verify`, and a host for the picture that it sends by URL."""
 
 import base64
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from deployments.cli.verify.judge import ANSWER_TOKENS, TOP_LOGPROBS, Answer
+from deployments.cli.verify.judge import ANSWER_TOKENS, TOP_LOGPROBS, ScoredAnswer
 from engine.errors import RequestError
 from engine.local import Messages
 from engine.tokenizer import Tokenizer
@@ -31,16 +31,19 @@ class Client:
 
     def ask(
         self, chats: list[Messages], image_url: str | None = None, tokens: int = ANSWER_TOKENS, **fields: Any
-    ) -> list[Answer]:
-        """All at once, each a token longer than the last, so that the batch takes every size on its way down."""
+    ) -> list[ScoredAnswer]:
+        """Sends all the chats at once.
 
-        def one(index: int) -> Answer:
+        Each answer is one token longer than the last, so the batch shrinks through every size.
+        """
+
+        def one(index: int) -> ScoredAnswer:
             return self._stream(chats[index], image_url, {"max_tokens": tokens + index} | fields)
 
         with ThreadPoolExecutor(len(chats)) as pool:
             return list(pool.map(one, range(len(chats))))
 
-    def _stream(self, chat: Messages, image_url: str | None, fields: dict[str, Any]) -> Answer:
+    def _stream(self, chat: Messages, image_url: str | None, fields: dict[str, Any]) -> ScoredAnswer:
         body = {
             "model": "tgi",
             "messages": [_message(message, image_url) for message in chat],
@@ -54,7 +57,8 @@ class Client:
         response = httpx.post(f"{self._url}/v1/chat/completions", json=body, timeout=None, trust_env=False)
         if response.status_code != 200:
             message = response.json()["error"]["message"]
-            raise RequestError(message) if "(--max-" in message else RuntimeError(message)  # a limit that the user set
+            # A message that names a flag is about a limit that the user set, which is no fault of the server.
+            raise RequestError(message) if "(--max-" in message else RuntimeError(message)
         *chunks, last = (json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {"))
         if "error" in last:
             raise RuntimeError(last["error"]["message"])
@@ -69,7 +73,7 @@ class Client:
             logprobs.append({self._ids[bytes(e["bytes"])]: e["logprob"] for e in known})
             if not entry["bytes"]:
                 break  # which token it was is unknown, so nothing after it can be compared
-        return Answer(chat, last["usage"]["prompt_tokens"], token_ids, logprobs)
+        return ScoredAnswer(chat, last["usage"]["prompt_tokens"], token_ids, logprobs)
 
 
 def _message(message: Any, image_url: str | None) -> dict[str, Any]:

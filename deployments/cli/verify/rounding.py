@@ -1,4 +1,4 @@
-"""The rounding of int8, FP8 activations and a narrow KV cache, done to transformers' model: the loss to expect."""
+"""Rounds transformers' model as int8, FP8 activations and an FP8 KV cache do, to show the loss to expect."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ def round_cache(model: Any, dtype: torch.dtype) -> None:
 
 
 def round_inputs_to_fp8(model: torch.nn.Module, quantization: Quantization) -> None:
-    """Of the quantized layers, with a scale for each token."""
+    """Rounds the inputs of the quantized layers, with one scale for each token."""
 
     def rounded(_: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
         x = args[0].float()

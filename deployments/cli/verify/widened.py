@@ -19,7 +19,7 @@ from engine.config import EngineConfig
 
 @contextmanager
 def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]:
-    """The model's own folder, or a temporary one with the values that its codes stand for."""
+    """Yields the model's own folder, or a temporary one with its weights dequantized."""
     spec = config.read_spec()
     weights = config.checkpoint.weight_files()
     source = config.checkpoint.metadata_folder()
@@ -49,7 +49,7 @@ def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]
 
 
 def _tensors(weights: Weights, all_layers: list[Layer]) -> Iterator[dict[str, torch.Tensor]]:
-    """A layer at a time."""
+    """Yields the tensors one layer at a time."""
 
     def values(layer: Layer, name: str) -> torch.Tensor:
         if layer.kind == "table":

@@ -1,4 +1,4 @@
-"""The sides of a run, and their taking of turns. Memory allows one baseline and one standing server at a time."""
+"""Runs the sides of a comparison in turns. There is memory for one baseline and one running server at a time."""
 
 import gc
 import sys
@@ -13,17 +13,17 @@ from typing import TypeVar
 import numpy as np
 
 from deployments.cli.bench.load import make_prompts
-from deployments.cli.bench.measure import Timing
+from deployments.cli.bench.measure import RequestTimes
 from engine.checkpoint.families import read_spec
 from engine.checkpoint.spec import ModelSpec
 from scripts.bench.targets.hardware import fastest_dtype
 from scripts.bench.targets.ours import Ours, serve
-from scripts.bench.targets.sides import Remote, Request, Side, Transformers
+from scripts.bench.targets.sides import Arrival, Remote, Side, Transformers
 
 S = TypeVar("S", bound=Side)
 Load = TypeVar("Load")
 Outcome = TypeVar("Outcome")
-Rounds = dict[str, list[list[Timing]]]  # by side and round
+Rounds = dict[str, list[list[RequestTimes]]]  # by side and round
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Arena:
 
     @property
     def full_size(self) -> bool:
-        """Below the 2B's size, fixed costs outweigh the weights, and targets that are shares of them do not apply."""
+        """In a model smaller than the 2B, fixed costs outweigh the weights, so targets based on those do not apply."""
         return self.weight_bytes > 4e9
 
     @cached_property
@@ -92,9 +92,9 @@ class Arena:
         if isinstance(to, Ours):
             to.set_paused(False)
 
-    def requests(self, count: int, words: int, image_side: int | None, tokens: int) -> list[Request]:
+    def requests(self, count: int, words: int, image_side: int | None, tokens: int) -> list[Arrival]:
         size = (image_side, image_side) if image_side else None
-        return [Request(prompt, tokens) for prompt in make_prompts(count, words, size, self.rng)]
+        return [Arrival(prompt, tokens) for prompt in make_prompts(count, words, size, self.rng)]
 
     def take_turns(
         self, sides: Sequence[S], new_load: Callable[[], Load], play: Callable[[S, Load], Outcome], images: bool = True
@@ -112,7 +112,7 @@ class Arena:
                 note(f"round {number + 1}, {side.name}: {time.monotonic() - started:.1f} s")
         return outcomes
 
-    def rounds(self, sides: Sequence[Side], new_load: Callable[[], list[Request]], images: bool = True) -> Rounds:
+    def rounds(self, sides: Sequence[Side], new_load: Callable[[], list[Arrival]], images: bool = True) -> Rounds:
         return self.take_turns(sides, new_load, lambda side, requests: side.serve(requests), images)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from deployments.cli.bench.load import make_prompts
-from deployments.cli.bench.measure import Timing
+from deployments.cli.bench.measure import RequestTimes
 from scripts.bench.targets.arena import Arena
 from scripts.bench.targets.ours import Ours, serve
-from scripts.bench.targets.results import Row
+from scripts.bench.targets.results import TargetRow
 from scripts.bench.targets.speed import FIRST_TOKEN
 
 TURNS = 5
@@ -20,12 +20,12 @@ CACHES_OFF = ("--prefix-caching", "false", "--max-cached-image-tokens", 0, "--ma
 Messages = list[dict[str, Any]]
 
 
-def chat_rows(arena: Arena) -> Iterator[Row]:
+def chat_rows(arena: Arena) -> Iterator[TargetRow]:
     arena.drop_baseline()
     cached = arena.server()
     arena.give_way()
 
-    def play(side: Ours, turns: list[Messages]) -> list[Timing]:
+    def play(side: Ours, turns: list[Messages]) -> list[RequestTimes]:
         # Without caches, the earlier turns leave nothing behind.
         return [side.send([(messages, 1, 0)]) for messages in (turns if side is cached else turns[-1:])][-1]
 

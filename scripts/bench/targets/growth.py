@@ -14,14 +14,14 @@ import psutil
 from deployments.cli.bench.load import image_part, make_jpeg
 from scripts.bench.targets.arena import Arena
 from scripts.bench.targets.ours import Ours, serve
-from scripts.bench.targets.results import Row
+from scripts.bench.targets.results import TargetRow
 from scripts.models.standin import write_standin
 
 FACTOR = 10
 REQUESTS, IMAGES = 20, 6
 
 
-def growth_rows(arena: Arena) -> Iterator[Row]:
+def growth_rows(arena: Arena) -> Iterator[TargetRow]:
     arena.stop_server()
     with tempfile.TemporaryDirectory() as folder:
         write_standin("tiny", Path(folder))
@@ -38,11 +38,11 @@ def growth_rows(arena: Arena) -> Iterator[Row]:
             yield _growth("Cost of an image, ten times as many", ours, album, IMAGES, arena.repeats)
 
 
-def _growth(work: str, ours: Ours, send: Callable[[int], None], few: int, repeats: int) -> Row:
+def _growth(work: str, ours: Ours, send: Callable[[int], None], few: int, repeats: int) -> TargetRow:
     many = FACTOR * few
 
     def cost(count: int) -> float:
-        """Milliseconds for each item. Both sizes send the same number in all."""
+        """Returns milliseconds per item. Both sizes send the same number of items in all."""
         before = _cpu_seconds(ours)
         for _ in range(many // count):
             send(count)
@@ -51,7 +51,9 @@ def _growth(work: str, ours: Ours, send: Callable[[int], None], few: int, repeat
     send(many)  # the first time, memory and threads are still being claimed
     small, large = map(list, zip(*[(cost(few), cost(many)) for _ in range(repeats)], strict=True))
     detail = f"{median(large):.1f} ms of CPU at {many} against {median(small):.1f} at {few}, on `tiny`"
-    return Row(work, median(large) / median(small), 1.2, detail, ceiling=True, samples={"few": small, "many": large})
+    return TargetRow(
+        work, median(large) / median(small), 1.2, detail, ceiling=True, samples={"few": small, "many": large}
+    )
 
 
 def _cpu_seconds(ours: Ours) -> float:

@@ -15,7 +15,7 @@ _PROBE_BYTES = 2**28
 
 
 def read_bandwidth() -> float:
-    """Bytes a second with every core: the best pass of several ways to read, since each is only a lower bound."""
+    """Returns bytes per second with every core. It takes the best of several ways to read, as each is a lower bound."""
     flat = torch.from_numpy(np.ones(_BUFFER_BYTES // 4, np.float32))  # NumPy asks for huge pages, and torch does not
     ways: list[Callable[[], object]] = [flat.sum, flat.max, partial(torch.dot, *flat.chunk(2))]
     for width in (1024, 4096, 65536):  # a matrix is read several rows at a time, which keeps more reads in flight
@@ -26,7 +26,7 @@ def read_bandwidth() -> float:
 
 
 def fastest_dtype(text: TextSpec, rows: int) -> str:
-    """For products of so many rows with the MLP's matrices. A whole prefill in a slow dtype could take minutes."""
+    """Times matmuls of `rows` rows with the MLP's matrices. A whole prefill in a slow dtype could take minutes."""
     seconds = {}
     for name in ("float32", "bfloat16", "float16"):
         dtype = getattr(torch, name)

@@ -10,12 +10,12 @@ from engine.types import pages_for
 from scripts.bench.long_context import status_mib
 from scripts.bench.targets.arena import Arena
 from scripts.bench.targets.ours import Ours
-from scripts.bench.targets.results import Row
+from scripts.bench.targets.results import TargetRow
 
 MIB = 2**20
 
 
-def peak_memory(arena: Arena, ours: Ours) -> Row:
+def peak_memory(arena: Arena, ours: Ours) -> TargetRow:
     """The shard's peak since it started, so loading counts too."""
     [shard] = ours.server.shards()
     peak, weights = status_mib(shard.pid, "VmHWM"), arena.weight_bytes / MIB
@@ -26,7 +26,7 @@ def peak_memory(arena: Arena, ours: Ours) -> Row:
         f"all processes together then held {tree:,.0f} MiB (PSS)"
     )
     target = 1.25 if arena.full_size else None
-    return Row("Peak memory over the weights", (peak - cache) / weights, target, detail, ceiling=True)
+    return TargetRow("Peak memory over the weights", (peak - cache) / weights, target, detail, ceiling=True)
 
 
 def _touched_cache_bytes(arena: Arena, ours: Ours) -> int:

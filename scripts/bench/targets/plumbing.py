@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from scripts.bench.targets.arena import Arena
-from scripts.bench.targets.results import Row, compared
+from scripts.bench.targets.results import TargetRow, compared
 
 
-def step_rows(arena: Arena) -> Iterator[Row]:
+def step_rows(arena: Arena) -> Iterator[TargetRow]:
     result = _run(arena, "scripts.bench.step_overhead")
     detail = f"{result['shards']} shards and {result['sequences']} sequences, with a model that costs nothing"
     samples = {"ours": result["runs"]}
-    yield Row("Time per step outside the model", result["ms_per_step"], 1, detail, "ms", True, samples)
+    yield TargetRow("Time per step outside the model", result["ms_per_step"], 1, detail, "ms", True, samples)
 
 
-def streaming_rows(arena: Arena) -> Iterator[Row]:
+def streaming_rows(arena: Arena) -> Iterator[TargetRow]:
     result = _run(arena, "scripts.bench.streaming")
     ours, theirs = result["relay"]["runs"], result["generators"]["runs"]
     yield compared("Streaming, 128 streams", 5, "tokens/s", ours, "one Serve generator per request", theirs)

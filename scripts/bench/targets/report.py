@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from scripts.bench.targets.results import Results, Row
+from scripts.bench.targets.results import Results, TargetRow
 
 
 def table(results: Results) -> str:
@@ -44,5 +44,5 @@ def _works(results: Results) -> list[str]:
     return list(dict.fromkeys(work for rows in results.values() for work in rows))
 
 
-def _target(row: Row) -> str:
+def _target(row: TargetRow) -> str:
     return "" if row.target is None else ("under " if row.ceiling else "") + row.show(row.target)

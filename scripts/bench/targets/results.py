@@ -7,7 +7,7 @@ from statistics import median
 
 
 @dataclass(frozen=True)
-class Row:
+class TargetRow:
     work: str  # also the row's key
     value: float
     target: float | None
@@ -27,15 +27,15 @@ class Row:
         return f"{number:.0%}" if self.unit == "%" else f"{number:.2f} {self.unit}"
 
 
-Results = dict[str, dict[str, Row]]  # by model and work
+Results = dict[str, dict[str, TargetRow]]  # by model and work
 
 
-def compared(work: str, target: float, unit: str, ours: list[float], name: str, theirs: list[float]) -> Row:
+def compared(work: str, target: float, unit: str, ours: list[float], name: str, theirs: list[float]) -> TargetRow:
     """How many times as fast ours is, from samples that are seconds ("s") or else rates."""
     our, their = median(ours), median(theirs)
     ratio = their / our if unit == "s" else our / their
     detail = f"{_rounded(our)} against {_rounded(their)} {unit} ({name})"
-    return Row(work, ratio, target, detail, samples={"ours": ours, name: theirs})
+    return TargetRow(work, ratio, target, detail, samples={"ours": ours, name: theirs})
 
 
 def _rounded(number: float) -> str:
@@ -44,10 +44,10 @@ def _rounded(number: float) -> str:
 
 def load(path: Path) -> Results:
     saved = json.loads(path.read_text()) if path.exists() else {}
-    return {model: {row["work"]: Row(**row) for row in rows} for model, rows in saved.items()}
+    return {model: {row["work"]: TargetRow(**row) for row in rows} for model, rows in saved.items()}
 
 
-def add(path: Path, model: str, row: Row) -> None:
+def add(path: Path, model: str, row: TargetRow) -> None:
     results = load(path)
     results.setdefault(model, {})[row.work] = row
     saved = {name: [asdict(each) for each in rows.values()] for name, rows in results.items()}

@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import torch
 from transformers.generation.streamers import BaseStreamer
 
-from deployments.cli.bench.load import Prompt
-from deployments.cli.bench.measure import BenchError, Target, Timing, connect
+from deployments.cli.bench.load import BenchPrompt
+from deployments.cli.bench.measure import BenchError, RequestTimes, Target, connect
 from deployments.cli.verify.reference import Reference
 
 LARGEST_BATCH = 8
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: Prompt
+class Arrival:
+    prompt: BenchPrompt
     tokens: int  # the length of its answer
     at: float = 0  # seconds from the start to its arrival
 
@@ -27,25 +27,25 @@ class Request:
 class Side(Protocol):
     name: str
 
-    def serve(self, requests: list[Request]) -> list[Timing]:
+    def serve(self, requests: list[Arrival]) -> list[RequestTimes]:
         """The requests are in their order of arrival, and so are the timings."""
 
 
 class Remote:
     def __init__(self, name: str, target: Target) -> None:
         self.name, self._target = name, target
-        self.history: list[Timing] = []
+        self.history: list[RequestTimes] = []
 
-    def serve(self, requests: list[Request]) -> list[Timing]:
+    def serve(self, requests: list[Arrival]) -> list[RequestTimes]:
         return self.send([(request.prompt.messages(), request.tokens, request.at) for request in requests])
 
-    def send(self, chats: list[tuple[list[dict[str, Any]], int, float]]) -> list[Timing]:
+    def send(self, chats: list[tuple[list[dict[str, Any]], int, float]]) -> list[RequestTimes]:
         """Each is a request's messages, the length of its answer, and the time of its arrival."""
 
-        async def send_all() -> list[Timing]:
+        async def send_all() -> list[RequestTimes]:
             async with connect(self._target) as ask:
 
-                async def send_one(messages: list[dict[str, Any]], tokens: int, at: float) -> Timing:
+                async def send_one(messages: list[dict[str, Any]], tokens: int, at: float) -> RequestTimes:
                     await asyncio.sleep(at)
                     timing = await ask(messages, tokens)
                     if timing.output_tokens != tokens:
@@ -64,10 +64,10 @@ class Transformers:
         self.name, self.dtype = f"transformers, {dtype}", dtype
         self._reference = Reference(checkpoint, getattr(torch, dtype))
 
-    def serve(self, requests: list[Request]) -> list[Timing]:
+    def serve(self, requests: list[Arrival]) -> list[RequestTimes]:
         return padded_batches(requests, self._generate)
 
-    def _generate(self, prompts: list[Prompt], tokens: int) -> list[float]:
+    def _generate(self, prompts: list[BenchPrompt], tokens: int) -> list[float]:
         clock = _Clock()
         chats = [prompt.chat() for prompt in prompts]
         self._reference.generate(*chats, max_tokens=tokens, eos_token_id=None, streamer=clock)
@@ -86,18 +86,22 @@ class _Clock(BaseStreamer):
         pass
 
 
-def padded_batches(requests: list[Request], generate: Callable[[list[Prompt], int], list[float]]) -> list[Timing]:
+def padded_batches(
+    requests: list[Arrival], generate: Callable[[list[BenchPrompt], int], list[float]]
+) -> list[RequestTimes]:
     """A server that batches whatever has arrived, runs until the longest answer is done, and streams each answer.
 
     `generate` gives the seconds from its call to each token. Time with nothing to do is counted but not waited.
     """
-    timings: list[Timing] = []
+    timings: list[RequestTimes] = []
     now = 0.0
     while waiting := requests[len(timings) :]:
         now = max(now, waiting[0].at)
         batch = [request for request in waiting[:LARGEST_BATCH] if request.at <= now]
         seconds = generate([request.prompt for request in batch], max(request.tokens for request in batch))
         times = tuple(now + each for each in seconds)
-        timings += [Timing(r.at, times[0], times[r.tokens - 1], 0, r.tokens, None, times[: r.tokens]) for r in batch]
+        timings += [
+            RequestTimes(r.at, times[0], times[r.tokens - 1], 0, r.tokens, None, times[: r.tokens]) for r in batch
+        ]
         now = times[-1]
     return timings

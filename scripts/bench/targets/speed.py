@@ -5,38 +5,38 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
-from deployments.cli.bench.measure import Timing, rate_while_all_decode, summarize
+from deployments.cli.bench.measure import RequestTimes, rate_while_all_decode, summarize
 from scripts.bench.targets.arena import Arena, Rounds
 from scripts.bench.targets.hardware import fastest_dtype, read_bandwidth
 from scripts.bench.targets.memory import peak_memory
-from scripts.bench.targets.results import Row, compared
+from scripts.bench.targets.results import TargetRow, compared
 from scripts.bench.targets.sides import Remote, Side
 
 WORDS, TOKENS = 16, 64
-LEVEL = 0.95  # as near to a peer as the noise lets one tell
+LEVEL = 0.95  # a ratio this close to 1 is level with a peer, given the noise
 
 
 @dataclass(frozen=True)
-class Metric:
+class Quantity:
     unit: str
-    of: Callable[[list[Timing]], float]
+    of: Callable[[list[RequestTimes]], float]
 
     def samples(self, rounds: Rounds, name: str) -> list[float]:
         return [self.of(timings) for timings in rounds[name]]
 
-    def row(self, work: str, target: float, rounds: Rounds, other: str) -> Row:
+    def row(self, work: str, target: float, rounds: Rounds, other: str) -> TargetRow:
         """Ours is the first side of the rounds."""
         ours = next(iter(rounds))
         return compared(work, target, self.unit, self.samples(rounds, ours), other, self.samples(rounds, other))
 
 
-FIRST_TOKEN = Metric("s", lambda timings: timings[0].first_token - timings[0].sent)
-WHOLE = Metric("s", lambda timings: timings[0].ended - timings[0].sent)
-DECODING = Metric("tokens/s", rate_while_all_decode)
-THROUGHPUT = Metric("tokens/s", lambda timings: summarize(timings).tokens_per_second)
+FIRST_TOKEN = Quantity("s", lambda timings: timings[0].first_token - timings[0].sent)
+WHOLE = Quantity("s", lambda timings: timings[0].ended - timings[0].sent)
+DECODING = Quantity("tokens/s", rate_while_all_decode)
+THROUGHPUT = Quantity("tokens/s", lambda timings: summarize(timings).tokens_per_second)
 
 
-def default_rows(arena: Arena) -> Iterator[Row]:
+def default_rows(arena: Arena) -> Iterator[TargetRow]:
     """A peer and the baseline take their turns in the same rounds, and the memory is read after them."""
     bandwidth = read_bandwidth() if arena.wants("one") else 0
     ours, peers = arena.server(), arena.peers if arena.wants("peers") else []
@@ -70,7 +70,7 @@ def default_rows(arena: Arena) -> Iterator[Row]:
         yield _bandwidth_share(arena, DECODING.samples(alone, ours.name), max(bandwidth, read_bandwidth()))
 
 
-def int8_rows(arena: Arena) -> Iterator[Row]:
+def int8_rows(arena: Arena) -> Iterator[TargetRow]:
     ours, peers = arena.server("ours, int8", "--quantize", "int8"), arena.int8_peers
     baseline = arena.baseline()
     first = arena.rounds([ours, baseline], lambda: arena.requests(1, WORDS, 448, 1))
@@ -80,7 +80,7 @@ def int8_rows(arena: Arena) -> Iterator[Row]:
         yield from _peers_together(arena.rounds([ours, *peers], lambda: arena.requests(8, WORDS, 224, TOKENS)), peers)
 
 
-def _peers_alone(rounds: Rounds, peers: list[Remote]) -> Iterator[Row]:
+def _peers_alone(rounds: Rounds, peers: list[Remote]) -> Iterator[TargetRow]:
     for peer in peers:
         row = FIRST_TOKEN.row(f"{peer.name}: first token", 1, rounds, peer.name)
         ours, theirs = (rounds[name][0][0].prompt_tokens for name in (next(iter(rounds)), peer.name))
@@ -88,12 +88,12 @@ def _peers_alone(rounds: Rounds, peers: list[Remote]) -> Iterator[Row]:
         yield DECODING.row(f"{peer.name}: decode, one request", LEVEL, rounds, peer.name)
 
 
-def _peers_together(rounds: Rounds, peers: list[Remote]) -> Iterator[Row]:
+def _peers_together(rounds: Rounds, peers: list[Remote]) -> Iterator[TargetRow]:
     for peer in peers:
         yield THROUGHPUT.row(f"{peer.name}: throughput at eight", 1, rounds, peer.name)
 
 
-def _against_best_dtype(arena: Arena, count: int, row: Row) -> Row:
+def _against_best_dtype(arena: Arena, count: int, row: TargetRow) -> TargetRow:
     """A dtype may decode fastest and yet take minutes over an image. Then both sides also get a one-word prompt."""
     arena.give_way()
     dtype = fastest_dtype(arena.spec.text, rows=count)
@@ -109,10 +109,12 @@ def _against_best_dtype(arena: Arena, count: int, row: Row) -> Row:
     return replace(again, detail=f"{again.detail} after a one-word prompt; with the image, {row.detail}")
 
 
-def _bandwidth_share(arena: Arena, rates: list[float], bandwidth: float) -> Row:
+def _bandwidth_share(arena: Arena, rates: list[float], bandwidth: float) -> TargetRow:
     text = arena.spec.text
     token_bytes = 2 * (text.layer_matrix_parameters + text.vocab_size * text.hidden_size)
     used = token_bytes * median(rates)
     detail = f"{used / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, at {token_bytes / 1e9:.2f} GB a token"
     target = 0.8 if arena.full_size else None
-    return Row("Decode, share of memory bandwidth", used / bandwidth, target, detail, "%", samples={"ours": rates})
+    return TargetRow(
+        "Decode, share of memory bandwidth", used / bandwidth, target, detail, "%", samples={"ours": rates}
+    )

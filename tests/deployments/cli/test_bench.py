@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 
 from deployments.cli.bench.load import make_prompts
-from deployments.cli.bench.measure import BenchError, Target, Timing, measure, rate_while_all_decode, summarize
+from deployments.cli.bench.measure import BenchError, RequestTimes, Target, measure, rate_while_all_decode, summarize
 from deployments.cli.parser import main
 from deployments.cli.server_process import free_port
 
 
 def test_the_arithmetic():
-    summary = summarize([Timing(0, 1, 3, 10, 5), Timing(1, 4, 5, 30, 11)])
+    summary = summarize([RequestTimes(0, 1, 3, 10, 5), RequestTimes(1, 4, 5, 30, 11)])
     assert (summary.first_token_ms, summary.per_token_ms) == (2000, (500 + 100) / 2)
     assert (summary.tokens_per_second, summary.prompt_tokens) == (16 / 5, 20)
 
 
 def test_the_decoding_rate_leaves_out_the_time_before_all_have_begun():
-    stalled = Timing(0, 1, 13, 0, 5, None, (1, 10, 11, 12, 13))
-    late = Timing(0, 10, 14, 0, 9, None, (10, 11, 12, 13, 14))  # two tokens in a chunk
+    stalled = RequestTimes(0, 1, 13, 0, 5, None, (1, 10, 11, 12, 13))
+    late = RequestTimes(0, 10, 14, 0, 9, None, (10, 11, 12, 13, 14))  # two tokens in a chunk
     assert rate_while_all_decode([stalled, late]) == 1 + 2
     with pytest.raises(BenchError, match="never all decoded"):
-        rate_while_all_decode([Timing(0, 1, 2, 0, 5), late])
+        rate_while_all_decode([RequestTimes(0, 1, 2, 0, 5), late])
 
 
 def test_no_two_prompts_share_a_first_page(reference):

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from deployments.cli import serve as launcher
+from deployments.cli import serve
 from deployments.cli.parser import main
 from deployments.cli.plan import card_bytes, size_bytes
 from deployments.cli.server_process import free_port
@@ -145,7 +145,7 @@ def test_an_unclear_card_is_refused(plan, capsys, line, message):
 def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_path, monkeypatch):
     answer = plan("7B", "--gpu L4 --max-total-tokens 131072")
     card = type("Card", (), {"total_memory": answer["gpu_memory_bytes"]})
-    monkeypatch.setattr(launcher, "visible_gpus", lambda: 1)
+    monkeypatch.setattr(serve, "visible_gpus", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.total_memory - 2**28, card.total_memory))
@@ -154,7 +154,7 @@ def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_p
 
     model = {"model_id": str(tmp_path / "7B"), "max_total_tokens": 131072}
     with pytest.raises(SetupError) as by_the_command:
-        launcher.run_server(Settings(**model, port=free_port()))
+        serve.run_server(Settings(**model, port=free_port()))
     with pytest.raises(SetupError) as by_a_shard:
         Runner(EngineConfig(**model, device="cuda"), Group(), torch.device("cuda"))
     assert str(by_the_command.value) == str(by_a_shard.value) == " ".join([answer["problem"], *answer["advice"]])

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from ray.exceptions import GetTimeoutError
 
-from deployments.cli import serve as launcher
+from deployments.cli import serve
 from deployments.cli.local_ray import loopback_environment
 from deployments.settings import Settings
 from engine.errors import SetupError
@@ -51,18 +51,18 @@ def test_a_timeout_in_serves_start_ends_in_a_plain_message(tiny, monkeypatch, er
     def time_out(**options):
         raise error
 
-    monkeypatch.setattr(launcher, "local_ray", nullcontext)
-    monkeypatch.setattr(launcher, "listening_address", lambda host, port: host)
-    monkeypatch.setattr(launcher.ray, "cluster_resources", lambda: {"CPU": 8})
-    monkeypatch.setattr(launcher.serve, "start", time_out)
+    monkeypatch.setattr(serve, "local_ray", nullcontext)
+    monkeypatch.setattr(serve, "listening_address", lambda host, port: host)
+    monkeypatch.setattr(serve.ray, "cluster_resources", lambda: {"CPU": 8})
+    monkeypatch.setattr(serve.serve, "start", time_out)
     with pytest.raises(SetupError, match=r"^Ray Serve did not answer: (HTTP .* 60s|Get timed out)\. If this machine"):
-        launcher.run_server(Settings(model_id=str(tiny), device="cpu"))
+        serve.run_server(Settings(model_id=str(tiny), device="cpu"))
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="This machine has no IPv6.")
 def test_the_ipv6_wildcard_needs_the_port_for_ipv4_too():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SetupError, match="Cannot listen on :: port"):
-        launcher.listening_address("::", taken.getsockname()[1])
+        serve.listening_address("::", taken.getsockname()[1])
 
 
 def test_without_ipv6_its_wildcard_means_ipv4s(monkeypatch):
@@ -72,9 +72,9 @@ def test_without_ipv6_its_wildcard_means_ipv4s(monkeypatch):
         return make(family)
 
     monkeypatch.setattr(socket, "socket", only_ipv4)
-    assert launcher.listening_address("::", 0) == "0.0.0.0"
+    assert serve.listening_address("::", 0) == "0.0.0.0"
     with pytest.raises(SetupError, match="Address family"):
-        launcher.listening_address("::1", 0)
+        serve.listening_address("::1", 0)
 
 
 def test_the_dependencies_admit_the_tested_versions_and_no_later_torch_or_ray():

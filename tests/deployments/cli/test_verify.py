@@ -8,21 +8,21 @@ import torch
 from deployments.cli.verify import chats
 from deployments.cli.verify.judge import ask_engine, judge
 from deployments.cli.verify.reference import Reference
-from engine.prompt import builder as prompt
+from engine.prompt import builder
 
 # Python imports a module of this name as it starts, so the fault is in Ray's processes too.
 WRONG_POSITION = """
 import sys
 if any("default_worker" in argument for argument in sys.orig_argv):
-    from engine.prompt import builder as prompt
+    from engine.prompt import builder
 
-    def wrong(length, spans, times, right=prompt.mrope_positions):
+    def wrong(length, spans, times, right=builder.mrope_positions):
         positions = right(length, spans, times)
         for span in spans[1:]:
             positions[span.start : span.end, 2] += 1
         return positions
 
-    prompt.mrope_positions = wrong
+    builder.mrope_positions = wrong
 """
 
 
@@ -49,9 +49,9 @@ def test_a_planted_wrong_position_fails(tiny, tmp_path):
 
 
 def test_a_wrong_position_fails_in_bfloat16_too(make_engine, tiny, monkeypatch):
-    engine, right = make_engine(dtype="bfloat16"), prompt.mrope_positions
+    engine, right = make_engine(dtype="bfloat16"), builder.mrope_positions
     sound = ask_engine(engine, chats.AGREEMENT["One image"])
-    monkeypatch.setattr(prompt, "mrope_positions", lambda *args: right(*args)[:, [0, 2, 1]].copy())
+    monkeypatch.setattr(builder, "mrope_positions", lambda *args: right(*args)[:, [0, 2, 1]].copy())
     groups = {"sound": sound, "swapped": ask_engine(engine, chats.AGREEMENT["One image"])}
     assert [row.result for row in judge(groups, tiny, engine.spec, torch.bfloat16, "cpu")] == ["pass", "FAIL"]
 

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from deployments.cli import parser as cli
+from deployments.cli import parser
 from deployments.settings import Settings
 from deployments.settings.redaction import without_secrets
 from deployments.settings.sources import check_serve_args
@@ -16,12 +16,12 @@ SECRET = "90817263"
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """All that the command prints as it refuses to start."""
-    monkeypatch.setattr(cli, "configure_logging", lambda: None)
-    monkeypatch.setattr(cli, "_serve", cli._settings)
+    monkeypatch.setattr(parser, "configure_logging", lambda: None)
+    monkeypatch.setattr(parser, "_serve", parser._settings)
 
     def run(*words):
         with pytest.raises(SystemExit) as ended:
-            cli.main([word.replace("KEY", SECRET) for word in words])
+            parser.main([word.replace("KEY", SECRET) for word in words])
         return "".join(capsys.readouterr()) + str(ended.value)
 
     return run
@@ -87,7 +87,7 @@ def test_in_any_error_that_ends_the_command(refusal, monkeypatch):
     def fail(args):
         raise SetupError(f"Fetching https://me:p@{SECRET}@localhost/a?token={SECRET} failed.")
 
-    monkeypatch.setattr(cli, "_serve", fail)
+    monkeypatch.setattr(parser, "_serve", fail)
     assert refusal("serve") == "qwen2vl: Fetching https://***@localhost/a?token=*** failed."
 
 

@@ -11,7 +11,8 @@ from deployments.app import bundles, engine_config
 from deployments.cli.local_ray import loopback_environment
 from deployments.cli.parser import build_parser
 from deployments.replica.shard import Shard
-from deployments.settings.definition import Settings, as_flags, flag_name
+from deployments.settings import Settings
+from deployments.settings.definition import as_flags, flag_name
 from deployments.settings.sources import SERVE_VARIABLES, load_settings, read_config_file
 from engine.config import EngineConfig
 from engine.errors import SetupError

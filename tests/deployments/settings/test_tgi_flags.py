@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from deployments.cli import parser as cli
+from deployments.cli import parser
 from deployments.cli.local_ray import loopback_environment
-from deployments.settings.definition import Settings, flag_name
+from deployments.settings import Settings
+from deployments.settings.definition import flag_name
 from deployments.settings.tgi_flags import TGI_FLAGS
 
 # The options of text-generation-launcher 3.3.6.
@@ -30,10 +31,10 @@ def launch(monkeypatch):
     def run(line="", **variables):
         settings, logged = [], []
         monkeypatch.setattr(os, "environ", variables)
-        monkeypatch.setattr(cli, "configure_logging", lambda: None)
-        monkeypatch.setattr(cli.logger, "warning", logged.append)
-        monkeypatch.setattr(cli, "_serve", lambda args: settings.append(cli._settings(args)))
-        cli.main(["serve", *line.split()])
+        monkeypatch.setattr(parser, "configure_logging", lambda: None)
+        monkeypatch.setattr(parser.logger, "warning", logged.append)
+        monkeypatch.setattr(parser, "_serve", lambda args: settings.append(parser._settings(args)))
+        parser.main(["serve", *line.split()])
         return settings[0], logged
 
     return run
