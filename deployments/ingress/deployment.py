@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import ray
 from fastapi import FastAPI
+from ray._common.utils import get_system_memory  # it knows a container's limit
 from ray.serve.handle import DeploymentHandle
 
 from deployments.ingress.remote_model import RemoteModel
@@ -47,7 +48,7 @@ class Ingress:
             self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name)
         tally = Tally()
         self._observer = observer = RequestObserver(tally, self._tracer)
-        self._service = Service(settings, spec, tokenizer, model, observer)
+        self._service = Service(settings, spec, tokenizer, model, observer, get_system_memory())
         self._reporter = Reporter(metrics, tally, self._gauges)
         self._api = create_api(self._service, self._reporter.scrape)
         gc.freeze()  # a full collection holds up every stream, so it is spared all that was imported

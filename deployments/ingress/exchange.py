@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from deployments.ingress.budget import Budget, Rank
 from deployments.ingress.errors import ApiError, as_api_error
 from deployments.ingress.prepare import Prepared
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES
@@ -89,31 +88,18 @@ class Exchange:
     async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[Batch, None]:
         """While the request waits its turn, this yields empty batches, which keep a stream alive."""
         admission = self.service.admission
-        rank = admission.rank(prompts[0].request.priority)
+        pixel_bytes = n * sum(each.pixel_bytes for each in prompts)  # Ray copies the pixels for each answer
         with noting_errors(self.record), ExitStack() as claims:  # a stream's errors never reach `accept`
-            if pixels := admission.pixel_claim(n * sum(prompt.pixel_bytes for prompt in prompts)):  # Ray copies them
-                async with aclosing(self._wait(claims, admission.pixels, pixels, rank)) as waiting:
-                    async for batch in waiting:
-                        yield batch
-            requests = await self._decode(prompts, n)
-            async with aclosing(self._wait(claims, admission.places, len(requests), rank)) as waiting:
-                async for batch in waiting:
-                    yield batch
-            async with aclosing(self._answer(requests, stream)) as batches:
+            with closing(admission.turn(claims, len(prompts) * n, pixel_bytes, prompts[0].request.priority)) as waits:
+                for granted in waits:
+                    while not granted.done():
+                        self.record.enter("queue")
+                        yield 0, []
+                        await asyncio.wait([granted], timeout=QUIET_SECONDS + 0.1)
+                    granted.result()
+            async with aclosing(self._answer(await self._decode(prompts, n), stream)) as batches:
                 async for batch in batches:
                     yield batch
-
-    async def _wait(self, claims: ExitStack, budget: Budget, amount: int, rank: Rank) -> AsyncGenerator[Batch, None]:
-        admission, granted = self.service.admission, claims.enter_context(budget.claim(amount, rank))
-        admission.waiting += 1
-        try:
-            while not granted.done():
-                self.record.enter("queue")
-                yield 0, []
-                await asyncio.wait([granted], timeout=QUIET_SECONDS + 0.1)
-        finally:
-            admission.waiting -= 1
-        granted.result()
 
     async def _decode(self, prompts: Sequence[Prepared], n: int) -> list[Request]:
         self.record.enter("prepare")

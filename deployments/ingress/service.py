@@ -30,12 +30,18 @@ class Model(Protocol):
 
 class Service:
     def __init__(
-        self, settings: Settings, spec: ModelSpec, tokenizer: Tokenizer, model: Model, observer: RequestObserver
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        model: Model,
+        observer: RequestObserver,
+        host_memory: int = 0,
     ) -> None:
         self.settings, self.spec, self.tokenizer, self.model = settings, spec, tokenizer, model
         self.preparer = Preparer(spec, tokenizer, settings)
         self._observer = observer
-        self.admission = Intake(settings)
+        self.admission = Intake(settings, host_memory)
         self.stopping = False
 
     @asynccontextmanager

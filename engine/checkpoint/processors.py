@@ -13,6 +13,7 @@ _CLIP = Colours((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.
 _HALVES = Colours((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 _EDGES, _AREAS = ("shortest_edge", "longest_edge"), ("min_pixels", "max_pixels")
 _UNRESIZED_TOKENS = 16384  # bounds memory even if resizing is off; it is the limit in Qwen's own checkpoints
+_LONGEST_SIDE = 4096  # as an area, it would shrink every picture to five tokens at most
 _FILTERS = range(6)  # Pillow's resampling filters
 _BICUBIC = 3
 
@@ -59,6 +60,10 @@ class _Settings:
             raise self.refusal(
                 f"size is {size}, but must give either shortest_edge and longest_edge, or min_pixels and max_pixels. "
                 "All four are areas in pixels"
+            )
+        if not overruled[1] and size.get("longest_edge") == limits[1] <= _LONGEST_SIDE and "max_pixels" not in size:
+            raise self.refusal(
+                f"size.longest_edge is {limits[1]}, which looks like a length. It must be an area in pixels"
             )
         if limits[0] > limits[1]:
             least, most = (

@@ -40,6 +40,7 @@ _TURNS = {  # by EXIF orientation
 }
 _STORED_BYTES = {"1": 1, "L": 1, "P": 1}  # for each pixel. Pillow keeps the other modes in 4 at most.
 _CODEC_BYTES = {"WEBP": 12, "AVIF": 14, "HEIF": 14, "TIFF": 8}  # these decode into buffers of their own first
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 class ImageFile(Media):
@@ -65,16 +66,28 @@ class ImageFile(Media):
         return [keyed(self.pixels(self.processed_size), self.grid)]
 
     def pixels(self, size: Size) -> NDArray[np.uint8]:
-        with self.reading(), self.open() as picture:
+        try:
+            return self._pixels(size)
+        except RequestError:
+            if not self._data.startswith(_JPEG_START):
+                raise
+        # Some cameras leave out the end marker. If nothing else is missing, filler before it changes no pixel.
+        plain, filled = (self._pixels(size, filler + _JPEG_END) for filler in (b"", b"\x55" * 4096))
+        if not np.array_equal(plain, filled):
+            raise self.error("is damaged (image file is truncated)")
+        return plain
+
+    def _pixels(self, size: Size, ending: bytes = b"") -> NDArray[np.uint8]:
+        with self.reading(), self.open(ending) as picture:
             if self.policy.fast_image_decoding and picture.format in ("JPEG", "MPO"):
                 picture.draft(None, framed_size(size, self.steps))
             # The turn comes before the resize, since the resampler rounds between its two passes.
             upright = framed(as_seen(picture), self.steps)
             return np.asarray(upright.resize(size, self.spec.resample))
 
-    def open(self) -> PIL.Image.Image:
+    def open(self, ending: bytes = b"") -> PIL.Image.Image:
         """Call this, and whatever decodes its result, within `reading`."""
-        picture = PIL.Image.open(io.BytesIO(self._data), formats=FORMATS)
+        picture = PIL.Image.open(io.BytesIO(self._data + ending), formats=FORMATS)
         if picture.format == "PNG" and "transparency" in picture.info:
             _scale_transparent_colour(picture, bits=self._data[24])
         return picture

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from engine.errors import RequestError
 from engine.media.base import Media
 from engine.prompt.chat import Chat, Message, Part
-from engine.prompt.template import ChatTemplate
+from engine.prompt.template import ChatTemplate, verbatim
 from engine.prompt.tools import plain_messages
 from engine.tags import THINKING_BEGINS, THINKING_ENDS
 
@@ -44,6 +44,9 @@ def render(chat: Chat, template: ChatTemplate, timestamps: bool) -> tuple[str, l
     except UnicodeEncodeError:
         raise RequestError("A message holds half of a surrogate pair, which is not text.", "messages") from None
     media = [part for part in parts if isinstance(part, Media)]
+    if text.count("<|image_pad|>") + text.count("<|video_pad|>") < len(media):
+        for item in (p for m in messages if m.role != "user" for p in m.parts if isinstance(p, Media)):
+            raise item.error("is in a message where the model's chat template shows only text; send it as the user's")
     if timestamps:
         return _with_timestamps(text, media)
     return text, [Placeholder(item, range(item.num_spans)) for item in media]
@@ -66,13 +69,23 @@ def _templated(chat: Chat, messages: list[Message], template: ChatTemplate) -> s
 
 
 def _as_turn(message: Message) -> dict[str, Any]:
-    content = _content(message.parts)
+    parts = message.parts
+    if message.role == "assistant" and not _holds_its_reasoning(message):
+        parts = [verbatim(part) if isinstance(part, str) else part for part in parts]
+    content = _content(parts)
     turn: dict[str, Any] = {"role": message.role, "content": content}
     if all(part["type"] == "text" for part in content):
         turn["content"] = "".join(part["text"] for part in content)
     if message.reasoning:
         turn["reasoning_content"] = _as_plain_text(message.reasoning)
     return turn
+
+
+def _holds_its_reasoning(message: Message) -> bool:
+    """Whether it is an answer as a thinking model wrote it, and not one that only mentions the tag."""
+    text = "".join(part for part in message.parts if isinstance(part, str))
+    written = text.lstrip().startswith("<think>") or f"{THINKING_ENDS}\n" in text or f"\n{THINKING_ENDS}" in text
+    return written and message.reasoning is None
 
 
 def _content(parts: Sequence[Part]) -> list[dict[str, str]]:

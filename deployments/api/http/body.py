@@ -41,7 +41,7 @@ class ApiObject(BaseModel):
     @classmethod
     def _clean(cls, data: Any) -> Any:
         if not isinstance(data, dict):
-            return data
+            return {} if data == [] else data  # PHP writes an empty object as a list
         data = {key: value for key, value in data.items() if value is not None}
         for name in cls.unsupported.keys() & data.keys():
             if data[name] not in (harmless := cls.unsupported[name]):

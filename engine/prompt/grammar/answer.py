@@ -32,8 +32,10 @@ def compile_grammars(chat: Chat, reasoning: bool, tokenizer: Tokenizer, limits: 
 
     loosest = with_arguments(dict.fromkeys(tools, ANY_ARGUMENTS))
     if others := {index: tool for index, tool in tools.items() if not tool.strict}:
-        with suppress(RequestError):
-            return compile_rules(with_arguments(closest_rules(others, limits)), "tools"), as_grammar(loosest)
+        for outlines in (False, True):  # rules that compile one by one may take too long together
+            with suppress(RequestError):
+                rules = with_arguments(closest_rules(others, limits, outlines))
+                return compile_rules(rules, "tools"), as_grammar(loosest)
     try:
         return compile_rules(loosest, "tools"), None
     except RequestError:  # if the format is to blame, the error should name it

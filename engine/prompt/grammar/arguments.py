@@ -22,9 +22,9 @@ def exact_rule(tool: Tool, index: int) -> str:
     return _rule(schema, where)
 
 
-def closest_rules(tools: Mapping[int, Tool], limits: SchemaLimits) -> dict[int, str]:
-    """For each, the tightest rule that compiles. One tool's schema does not loosen another's. This blocks."""
-    ladders = {index: _ever_looser(tool, limits) for index, tool in tools.items()}
+def closest_rules(tools: Mapping[int, Tool], limits: SchemaLimits, outlines: bool) -> dict[int, str]:
+    """For each, the tightest rule that compiles. With `outlines`, none is tighter than an outline. This blocks."""
+    ladders = {index: _ever_looser(tool, limits, outlines) for index, tool in tools.items()}
     rules = {index: next(ladder) for index, ladder in ladders.items()}
     settled: dict[int, str] = {}
     for _ in range(_MOST_TRIALS):
@@ -39,9 +39,11 @@ def closest_rules(tools: Mapping[int, Tool], limits: SchemaLimits) -> dict[int, 
     return dict.fromkeys(tools, ANY_ARGUMENTS) | settled
 
 
-def _ever_looser(tool: Tool, limits: SchemaLimits) -> Iterator[str]:
+def _ever_looser(tool: Tool, limits: SchemaLimits, outlines: bool) -> Iterator[str]:
     schema = tool.parameters or {}
-    for loosen, lenient in ((dict, False), (without_unenforceable, True), (outline, False)):
+    if schema.get("type") == "object" and "properties" not in schema:  # as clients describe a free dict
+        schema = {"additionalProperties": True} | schema
+    for loosen, lenient in ((dict, False), (without_unenforceable, True), (outline, False))[2 if outlines else 0 :]:
         with suppress(RequestError, RecursionError):
             check_size(loosened := loosen(schema), "tools", limits)
             yield _rule(loosened, "tools", lenient)

@@ -29,6 +29,8 @@ def tightened(schema: Schema, where: str) -> Schema:
     for part in parts:
         for problem in _inexact(part).values():
             raise RequestError(f"{where} cannot be enforced: {problem}.", where)
+        if part is not schema and part.get("nullable") is True and isinstance(part.get("type"), str):  # OpenAPI's null
+            part["type"] = [part["type"], "null"]
     if not any(map(_combines, parts)):
         for part in parts:
             if _lists_its_keys(part):

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from deployments.ingress.errors import unavailable
+from deployments.ingress.admission import Intake
+from deployments.ingress.errors import ApiError, unavailable
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES, Settings
 from engine.media.images import ImageFile
 from engine.types import Output
@@ -56,14 +57,15 @@ def last_event(response):
     return json.loads([line for line in response.iter_lines() if line.startswith("data: {")][-1][6:])
 
 
-def test_a_waiting_request_is_not_decoded_and_the_urgent_go_first(engine, monkeypatch):
+@pytest.mark.parametrize("running_parts", [(), (png(56, 56, 99),)], ids=["behind text", "behind pictures"])
+def test_a_waiting_request_is_not_decoded_and_the_urgent_go_first(engine, monkeypatch, running_parts):
     decoded = []
     monkeypatch.setattr(ImageFile, "decode", lambda self, decode=ImageFile.decode: decoded.append(1) or decode(self))
     with holding(engine) as (api, start):
-        priorities = [0] * PLACES + [2, 0, -1, 0, 1]
-        streams = [start(png(56, 56, i), seed=i, priority=priority) for i, priority in enumerate(priorities)]
+        streams = [start(*running_parts, seed=i) for i in range(PLACES)]
+        streams += [start(png(56, 56, i), seed=i, priority=p) for i, p in enumerate([2, 0, -1, 0, 1], PLACES)]
         assert {stream.status_code for stream in streams} == {200}
-        assert (len(decoded), api.service.admission.waiting) == (PLACES, 5)
+        assert (len(decoded), api.service.admission.waiting) == (len(running_parts), 5)
         streams[4].close()  # one that leaves while it waits
         wait_for(lambda: api.service.admission.waiting == 4, 10, every=0.01)
         for count, running in enumerate([0, 1, 2, 5], PLACES + 1):
@@ -121,3 +123,14 @@ def test_no_chunk_comes_before_the_first_token(engine):
         stream = start(n=2)
         api.service.model.ending = unavailable("It never came.")
         assert "choices" not in stream.read().decode()
+
+
+def test_a_large_host_holds_more_unless_the_flag_is_given():
+    def pages(host_memory, **settings):
+        intake = Intake(Settings(**settings), host_memory)
+        with pytest.raises(ApiError):  # noqa: PT012
+            while True:
+                intake.trade_bytes(0, 4 * 10**6)
+        return intake.bytes_held // (4 * 10**6)
+
+    assert pages(8 * 2**30) == pages(64 * 2**30, max_held_bytes=4 * 2**30) < 1600 < pages(64 * 2**30)

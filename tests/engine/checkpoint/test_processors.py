@@ -51,6 +51,7 @@ def test_pixel_limits_are_those_of_transformers(changed, settings):
     ("size", "named"),
     [
         (MIXED, "min_pixels.*max_pixels.*shortest_edge.*longest_edge"),
+        ({"shortest_edge": 56, "longest_edge": 2240}, "longest_edge is 2240"),
         ({"shortest_edge": 56, "max_pixels": 200704}, "shortest_edge.*max_pixels"),
         ({"min_pixels": 3136, "max_pixels": 200704, "longest_edge": 2240}, "longest_edge"),
         ({"longest_edge": 2240}, "longest_edge"),

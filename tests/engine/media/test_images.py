@@ -262,3 +262,11 @@ def test_each_thread_keeps_its_own_limit_while_another_reads(spec):
             strict = other.submit(ImageFile, large, spec.vision, "here", policy=MediaPolicy(max_file_pixels=10**8))
     assert isinstance(host.exception(), PIL.Image.DecompressionBombError)
     assert "limit is 100000000 (--max-file-pixels)" in str(strict.exception())
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_needs_no_end_marker_but_all_of_its_pixels(pixels, progressive):
+    jpeg = saved(noise(112, 84), "JPEG", progressive=progressive)
+    assert np.array_equal(pixels(jpeg[:-2]), pixels(jpeg))
+    with pytest.raises(RequestError, match="truncated"):
+        pixels(jpeg[: len(jpeg) * 3 // 4])

@@ -37,7 +37,7 @@ class ChatMessage(ApiObject):
     """The calls that the assistant made."""
     tool_call_id: str | int | None = None
     """The call whose result this is."""
-    reasoning_content: str = ""
+    reasoning_content: str | None = None
     """What the assistant thought before this message. It may also be called `reasoning`."""
     refusal: str = ""
     """The words with which the assistant refused. They are read as text."""
@@ -50,12 +50,10 @@ class ChatMessage(ApiObject):
         if data.get("content") is None and data.get("role") in ("assistant", "tool"):
             data = data | {"content": []}
         # Only text counts, since other services put an object under this name. An empty one yields to the other.
-        texts = [
-            text for name in ("reasoning_content", "reasoning") if isinstance(text := data.get(name), str) and text
-        ]
-        if len(set(texts)) > 1:
+        texts = [text for name in ("reasoning_content", "reasoning") if isinstance(text := data.get(name), str)]
+        if len(set(texts) - {""}) > 1:
             raise ValueError("reasoning and reasoning_content are two names of one field, but they differ")
-        return data | {"reasoning_content": texts[0] if texts else ""}
+        return data | {"reasoning_content": max(texts, default=None)}
 
     def as_message(self, where: str, sources: dict[str, MediaSource]) -> Message:
         parts: list[Part] = [
@@ -70,13 +68,14 @@ class ChatMessage(ApiObject):
 
 
 def _asks_for_thinking(value: Any) -> bool | None:
+    """From the fields of Ollama, OpenRouter, Anthropic and DeepSeek. Any effort or budget means only "on"."""
     match value:
-        case bool(asked) | {"enabled": bool(asked)}:  # Ollama's, and OpenRouter's
+        case bool(asked) | {"enabled": bool(asked)}:
             return asked
-        case {"type": "enabled" | "disabled" as kind}:  # Anthropic's and DeepSeek's
-            return kind == "enabled"
-        case {"effort": "none"}:
-            return False
+        case str(level) | {"type": str(level)} | {"effort": str(level)}:
+            return level not in ("none", "disabled", "off", "false")
+        case {"max_tokens": int(budget)}:
+            return budget != 0
     return None
 
 

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import fields
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject
 from deployments.api.openai.fields.content import MediaOptions
@@ -32,6 +32,13 @@ FOREIGN_FIELDS: dict[str, list[Any]] = {
     **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
     **{name: [] for name in ("allowed_token_ids", "prompt_logprobs", "max_new_tokens", "do_sample")},
     **{name: [] for name in ("min_pixels", "max_pixels", "fps")},  # these belong in mm_processor_kwargs
+}
+_OTHER_NAMES = {  # SGLang's and llama.cpp's. To the second, -1 means unset.
+    "regex": "guided_regex",
+    "json_schema": "guided_json",
+    "lora_path": "adapter_id",
+    "repeat_penalty": "repetition_penalty",
+    "n_predict": "max_tokens",
 }
 
 
@@ -92,6 +99,16 @@ class GenerationFields(ApiObject):
     """A request with a lower number is served sooner. Default: 0."""
     vllm_xargs: ExtraArguments = ExtraArguments()
     """Arguments that vLLM leaves to its plugins."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _under_our_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        renamed = {
+            ours: data[theirs] for theirs, ours in _OTHER_NAMES.items() if data.get(theirs) not in (None, -1, "")
+        }
+        return data | {name: value for name, value in renamed.items() if data.get(name) is None}
 
     def resolve(self, adapters: tuple[str, ...], settings: Settings) -> str:
         """Checks `n`, and sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""

@@ -215,3 +215,9 @@ def test_the_time_for_a_token_does_not_shrink_with_n(api, monkeypatch):
     count(record, tally)
     totals = {name: value for (name, _, bucket), value in tally.take().items() if bucket == -1}
     assert totals["qwen2vl_time_per_output_token_seconds"] == totals["tgi_request_mean_time_per_token_duration"] == 1
+
+
+def test_sglangs_and_llama_cpps_names_have_their_effect(api):
+    assert texts(post(api, regex="yes", vllm_xargs=[], n_predict=-1)) == ["yes"]
+    post(api, max_tokens=None, n_predict=2, repeat_penalty=1.5)
+    assert (api.last_request.sampling.max_tokens, api.last_request.sampling.repetition_penalty) == (2, 1.5)

@@ -249,3 +249,31 @@ def test_a_grammar_begins_after_the_reasoning(engines, name, thought, reply, fie
     assert (message["reasoning_content"], message["content"], choice["finish_reason"]) == (thought, content, reason)
     assert len(message.get("tool_calls", [])) == (reason == "tool_calls")
     assert "".join(delta.get("reasoning", "") for delta in deltas) == thought
+
+
+@pytest.mark.parametrize("name", ["thinking", "thinks"])
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"content": "It ends with </think> and answers."}, "It ends with </think> and answers."),
+        ({"content": "Like so:\n</think>\nDone.", "reasoning": ""}, "Like so:\n</think>\nDone."),
+        ({"content": "Hmm.\n</think>\nDone."}, "Done."),
+    ],
+)
+def test_only_real_reasoning_is_cut_from_an_earlier_answer(engines, reference, name, message, shown):
+    prompt = prompt_of(engines(name), reference, messages=[HI, {"role": "assistant"} | message, AGAIN])
+    assert prompt.split("<|im_start|>assistant")[1].partition("<|im_end|>")[0].strip() == shown
+
+
+@pytest.mark.parametrize(
+    "field", [{"think": "high"}, {"reasoning": {"effort": "low"}}, {"thinking": {"type": "adaptive"}}], ids=str
+)
+def test_other_services_ways_to_ask_for_thinking(engines, reference, field):
+    prompt = prompt_of(engines("thinks"), reference, response_format={"type": "json_object"}, **field)
+    assert prompt.endswith("assistant\n<think>\n")
+
+
+def test_a_picture_that_the_template_would_drop_is_named(engines):
+    messages = [HI, {"role": "assistant", "content": [image_part(data_url(png(56, 56)))]}, AGAIN]
+    with local_api(engines("instruct")) as api:
+        assert post(api, messages=messages).json()["error"]["param"] == "messages[1].content[0]"

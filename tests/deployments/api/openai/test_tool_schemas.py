@@ -9,6 +9,7 @@ from pathlib import Path
 import pydantic
 import pytest
 
+from engine.prompt.grammar import answer
 from engine.prompt.grammar.formats import SchemaLimits
 from engine.runtime import constraints
 from tests.support.steering import wanting
@@ -103,3 +104,19 @@ def test_a_schema_that_proves_too_costly_to_follow_is_given_up_midway(api, monke
 
     monkeypatch.setattr(constraints._Matcher, "mask_after", failing_in_the_arguments)
     assert called(api, [ROLL], "roll", {"n": 7}) == {"n": 7}
+
+
+@pytest.mark.parametrize("schema", [holding({"type": "string", "nullable": True}), {"type": "object"}], ids=str)
+def test_what_a_schema_is_meant_to_allow_is_allowed(api, schema):
+    assert called(api, [{"function": {"name": "f", "parameters": schema}}], "f", {"a": None}) == {"a": None}
+
+
+def test_tools_that_are_too_much_together_keep_their_outlines(api, monkeypatch):
+    def refusing_bounds(rules, where, compile_rules=answer.compile_rules):
+        if "minimum" in rules:
+            raise constraints.RequestError("it is too complex")
+        return compile_rules(rules, where)
+
+    monkeypatch.setattr(answer, "compile_rules", refusing_bounds)
+    tools = [{"function": {"name": "f", "parameters": holding({"enum": ["six"]})}}, ROLL]
+    assert called(api, tools, "f", {"a": "ten"}) == {"a": "six"}
