@@ -1,6 +1,6 @@
 """Tools for those who work on the project. None of them is part of the installed package."""
 
-from engine.moved import keep_old_paths
+from scripts.moved import keep_old_paths
 
 _BENCHMARKS = (
     "accuracy decode long_context peak_memory routing speculation step_overhead streaming targets transport waiting"

@@ -51,7 +51,6 @@ def test_pixel_limits_are_those_of_transformers(changed, settings):
     ("size", "named"),
     [
         (MIXED, "min_pixels.*max_pixels.*shortest_edge.*longest_edge"),
-        ({"shortest_edge": 56, "longest_edge": 2240}, "longest_edge is 2240"),
         ({"shortest_edge": 56, "max_pixels": 200704}, "shortest_edge.*max_pixels"),
         ({"min_pixels": 3136, "max_pixels": 200704, "longest_edge": 2240}, "longest_edge"),
         ({"longest_edge": 2240}, "longest_edge"),
@@ -65,6 +64,13 @@ def test_a_size_that_transformers_refuses_stops_the_start(changed, size, named):
     with pytest.raises(ValueError, match="size"):
         tokens_in_transformers(folder, png(448, 448))
     with pytest.raises(SetupError, match=rf"preprocessor_config\.json, .*{named}"):
+        load(folder)
+
+
+def test_lengths_in_place_of_areas_stop_the_start_though_transformers_makes_one_token_of_a_picture(changed):
+    folder = changed(preprocessor_config=NO_LIMITS | {"size": {"shortest_edge": 56, "longest_edge": 2240}})
+    assert tokens_in_transformers(folder, png(448, 448)) == 1
+    with pytest.raises(SetupError, match="longest_edge is 2240"):
         load(folder)
 
 
