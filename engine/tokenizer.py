@@ -10,10 +10,13 @@ import jinja2
 
 from engine.checkpoint.files import read_json
 from engine.checkpoint.template import read_template
-from engine.checkpoint.vocabulary import spelled_bytes
 from engine.errors import RequestError, SetupError
 
 _QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+# These are text even where a fine-tune lists them as special tokens, or calls and reasoning could not be found.
+_TEXT_TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
+# Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
+_BYTE_OF_LETTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 
 class Tokenizer:
@@ -75,12 +78,16 @@ class Tokenizer:
         return encoding.ids, encoding.offsets
 
     def is_special(self, token_id: int) -> bool:
-        return token_id in self._added and self._added[token_id].special
+        return (
+            token_id in self._added
+            and self._added[token_id].special
+            and self._added[token_id].content not in _TEXT_TAGS
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         """May be part of a character. Ids that only pad the model's vocabulary have no bytes."""
         if (data := self._bytes.get(token_id)) is None:
-            added = self._added.get(token_id)
-            data = added.content.encode() if added else spelled_bytes(self.backend.id_to_token(token_id) or "")
+            added, spelling = self._added.get(token_id), self.backend.id_to_token(token_id) or ""
+            data = added.content.encode() if added else spelling.translate(_BYTE_OF_LETTER).encode("latin-1")
             self._bytes[token_id] = data
         return data

@@ -6,7 +6,7 @@ from typing import Any
 from engine.checkpoint.files import read_json
 from engine.checkpoint.spec import GenerationDefaults
 from engine.checkpoint.template import read_template
-from engine.checkpoint.vocabulary import special_token_names, token_ids
+from engine.checkpoint.vocabulary import eos_token_name, token_ids
 from engine.errors import SetupError
 
 Config = dict[str, Any]
@@ -45,7 +45,7 @@ def read_generation(folder: Path, config: Config, vocab_size: int) -> tuple[Gene
 
 def _ends_of_a_turn(folder: Path) -> list[int]:
     """A fine-tune learns to emit its template's end-of-turn token, even if its configs list only another one."""
-    names = {special_token_names(folder).get("eos_token")}
+    names = {eos_token_name(folder)}
     if _END_OF_TURN in (read_template(folder) or ""):
         names.add(_END_OF_TURN)
     return token_ids(folder, {name for name in names if name})

@@ -2,7 +2,6 @@
 
 import codecs
 
-from engine.checkpoint.vocabulary import TEXT_TAGS
 from engine.tokenizer import Tokenizer
 
 
@@ -17,7 +16,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
-        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)) or data in TEXT_TAGS:
+        if not (self._skip_special_tokens and self._tokenizer.is_special(token_id)):
             text = self._utf8.decode(data)
             return self._release(text) if self._stop else text
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop

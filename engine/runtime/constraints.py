@@ -11,10 +11,10 @@ import torch
 
 from engine.checkpoint.files import Checkpoint
 from engine.checkpoint.spec import ModelSpec
-from engine.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from engine.errors import RequestError
 from engine.kernels.contract import NOT_FINITE
 from engine.kernels.transfer import upload
+from engine.tokenizer import Tokenizer
 from engine.types import NewRequest
 
 if TYPE_CHECKING:
@@ -113,9 +113,9 @@ class Constraints:
         try:
             from llguidance import LLTokenizer, TokenizerWrapper
 
-            vocabulary = read_vocabulary(self._checkpoint.metadata_folder(), self._spec.text.vocab_size)
+            tokenizer, size = Tokenizer(self._checkpoint.metadata_folder()), self._spec.text.vocab_size
             eos = sorted(self._spec.eos_token_ids)
-            return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, eos[0])), eos_token=eos)
+            return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, size, eos[0])), eos_token=eos)
         except Exception as error:
             return f"llguidance cannot be set up for this model ({error})"
 
@@ -169,8 +169,9 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, eos_token_id: int) -> None:
-        self.tokens, self.special_token_ids = vocabulary
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_id: int) -> None:
+        self.tokens = list(map(tokenizer.token_bytes, range(vocab_size)))
+        self.special_token_ids = list(filter(tokenizer.is_special, range(vocab_size)))
         self.eos_token_id = eos_token_id
         self._id_of_byte = {token[0]: i for i, token in enumerate(self.tokens) if len(token) == 1}
 

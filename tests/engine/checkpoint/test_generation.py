@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, ProcessorMi
 
 from deployments.cli.verify.reference import GREEDY, Reference
 from engine.checkpoint.families import read_spec
-from engine.checkpoint.vocabulary import read_vocabulary
+from engine.checkpoint.vocabulary import token_ids
 from engine.errors import SetupError
 from engine.local import Options
 from engine.tokenizer import Tokenizer
@@ -76,9 +76,8 @@ def test_added_tokens_in_the_older_files(changed):
         added_tokens={"<|image_pad|>": 268, "<|video_pad|>": 269, "<note>": 270},
         special_tokens_map={"extra_special_tokens": ["<|image_pad|>", "<|video_pad|>"]},
     )
-    added, (tokens, special) = AutoTokenizer.from_pretrained(folder).added_tokens_decoder, read_vocabulary(folder, 300)
-    assert {i: tokens[i].decode() for i in range(256, 271)} == {i: token.content for i, token in added.items()}
-    assert set(special) == {i for i, token in added.items() if token.special}
+    added = AutoTokenizer.from_pretrained(folder).added_tokens_decoder
+    assert {i: token_ids(folder, {token.content}) for i, token in added.items()} == {i: [i] for i in range(256, 271)}
 
 
 def test_each_template_gives_way_as_in_transformers(changed):

@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.checkpoint.vocabulary import read_vocabulary
 from engine.local import Engine, EngineConfig, Options
 from engine.prompt.grammar.rules import compile_rules, regex_rule
 from engine.runtime import constraints
+from engine.tokenizer import Tokenizer
 from engine.types import Sampling
 from tests.support import sampling
 from tests.support.chats import CHATS
@@ -127,12 +127,9 @@ def test_without_llguidance_only_a_grammar_is_refused(tiny, spec, monkeypatch):
     assert result.token_ids["free"] == [spec.text.vocab_size - 1]
 
 
-@pytest.mark.parametrize("file", ["tokenizer.json", "vocab.json"])
-def test_the_vocabulary_is_the_tokenizers(tiny, tmp_path, reference, file):
-    shutil.copy(tiny / "tokenizer_config.json", tmp_path)
-    saved = json.loads((tiny / "tokenizer.json").read_text())
-    (tmp_path / file).write_text(json.dumps(saved if file == "tokenizer.json" else saved["model"]["vocab"]))
-    tokens, special = read_vocabulary(tmp_path, 1100)
+def test_the_vocabulary_is_the_tokenizers(tiny, reference):
+    vocabulary = constraints._Tokens(Tokenizer(tiny), 1100, 0)
+    tokens, special = vocabulary.tokens, vocabulary.special_token_ids
     text = "é世\x00 \x7f\xad<|video_pad|>"  # tokenizer.json lacks that token
     ids = reference.tokenizer.encode(text)
     assert b"".join(tokens[i] for i in ids) == text.encode()
