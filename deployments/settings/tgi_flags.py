@@ -9,6 +9,7 @@ from typing import Any, Literal
 from huggingface_hub import constants
 
 from deployments.settings.definition import flag_name
+from deployments.settings.types import absolute
 from engine.errors import SetupError
 
 _MAX_TOP_TOKENS = 20
@@ -89,7 +90,7 @@ def translate(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Translati
             if not _boolean(origin, value):
                 _set(result, "num_shard", "1", origin, is_flag)
         elif name == "huggingface_hub_cache":
-            result.hub_cache = os.path.abspath(os.path.expanduser(value))
+            result.hub_cache = absolute(value)
         elif name == "max_top_n_tokens" and not (value.isdecimal() and int(value) <= _MAX_TOP_TOKENS):
             refusals.append(f"{origin} is {value!r}, but must be from 0 to {_MAX_TOP_TOKENS}.")
         elif flag.outcome == "refused":
