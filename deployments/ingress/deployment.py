@@ -51,7 +51,10 @@ class Ingress:
         self._service = Service(settings, spec, tokenizer, model, observer, get_system_memory())
         self._reporter = Reporter(metrics, tally, self._gauges)
         self._api = create_api(self._service, self._reporter.scrape)
-        gc.freeze()  # a full collection holds up every stream, so it is spared all that was imported
+        # A full collection holds up every stream. So it is spared all that was imported, and is made rarer, as Serve
+        # does in its proxy.
+        gc.freeze()
+        gc.set_threshold(10_000)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

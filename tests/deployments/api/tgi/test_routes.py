@@ -157,7 +157,8 @@ def test_a_stop_string_that_ends_inside_a_token_ends_the_text(api, monkeypatch):
     )
 
 
-def test_best_of_returns_the_likeliest_and_seeds_that_repeat_each(api):
+def test_best_of_returns_the_likeliest_and_seeds_that_repeat_each(api, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # best_of takes no seed
     best = generate(api, best_of=4, do_sample=True, details=True).json()["details"]
     others = best["best_of_sequences"]
     means = [fmean(token["logprob"] for token in sequence["tokens"]) for sequence in [best, *others]]
