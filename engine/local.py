@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from engine.config import EngineConfig
 from engine.core import EngineCore
@@ -45,13 +45,11 @@ Messages = Sequence[Mapping[str, Any]]
 class Completion:
     prompt_tokens: int
     outputs: list[Output]
-    parser: OutputParser | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def answer(self) -> Answer:
         """The text split into reasoning, tool calls and the rest. `text` has all of it as the model wrote it."""
-        assert self.parser, "only a completion from `Engine` has one"
-        return collect(self.parser.parse(self.outputs))
+        return collect(vars(self).pop("_parser").parse(self.outputs))
 
     @property
     def text(self) -> str:
@@ -109,13 +107,17 @@ class Engine:
     def stream(self, messages: Chat | Messages, options: Options | None = None) -> Iterator[Event]:
         """The answer's events as they come. Closing the iterator cancels the request."""
         parser = OutputParser(request := self.request(messages, options))
-        with closing(self._run([request])) as outputs:
-            for _, output in outputs:
-                yield from parser.parse([output])
+
+        def events() -> Iterator[Event]:
+            with closing(self._run([request])) as outputs:
+                for _, output in outputs:
+                    yield from parser.parse([output])
+
+        return events()
 
     def request(self, messages: Chat | Messages, options: Options | None = None) -> Request:
-        chat = messages if isinstance(messages, Chat) else Chat(list(map(_message, messages)))
-        placed = [each._replace(where=f"messages[{i}]") for i, each in enumerate(chat.messages)]
+        chat = messages if isinstance(messages, Chat) else Chat(cast(Sequence[Message], messages))
+        placed = [_message(each)._replace(where=f"messages[{i}]") for i, each in enumerate(chat.messages)]
         return self._builder.build(
             replace(chat, messages=placed).with_media(self._open), options or Options(), self.limits
         )
@@ -130,7 +132,9 @@ class Engine:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Run requests to their ends, batched."""
-        completions = {each.id: Completion(len(each.token_ids), [], OutputParser(each)) for each in requests}
+        completions = {each.id: Completion(len(each.token_ids), []) for each in requests}
+        for each in requests:
+            vars(completions[each.id])["_parser"] = OutputParser(each)  # not a field, so that `asdict` gives plain data
         if len(completions) < len(requests):
             raise RequestError("A request is listed twice. Make one with `request` for each answer.")
         with closing(self._run(requests)) as outputs:
@@ -144,15 +148,20 @@ class Engine:
         try:
             for request in requests:
                 self.add(request)
-            while self.core.has_work:
-                yield from self.step(plan_ahead=True).items()
+            unfinished = len(requests)
+            while unfinished and self.core.has_work:
+                outputs = self.step(plan_ahead=True)
+                unfinished -= sum(output.finish_reason is not None for output in outputs.values())
+                while not unfinished and self.core.has_work:  # now, since the caller may then start other requests
+                    self.core.step()
+                yield from outputs.items()
         finally:
             for request in requests:
                 self.scheduler.cancel(request.id)
 
     def add(self, request: Request) -> None:
-        rules = request.sampling
-        self.core.add(request, Detokenizer(self.tokenizer, rules.stop, rules.skip_special_tokens))
+        params = request.sampling
+        self.core.add(request, Detokenizer(self.tokenizer, params.stop, params.skip_special_tokens))
 
     def step(self, plan_ahead: bool = False) -> dict[str, Output]:
         """Run one step, unless the last has tokens left over. Returns at most one new token for each request id.
@@ -172,10 +181,12 @@ class Engine:
         self.ranks.close()
 
 
-def _message(given: Mapping[str, Any]) -> Message:
-    content, calls = given["content"], given.get("tool_calls") or []
+def _message(given: Message | Mapping[str, Any]) -> Message:
+    if isinstance(given, Message):
+        return given._replace(parts=[given.parts]) if isinstance(given.parts, str) else given
+    content, calls = given.get("content"), given.get("tool_calls") or []
     return Message(
-        "system" if given["role"] == "developer" else given["role"],
+        given["role"],
         [content] if isinstance(content, str) else content or [],
         given.get("reasoning_content") or given.get("reasoning"),
         [ToolCall(call["function"]["name"], call["function"].get("arguments"), call.get("id")) for call in calls],

@@ -23,5 +23,6 @@ async def handle_error(request: Request, error: Exception) -> Response:
     path = getattr(request.scope.get("route"), "path", "")
     if isinstance(error, HTTPException):
         refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-        return error_response(refusal, path, error.headers)
+        headers = {name: "GET, HEAD" if value == "GET" else value for name, value in (error.headers or {}).items()}
+        return error_response(refusal, path, headers)
     return error_response(as_api_error(error), path)

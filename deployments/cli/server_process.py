@@ -31,7 +31,7 @@ class Server:
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
 
-    def reported(self, kind: type[status.Event]) -> list[status.Event]:
+    def reported(self, kind: type[status.Kind]) -> list[status.Kind]:
         return status.reported(self.status_file, kind)
 
     def descendants(self) -> list[psutil.Process]:

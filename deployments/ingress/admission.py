@@ -17,7 +17,7 @@ _HOST_SHARE = 1 / 4  # of the host's memory. That is the limit if the flag is no
 _PIXEL_SHARE = 1 / 3  # of --max-held-bytes. It is set apart, so that a long queue cannot starve the batch.
 
 
-class Intake:
+class Admission:
     def __init__(self, settings: Settings, host_memory: int = 0) -> None:
         self._settings, self._max_bytes = settings, settings.max_held_bytes
         if "max_held_bytes" not in settings.model_fields_set:

@@ -26,7 +26,7 @@ _BYTES_PER_TOKEN = 16  # an id and three positions
 
 # An answer's number and what it has gained, which may be nothing. Answers are numbered prompt by prompt.
 Events = tuple[int, list[Event]]
-Batch = tuple[int, list[Output]]
+_Outputs = tuple[int, list[Output]]
 
 
 class Exchange:
@@ -59,8 +59,8 @@ class Exchange:
         options.check(self.service.spec, chat.needs_grammar)
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
-        rules, tokens = prepared.request.sampling, len(prepared.request.token_ids)
-        grammars = len(rules.grammar or "") + len(rules.fallback_grammar or "")
+        params, tokens = prepared.request.sampling, len(prepared.request.token_ids)
+        grammars = len(params.grammar or "") + len(params.fallback_grammar or "")
         self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * tokens + grammars)
         return prepared
 
@@ -85,7 +85,7 @@ class Exchange:
 
         return events()
 
-    async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[Batch, None]:
+    async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[_Outputs, None]:
         """While the request waits its turn, this yields empty batches, which keep a stream alive."""
         admission = self.service.admission
         pixel_bytes = n * sum(each.pixel_bytes for each in prompts)  # Ray copies the pixels for each answer
@@ -105,9 +105,9 @@ class Exchange:
         self.record.enter("prepare")
         finished = [await self.service.preparer.finish(prompt, self.record) for prompt in prompts]
         self._hold(self._bytes - sum(prompt.file_bytes for prompt in prompts))
-        return [replace(request, sampling=rules) for request in finished for rules in choices(request.sampling, n)]
+        return [replace(request, sampling=params) for request in finished for params in choices(request.sampling, n)]
 
-    async def _answer(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[Batch, None]:
+    async def _answer(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[_Outputs, None]:
         record, unfinished, lengths = self.record, len(requests), [0] * len(requests)
         record.enter("queue")
         answers = [
@@ -156,14 +156,14 @@ def noting_errors(record: Record) -> Iterator[None]:
         raise
 
 
-async def _merged(answers: list[AsyncGenerator[list[Output], None]]) -> AsyncGenerator[Batch, None]:
+async def _merged(answers: list[AsyncGenerator[list[Output], None]]) -> AsyncGenerator[_Outputs, None]:
     if len(answers) == 1:  # without a task for each batch
         async with aclosing(answers[0]):
             async for outputs in answers[0]:
                 yield 0, outputs
         return
 
-    arrived: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
+    arrived: asyncio.Queue[_Outputs | Exception | None] = asyncio.Queue()
 
     async def pump(index: int) -> None:
         try:

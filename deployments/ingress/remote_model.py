@@ -58,7 +58,7 @@ class _Attempt:
     def on_trial(self) -> bool:
         return self.request.alone and self.running and not self.outputs
 
-    def hear(self, event: relay.Event) -> None:
+    def hear(self, event: relay.Update) -> None:
         if isinstance(event, Output):
             self.outputs.append(event)
             self._record.output_tokens += 1
@@ -186,7 +186,7 @@ class RemoteModel:
         """
         return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self._model, **kwargs)
 
-    def _deliver(self, request_id: str, event: relay.Event) -> None:
+    def _deliver(self, request_id: str, event: relay.Update) -> None:
         if isinstance(event, Output):
             self._status.heard_token()
         if attempt := self._attempts.get(request_id):

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
-from deployments.ingress.admission import Intake
+from deployments.ingress.admission import Admission
 from deployments.ingress.errors import ApiError, unavailable
 from deployments.ingress.exchange import Exchange, noting_errors
 from deployments.ingress.prepare import Preparer
@@ -41,7 +41,7 @@ class Service:
         self.settings, self.spec, self.tokenizer, self.model = settings, spec, tokenizer, model
         self.preparer = Preparer(spec, tokenizer, settings)
         self._observer = observer
-        self.admission = Intake(settings, host_memory)
+        self.admission = Admission(settings, host_memory)
         self.stopping = False
 
     @asynccontextmanager

@@ -71,8 +71,8 @@ class Replica:
         """
         self._require(model)
         await self._relay.connect(reply_to)
-        rules = request.sampling
-        work = self._core.add(request, Detokenizer(self._tokenizer, rules.stop, rules.skip_special_tokens))
+        params = request.sampling
+        work = self._core.add(request, Detokenizer(self._tokenizer, params.stop, params.skip_special_tokens))
         call = self._calls[request.id] = _Call(reply_to)
         try:
             self.observer.arrived(request, work, pieces)
@@ -110,7 +110,7 @@ class Replica:
         return self._shards.step(plan)
 
     def _deliver(self, outputs: list[tuple[str, Output]]) -> None:
-        events: list[tuple[Address, str, relay.Event]] = []
+        events: list[tuple[Address, str, relay.Update]] = []
         for request_id, output in outputs:
             call = self._calls[request_id]
             call.outputs.append(output)

@@ -44,8 +44,8 @@ class ShardGroup:
         # Serve spreads replicas evenly over the nodes.
         replicas_per_host = math.ceil(replicas / max(1, sum(cpus > 0 for cpus in hosts.values())))
         ranks = {
-            node: max(mine, min(mine * replicas_per_host, int(hosts[node] / self._cpus)))  # no more than fit
-            for node, mine in Counter(nodes).items()
+            node: max(own, min(own * replicas_per_host, int(hosts[node] / self._cpus)))  # no more than fit
+            for node, own in Counter(nodes).items()
         }
         threads = [
             max(1, int(cpus_per_shard or min(hosts[node], cores[rank]) / ranks[node]))

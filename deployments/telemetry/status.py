@@ -23,7 +23,7 @@ class ShardStarted(NamedTuple):
     graph_fell_back: bool
 
 
-Event = TypeVar("Event", Serving, ShardStarted)
+Kind = TypeVar("Kind", Serving, ShardStarted)
 
 
 def report(event: Serving | ShardStarted) -> None:
@@ -32,6 +32,6 @@ def report(event: Serving | ShardStarted) -> None:
             file.write(json.dumps([type(event).__name__, *event]) + "\n")
 
 
-def reported(path: Path, kind: type[Event]) -> list[Event]:
+def reported(path: Path, kind: type[Kind]) -> list[Kind]:
     lines = map(json.loads, path.read_text().split("\n")[:-1])  # the last may be half written
     return [kind(*fields) for name, *fields in lines if name == kind.__name__]

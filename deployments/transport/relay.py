@@ -29,7 +29,7 @@ class Notice(NamedTuple):
     running: bool
 
 
-Event = Notice | Output
+Update = Notice | Output
 # A call returns plain tuples. Ray takes several microseconds to pickle each named one, and no step is planned then.
 Returned = tuple[tuple[Any, ...], ...]
 
@@ -37,7 +37,7 @@ Returned = tuple[tuple[Any, ...], ...]
 class Receiver:
     """The ingress's end. `deliver` gets a request's id and its events, in order."""
 
-    def __init__(self, deliver: Callable[[str, Event], None], wants: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(self, deliver: Callable[[str, Update], None], wants: Callable[[str], bool] = lambda _: True) -> None:
         self._deliver, self._wants = deliver, wants
 
     async def listen(self, host: str) -> Address:
@@ -75,7 +75,7 @@ class Sender:
         if connection.closed:
             raise ConnectionError(f"The model replica cannot reach the ingress at {address.host} port {address.port}.")
 
-    def send(self, items: Iterable[tuple[Address, str, Event]]) -> None:
+    def send(self, items: Iterable[tuple[Address, str, Update]]) -> None:
         messages = defaultdict(list)
         for address, request_id, event in items:
             messages[address].append((request_id, isinstance(event, Output), event))

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from engine.checkpoint.files import Checkpoint, parse_adapters, read_json
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, Layer, first_few, layers, published_name
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, first_few, layers, published_name
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.tensors import Stored, list_tensors
 from engine.errors import SetupError
@@ -93,7 +93,7 @@ def _for_module(config: dict[str, Any], patterns: str, module: str, default: Any
     return next(matches, default)
 
 
-def _fits(pair: dict[str, Stored], rank: int, layer: Layer) -> bool:
+def _fits(pair: dict[str, Stored], rank: int, layer: LayerLayout) -> bool:
     ones = (1,) * (len(layer.shape) - 2)  # a convolution has extra dimensions
     wanted = {"A": (rank, *layer.shape[1:]), "B": (layer.shape[0], rank, *ones)}
     return {half: stored.shape for half, stored in pair.items()} == wanted

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 from engine.checkpoint.spec import ModelSpec, TextSpec, VisionSpec
 from engine.errors import SetupError
 
-Shapes = dict[str, tuple[int, ...]]
+TensorShapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, OUTPUT_HEAD, PATCHES = "model.embed_tokens", "lm_head", "visual.patch_embed.proj"
 
 
-class Layer(NamedTuple):
+class LayerLayout(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of its weight
     bias: bool = False
@@ -29,13 +29,13 @@ def published_name(stored: str) -> str:
     return stored
 
 
-def layers(spec: ModelSpec) -> Iterator[Layer]:
+def layers(spec: ModelSpec) -> Iterator[LayerLayout]:
     yield from _vision(spec.vision, spec.text.hidden_size)
     yield from _text(spec.text)
 
 
-def expected_shapes(spec: ModelSpec) -> Shapes:
-    shapes: Shapes = {}
+def expected_shapes(spec: ModelSpec) -> TensorShapes:
+    shapes: TensorShapes = {}
     for layer in layers(spec):
         for name in map(layer.name.format, range(layer.copies)):
             shapes[f"{name}.weight"] = layer.shape
@@ -46,20 +46,20 @@ def expected_shapes(spec: ModelSpec) -> Shapes:
 
 def _pair(
     ups: dict[str, int], down: str, width: int, channels: int, out: int, share: str, bias: bool, copies: int = 1
-) -> Iterator[Layer]:
+) -> Iterator[LayerLayout]:
     """Yield the column-parallel layers `ups`, given as name to rows, and the row-parallel layer that reads them."""
     for name, rows in ups.items():
-        yield Layer(name, (rows, width), bias, "matrix", share, 0, copies)
-    yield Layer(down, (out, channels), bias, "matrix", share, 1, copies)
+        yield LayerLayout(name, (rows, width), bias, "matrix", share, 0, copies)
+    yield LayerLayout(down, (out, channels), bias, "matrix", share, 1, copies)
 
 
-def _vision(spec: VisionSpec, out: int) -> Iterator[Layer]:
+def _vision(spec: VisionSpec, out: int) -> Iterator[LayerLayout]:
     width, names, mlp, merged = spec.hidden_size, spec.names, spec.mlp_size, spec.merged_size
-    yield Layer(PATCHES, (width, 3, spec.temporal_patch_size, *[spec.patch_size] * 2), spec.patch_bias, "exact")
+    yield LayerLayout(PATCHES, (width, 3, spec.temporal_patch_size, *[spec.patch_size] * 2), spec.patch_bias, "exact")
     if spec.position_table_side:
-        yield Layer("visual.pos_embed", (spec.position_table_side**2, width))
+        yield LayerLayout("visual.pos_embed", (spec.position_table_side**2, width))
     for block in (f"visual.blocks.{i}" for i in range(spec.num_layers)):
-        yield from (Layer(f"{block}.{norm}", (width,), not spec.rms_norm) for norm in ("norm1", "norm2"))
+        yield from (LayerLayout(f"{block}.{norm}", (width,), not spec.rms_norm) for norm in ("norm1", "norm2"))
         yield from _pair(
             {f"{block}.attn.qkv": 3 * width}, f"{block}.attn.proj", width, width, width, "vision_heads", True
         )
@@ -67,36 +67,38 @@ def _vision(spec: VisionSpec, out: int) -> Iterator[Layer]:
         yield from _pair(ups, f"{block}.mlp.{names.down}", width, mlp, width, "vision_mlp", True)
     deep = [(f"visual.deepstack_merger_list.{i}", merged) for i in range(len(spec.deepstack_layers))]
     for merger, normed in [("visual.merger", width), *deep]:
-        yield Layer(f"{merger}.{names.merger_norm}", (normed,), not spec.rms_norm)
+        yield LayerLayout(f"{merger}.{names.merger_norm}", (normed,), not spec.rms_norm)
         up, down = f"{merger}.{names.merger_up}", f"{merger}.{names.merger_down}"
         yield from _pair({up: merged}, down, merged, merged, out, "merger", True)
 
 
-def _text(spec: TextSpec) -> Iterator[Layer]:
+def _text(spec: TextSpec) -> Iterator[LayerLayout]:
     width, q, kv = spec.hidden_size, spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
 
-    def mlp(name: str, size: int, share: str, copies: int = 1) -> Iterator[Layer]:
+    def mlp(name: str, size: int, share: str, copies: int = 1) -> Iterator[LayerLayout]:
         ups = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         return _pair(ups, f"{name}.down_proj", width, size, width, share, False, copies)
 
-    yield from (Layer(name, (spec.vocab_size, width), False, "exact", "vocab") for name in (EMBEDDING, OUTPUT_HEAD))
+    yield from (
+        LayerLayout(name, (spec.vocab_size, width), False, "exact", "vocab") for name in (EMBEDDING, OUTPUT_HEAD)
+    )
     for i in range(spec.num_layers):
         block, attention = f"model.layers.{i}", f"model.layers.{i}.self_attn"
-        yield from (Layer(f"{block}.{norm}_layernorm", (width,)) for norm in ("input", "post_attention"))
+        yield from (LayerLayout(f"{block}.{norm}_layernorm", (width,)) for norm in ("input", "post_attention"))
         for name, rows, share in (("q", q, "heads"), ("k", kv, "kv_heads"), ("v", kv, "kv_heads")):
-            yield Layer(f"{attention}.{name}_proj", (rows, width), spec.qkv_bias, "matrix", share)
-        yield Layer(f"{attention}.o_proj", (width, q), spec.out_bias, "matrix", "heads", 1)
+            yield LayerLayout(f"{attention}.{name}_proj", (rows, width), spec.qkv_bias, "matrix", share)
+        yield LayerLayout(f"{attention}.o_proj", (width, q), spec.out_bias, "matrix", "heads", 1)
         if spec.qk_norm:
-            yield from (Layer(f"{attention}.{name}_norm", (spec.head_size,)) for name in "qk")
+            yield from (LayerLayout(f"{attention}.{name}_norm", (spec.head_size,)) for name in "qk")
         if experts := spec.experts_in(i):
-            yield Layer(f"{block}.mlp.gate", (experts.count, width), False, "exact")
+            yield LayerLayout(f"{block}.mlp.gate", (experts.count, width), False, "exact")
             yield from mlp(f"{block}.mlp.experts.{{}}", experts.mlp_size, "expert_mlp", experts.count)
         else:
             yield from mlp(f"{block}.mlp", spec.mlp_size, "mlp")
-    yield Layer("model.norm", (width,))
+    yield LayerLayout("model.norm", (width,))
 
 
-def check_layout(spec: ModelSpec, found: Shapes) -> None:
+def check_layout(spec: ModelSpec, found: TensorShapes) -> None:
     """Refuse a checkpoint with a missing, left-over or misshapen tensor, naming it."""
     expected = expected_shapes(spec)
     optional = {f"{OUTPUT_HEAD}.weight"} if spec.text.tied_embeddings else set()

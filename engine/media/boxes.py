@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL.Image import Transpose
 
 from engine.media.base import Size
-from engine.media.framing import Crop, Step, framed_size
+from engine.media.framing import Crop, Transform, framed_size
 
 Properties = dict[bytes, memoryview]  # by name, in the file's order
 
@@ -50,9 +50,9 @@ def tracks(file: bytes) -> list[TrackBox]:
     return [_track(box) for name, box in _children(_find(memoryview(file), b"moov")) if name == b"trak"]
 
 
-def steps(properties: Properties, size: Size) -> list[Step]:
+def steps(properties: Properties, size: Size) -> list[Transform]:
     """Returns the crops and turns, which the standard applies in the order in which they are listed."""
-    found: list[Step] = []
+    found: list[Transform] = []
     for name, box in properties.items():
         if name == b"clap" and (crop := _clean_aperture(box, framed_size(size, found))):
             found.append(crop)

@@ -26,10 +26,10 @@ class Crop(NamedTuple):
         return (self.left, self.top, right, bottom) if self.left < right and self.top < bottom else (0, 0, *size)
 
 
-Step = Crop | Transpose
+Transform = Crop | Transpose
 
 
-def framed_size(size: Size, steps: Sequence[Step]) -> Size:
+def framed_size(size: Size, steps: Sequence[Transform]) -> Size:
     for step in steps:
         if isinstance(step, Crop):
             left, top, right, bottom = step.box(size)
@@ -39,7 +39,7 @@ def framed_size(size: Size, steps: Sequence[Step]) -> Size:
     return size
 
 
-def framed(picture: PIL.Image.Image, steps: Sequence[Step]) -> PIL.Image.Image:
+def framed(picture: PIL.Image.Image, steps: Sequence[Transform]) -> PIL.Image.Image:
     with pixel_limit(lambda width, height: None):  # Pillow checks a crop, but ours is never larger than its picture
         for step in steps:
             picture = picture.crop(step.box(picture.size)) if isinstance(step, Crop) else picture.transpose(step)

@@ -19,7 +19,7 @@ from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
 from engine.media import boxes
 from engine.media.base import Grid, Media, MediaPolicy, Size, Sizing
-from engine.media.framing import Step, framed, framed_size
+from engine.media.framing import Transform, framed, framed_size
 from engine.media.pixel_limit import pixel_limit
 from engine.types import Image
 
@@ -110,7 +110,7 @@ def keyed(pixels: NDArray[np.uint8], grid: Grid) -> Image:
     return Image(f"{grid[0]}x{grid[1]}:{hashlib.sha256(pixels.data).hexdigest()}", pixels, grid)
 
 
-def _steps(picture: PIL.Image.Image, data: bytes) -> list[Step]:
+def _steps(picture: PIL.Image.Image, data: bytes) -> list[Transform]:
     if picture.format == "AVIF" and (steps := boxes.steps(boxes.picture_properties(data), picture.size)):
         return steps  # Pillow would pass on the turn, but not the crop
     return [] if (turn := _turn(picture, data)) is None else [turn]
@@ -127,7 +127,7 @@ def _turn(picture: PIL.Image.Image, data: bytes) -> Transpose | None:
         return None
 
 
-def _bytes_per_pixel(picture: PIL.Image.Image, steps: list[Step]) -> int:
+def _bytes_per_pixel(picture: PIL.Image.Image, steps: list[Transform]) -> int:
     """Counts the bytes for one pixel in all the full-size copies that decoding makes."""
     transparent = picture.has_transparency_data
     copies = (picture.mode != "RGB" or transparent) + (transparent and picture.mode != "RGBA") + len(steps)

@@ -4,26 +4,31 @@ Each token gives its `Output`, and then the events that became final with it. An
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from engine.types import Output, ToolCall
 
 
-class Text(NamedTuple):
+@dataclass(slots=True)
+class Text:
     text: str
 
 
-class Reasoning(NamedTuple):
+@dataclass(slots=True)
+class Reasoning:
     text: str
 
 
-class ToolCallStart(NamedTuple):
+@dataclass(slots=True)
+class ToolCallStart:
     position: int  # among the answer's calls
     id: str
     name: str
 
 
-class ToolCallArguments(NamedTuple):
+@dataclass(slots=True)
+class ToolCallArguments:
     position: int
     text: str  # the next piece of a JSON object
 
@@ -34,7 +39,8 @@ class Usage(NamedTuple):
     cached_tokens: int  # of the prompt
 
 
-class Finish(NamedTuple):
+@dataclass(slots=True)
+class Finish:
     reason: Literal["stop", "length", "tool_calls", "error"]  # only "stop" and "tool_calls" promise a valid form
     usage: Usage
 

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, Layer, layers
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, layers
 from engine.checkpoint.spec import ModelSpec, Quantization, VisionSpec
 from engine.parallel.plan import Slice, aligned
 
@@ -47,7 +47,7 @@ def picture_embedding_bytes(vision: VisionSpec, itemsize: int) -> int:
     return vision.hidden_size * (3 * vision.patch_size**2 + vision.patch_bias) * itemsize
 
 
-def _row_bytes(layer: Layer, columns: int, how: Quantization | None, storage: Storage) -> float:
+def _row_bytes(layer: LayerLayout, columns: int, how: Quantization | None, storage: Storage) -> float:
     if layer.kind == "table":
         return columns * storage.itemsize
     rounded = layer.kind == "matrix" or (how and how.name == "int8" and layer.name == OUTPUT_HEAD)

@@ -1,5 +1,6 @@
 """`Chat`: what a caller asks of the model, in terms that belong to no wire format."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,11 +17,13 @@ Part = str | Media | MediaSource | bytes | list[bytes]
 
 # How the prompt ends. "generation" opens a new turn of the assistant's, "closed" opens none, and "continued" leaves the
 # last message open. "raw" uses no chat template, so that the prompt is only the parts.
-Form = Literal["generation", "closed", "continued", "raw"]
+PromptEnd = Literal["generation", "closed", "continued", "raw"]
+
+_TOOL_NAME = re.compile(r'[^"\\\x00-\x1f]{1,128}')  # it needs no escapes in JSON
 
 
 class Message(NamedTuple):
-    role: str  # system, user, assistant or tool
+    role: str  # system, developer (which is read as system), user, assistant or tool
     parts: Sequence[Part]
     reasoning: str | None = None  # what the assistant thought before this message
     tool_calls: Sequence[ToolCall] = ()
@@ -57,13 +60,17 @@ class Chat:
     tool_prompt: str = ""  # text that goes before the list of tools
     format: Format | None = None  # with tools, it holds for an answer that calls none
     thinking: bool | None = None  # None lets a thinking model reason, unless the answer has a fixed form
-    form: Form = "generation"
+    form: PromptEnd = "generation"
     truncate: int | None = None  # keep only the prompt's last so many tokens
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.messages:
             raise RequestError("There must be at least one message.", "messages")
+        if not isinstance(self.tool_choice, ToolChoice) or self.tool_choice.mode not in ("none", "auto", "required"):
+            raise RequestError("tool_choice must be a ToolChoice whose mode is none, auto or required.", "tool_choice")
+        if self.format and self.format.kind not in ("json_schema", "json_object", "regex", "choice"):
+            raise RequestError("A format's kind must be json_schema, json_object, regex or choice.", self.format.where)
         if self.has_fixed_form and self.form == "continued":
             name = "continue_final_message"
             raise RequestError(f"{name} cannot go with a format or a required call, which start anew.", name)
@@ -72,6 +79,10 @@ class Chat:
     def callable_tools(self) -> dict[int, Tool]:
         """The tools that the answer may call, by their index in `tools`."""
         indices = {tool.name: index for index, tool in enumerate(self.tools)}
+        for name, index in indices.items():
+            if not _TOOL_NAME.fullmatch(name):
+                where = f"tools[{index}].function.name"
+                raise RequestError(f"{where} must fit the pattern {_TOOL_NAME.pattern}.", where)
         if len(indices) < len(self.tools):
             raise RequestError("Two tools have the same name.", "tools")
         mode, names, _ = self.tool_choice

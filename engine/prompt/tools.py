@@ -50,6 +50,8 @@ def _with_tools(messages: list[Message], chat: Chat, default_system: str) -> lis
 
 
 def _with_calls(message: Message) -> Message:
+    if message.role == "developer":
+        message = message._replace(role="system")
     if not message.tool_calls:
         return message
     if message.role != "assistant":

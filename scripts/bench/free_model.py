@@ -72,7 +72,7 @@ class _RelayOrQueues:
         if address != _IN_PROCESS:
             await self._sender.connect(address)
 
-    def send(self, items: Iterable[tuple[Address, str, relay.Event]]) -> None:
+    def send(self, items: Iterable[tuple[Address, str, relay.Update]]) -> None:
         if not self.queues:
             return self._sender.send(items)
         for _, request_id, event in items:

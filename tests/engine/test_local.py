@@ -1,5 +1,6 @@
 import json
 import weakref
+from dataclasses import asdict
 
 import pytest
 
@@ -89,3 +90,39 @@ def test_closing_a_stream_cancels_its_request(engine):
     events.close()
     assert len(engine.chat(user("Hi"), Options(max_tokens=2)).token_ids) == 2
     assert_nothing_is_held(engine)
+
+
+def test_a_stream_that_is_left_at_its_end_takes_nothing_from_the_next(engine):
+    options = Options(max_tokens=6, temperature=0, ignore_eos=True)
+    first = engine.stream(user("Hi"), Options(max_tokens=1))
+    next(first)
+    second = engine.stream(user("Hi"), options)
+    events = [next(second)]
+    assert isinstance(list(first)[-1], Finish)
+    assert collect([*events, *second]).text == engine.chat(user("Hi"), options).text
+
+
+def test_a_completion_is_plain_data(engine):
+    completion = engine.chat(user("Hi"), Options(max_tokens=2))
+    assert completion.answer is completion.answer
+    assert list(json.loads(json.dumps(asdict(completion)))) == ["prompt_tokens", "outputs"]
+
+
+def test_both_ways_to_write_a_message_work_everywhere(engine):
+    chats = [user("Hi"), Chat(user("Hi")), [Message("user", ["Hi"])], Chat([Message("user", "Hi")])]
+    assert len({engine.request(chat).token_ids.tobytes() for chat in chats}) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": "required"},
+        {"tool_choice": ToolChoice("roll")},
+        {"format": Format("json")},
+        {"tools": [Tool('"')]},
+    ],
+    ids=str,
+)
+def test_a_chat_that_makes_no_sense_is_refused(fields):
+    with pytest.raises(RequestError):
+        Chat(user("Hi"), **fields)

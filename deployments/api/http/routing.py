@@ -65,11 +65,13 @@ def _parse(body: bytes, kind: Any, settings: Settings) -> BaseModel:
     """Of a union, the body is the first member whose one required field it has."""
     data = parse_json(body, settings.max_json_values)
     check_counts(data, settings)
+    if not isinstance(data, dict):
+        raise RequestError("The request: Input should be an object.")
     if not (members := get_args(kind)):
         return validate(kind, data)
     by_field = {name: member for member in members for name, f in member.model_fields.items() if f.is_required()}
     for name, member in by_field.items():
-        if isinstance(data, dict) and data.get(name) is not None:
+        if data.get(name) is not None:
             return validate(member, data)
     *others, last = by_field
     raise RequestError(f"The body must be an object with {', '.join(others)} or {last}.")

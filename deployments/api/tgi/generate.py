@@ -51,8 +51,8 @@ async def answer_generate(exchange: Exchange, body: GenerateRequest, stream: boo
 async def _prepare(exchange: Exchange, body: GenerateRequest, logprobs: bool) -> Prepared:
     service, parameters, wanted = exchange.service, body.parameters, body.parameters.max_new_tokens
     [chat] = raw_chats({"inputs": body.inputs}, service.settings.max_images)
-    form = parameters.grammar.as_format() if parameters.grammar else None
-    chat = replace(chat, truncate=parameters.truncate, format=form)
+    answer_format = parameters.grammar.as_format() if parameters.grammar else None
+    chat = replace(chat, truncate=parameters.truncate, format=answer_format)
     options = replace(parameters.options(logprobs), max_tokens=wanted and min(wanted, _PROMISED_TOKENS))
     try:
         prepared = await exchange.prepare(chat, options)

@@ -50,7 +50,7 @@ class GenerateParameters(ApiObject):
     frequency_penalty: float | None = None
     """Counts the answer only, as OpenAI does."""
     best_of: int = Field(1, ge=1)
-    """Draw so many answers, and return the one with the highest mean log-probability."""
+    """Sample so many answers, and return the one with the highest mean log-probability."""
     stop: list[str] = Field([], fail_fast=True)
     """The one that ends the answer stays in it."""
     grammar: Grammar | None = None
@@ -73,7 +73,7 @@ class GenerateParameters(ApiObject):
         return self.do_sample or self.temperature != 1 or self.top_k is not None or self.top_p < 1
 
     @model_validator(mode="after")
-    def _best_of_draws_at_random(self) -> Self:
+    def _best_of_samples(self) -> Self:
         if self.best_of > 1 and not self.samples:
             raise ValueError("best_of above 1 needs sampling")
         if self.best_of > 1 and self.seed is not None:

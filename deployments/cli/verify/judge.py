@@ -67,29 +67,29 @@ def judge(
 
     quantize = bool(spec.quantization and spec.quantization.name == "int8")
 
-    def run(dtype: torch.dtype, narrow: bool = False) -> dict[str, np.ndarray | Row]:
+    def run(dtype: torch.dtype, lossy: bool = False) -> dict[str, np.ndarray | Row]:
         limits = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
         reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **limits)
-        if narrow and quantize:
+        if lossy and quantize:
             round_products_to_int8(reference.model)
-        if narrow and fp8_activations and spec.quantization:
+        if lossy and fp8_activations and spec.quantization:
             round_inputs_to_fp8(reference.model, spec.quantization)
-        if narrow and cache_dtype:
+        if lossy and cache_dtype:
             round_cache(reference.model, cache_dtype)
         return {check: _expected(reference, check, answers) for check, answers in groups.items()}
 
     exact = run(torch.float32)
-    rounded = run(dtype, narrow=True) if quantize or cache_dtype or dtype != torch.float32 else exact
+    rounded = run(dtype, lossy=True) if quantize or cache_dtype or dtype != torch.float32 else exact
     ours, theirs, rows = {}, {}, []
     for check, answers in groups.items():
-        wide, narrow = exact[check], rounded[check]
-        if isinstance(wide, Row) or isinstance(narrow, Row):
-            rows += [row for row in (wide, narrow) if isinstance(row, Row)][:1]
+        full, lossy = exact[check], rounded[check]
+        if isinstance(full, Row) or isinstance(lossy, Row):
+            rows += [row for row in (full, lossy) if isinstance(row, Row)][:1]
             continue
         ours[check] = np.abs(
-            [value for answer in answers for step in answer.logprobs for value in step.values()] - wide
+            [value for answer in answers for step in answer.logprobs for value in step.values()] - full
         )
-        theirs[check] = np.abs(narrow - wide)
+        theirs[check] = np.abs(lossy - full)
     for check, gaps in ours.items():
         if rounded is exact:
             gap, allowed = gaps.max(), FLOAT32_TOLERANCE

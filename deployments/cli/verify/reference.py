@@ -177,7 +177,7 @@ class Reference:
 
     @torch.inference_mode()
     def logprobs(self, chat: Messages, answer: list[int]) -> torch.Tensor:
-        """[len(answer), vocab]: the distribution from which each token of `answer` was to be drawn."""
+        """[len(answer), vocab]: the distribution from which each token of `answer` was to be sampled."""
         self.model.model.rope_deltas = None  # it would keep those of the last prompt that had an image
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN would round a float32 patch embedding to TF32
             prompt = self.model(**self.inputs(chat), use_cache=True, logits_to_keep=1)

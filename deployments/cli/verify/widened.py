@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from engine.checkpoint.files import read_json
-from engine.checkpoint.layout import Layer, layers
+from engine.checkpoint.layout import LayerLayout, layers
 from engine.checkpoint.quant.weight import QuantizedWeight
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
@@ -48,10 +48,10 @@ def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]
         yield folder
 
 
-def _tensors(weights: Weights, all_layers: list[Layer]) -> Iterator[dict[str, torch.Tensor]]:
+def _tensors(weights: Weights, all_layers: list[LayerLayout]) -> Iterator[dict[str, torch.Tensor]]:
     """Yields the tensors one layer at a time."""
 
-    def values(layer: Layer, name: str) -> torch.Tensor:
+    def values(layer: LayerLayout, name: str) -> torch.Tensor:
         if layer.kind == "table":
             return weights.read(f"{name}.weight")
         matrix = weights.matrix(name, exact=layer.kind == "exact")

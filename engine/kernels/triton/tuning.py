@@ -19,7 +19,7 @@ from engine.kernels.triton.launch import compile_only
 
 logger = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings", bound=tuple[int, ...])
+Tuned = TypeVar("Tuned", bound=tuple[int, ...])
 
 _ROUNDING = 0.03  # the largest relative error of any row of a candidate's result, against the first candidate's
 _REPEATS = 7
@@ -29,7 +29,7 @@ _chosen: dict[str, int] = {}  # by key, the index of a candidate
 _timing = False
 
 
-def tuned(key: str, candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> torch.Tensor:
+def tuned(key: str, candidates: Sequence[Tuned], run: Callable[[Tuned], torch.Tensor]) -> torch.Tensor:
     """Call `run` with the fastest settings for `key`. If untuned it uses the first, which must work on any GPU.
 
     `run` must not change its inputs, since it is called many times inside `tuning`.
@@ -60,7 +60,7 @@ def tuning(device: torch.device) -> Iterator[None]:
             unfinished.replace(path)
 
 
-def _fastest(candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> int:
+def _fastest(candidates: Sequence[Tuned], run: Callable[[Tuned], torch.Tensor]) -> int:
     if len(candidates) == 1:
         return 0
     _compile_in_parallel(candidates, run)
@@ -92,7 +92,7 @@ def _milliseconds(run: Callable[[], object]) -> float:
     return median(start.elapsed_time(end) for start, end in events)
 
 
-def _compile_in_parallel(candidates: Sequence[Settings], run: Callable[[Settings], torch.Tensor]) -> None:
+def _compile_in_parallel(candidates: Sequence[Tuned], run: Callable[[Tuned], torch.Tensor]) -> None:
     token = compile_only.set(True)
     try:
         with ThreadPoolExecutor(len(candidates)) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):

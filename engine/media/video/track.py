@@ -17,7 +17,7 @@ from av.video.stream import VideoStream
 from engine.errors import RequestError
 from engine.media import boxes
 from engine.media.base import Media, Size
-from engine.media.framing import Step
+from engine.media.framing import Transform
 from engine.media.video import containers, matroska
 from engine.media.video.frame_sizes import FrameSizes
 from engine.media.video.reader import check_frame_count, too_long
@@ -158,7 +158,7 @@ class Track:
             return 0
         return max(0, sum(entry.size != 0 for entry in stream.index_entries) - len(self.packets))
 
-    def _framing(self, stream: VideoStream) -> tuple[list[Step], Fraction]:
+    def _framing(self, stream: VideoStream) -> tuple[list[Transform], Fraction]:
         """Returns the crops and turns, and the pixels' shape.
 
         With a crop, FFmpeg can mistake the smaller display size for a sign of narrow pixels.

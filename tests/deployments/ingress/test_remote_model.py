@@ -9,8 +9,8 @@ import pytest
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from deployments.ingress.errors import ApiError
 from deployments.ingress import model_status, remote_model
+from deployments.ingress.errors import ApiError
 from deployments.ingress.remote_model import MAX_LOSSES, MAX_RESUMES, RemoteModel
 from deployments.replica.replica import OtherModel
 from deployments.settings import Settings

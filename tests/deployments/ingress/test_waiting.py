@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from deployments.ingress.admission import Intake
+from deployments.ingress.admission import Admission
 from deployments.ingress.errors import ApiError, unavailable
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES, Settings
 from engine.media.images import ImageFile
@@ -127,10 +127,10 @@ def test_no_chunk_comes_before_the_first_token(engine):
 
 def test_a_large_host_holds_more_unless_the_flag_is_given():
     def pages(host_memory, **settings):
-        intake = Intake(Settings(**settings), host_memory)
+        admission = Admission(Settings(**settings), host_memory)
         with pytest.raises(ApiError):  # noqa: PT012
             while True:
-                intake.trade_bytes(0, 4 * 10**6)
-        return intake.bytes_held // (4 * 10**6)
+                admission.trade_bytes(0, 4 * 10**6)
+        return admission.bytes_held // (4 * 10**6)
 
     assert pages(8 * 2**30) == pages(64 * 2**30, max_held_bytes=4 * 2**30) < 1600 < pages(64 * 2**30)

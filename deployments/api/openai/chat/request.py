@@ -13,7 +13,7 @@ from deployments.api.openai.fields.media import media_sources
 from deployments.api.openai.fields.tools import ToolCallParam, ToolFields
 from engine.errors import RequestError
 from engine.media.source import MediaSource
-from engine.prompt.chat import Chat, Form, Message, Part, Tool
+from engine.prompt.chat import Chat, Message, Part, PromptEnd, Tool
 from engine.prompt.options import Options
 from engine.prompt.template import RESERVED_VARIABLES
 from engine.types import ToolCall
@@ -63,8 +63,7 @@ class ChatMessage(ApiObject):
         if self.refusal and self.refusal not in parts:
             parts += ["\n", self.refusal] if any(parts) else [self.refusal]
         calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, parts, self.reasoning_content, calls, self.tool_call_id, where)
+        return Message(self.role, parts, self.reasoning_content, calls, self.tool_call_id, where)
 
 
 def _asks_for_thinking(value: Any) -> bool | None:
@@ -167,7 +166,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
         )
         return replace(chat, form=self._form(chat.has_fixed_form))
 
-    def _form(self, fixed: bool) -> Form:
+    def _form(self, fixed: bool) -> PromptEnd:
         if self.continue_final_message:
             if self.add_generation_prompt:
                 name = "continue_final_message"

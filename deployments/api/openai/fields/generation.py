@@ -1,14 +1,13 @@
 """The fields that OpenAI's chat and completion requests have in common."""
 
-import posixpath
 from dataclasses import fields
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject
+from deployments.api.http.model_names import adapter_named
 from deployments.api.openai.fields.content import MediaOptions
-from deployments.ingress.errors import ApiError
 from deployments.settings import Settings
 from engine.errors import RequestError
 from engine.prompt.options import Options
@@ -114,23 +113,12 @@ class GenerationFields(ApiObject):
         """Checks `n`, and sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""
         if self.n > (most := settings.max_best_of):
             raise RequestError(f"n is {self.n}, but the limit is {most} (--max-best-of).", "n")
-        if self.model in adapters:
-            if self.adapter_id not in (None, self.model):
-                raise RequestError("model and adapter_id name two different adapters.", "adapter_id")
-            self.adapter_id = self.model
-        elif adapters and self.adapter_id is None and not _names_the_base(self.model, settings):
-            # Or the base model would answer for an adapter whose name was misspelt.
-            message = f"There is no model {self.model!r:.100}; there are {', '.join(settings.model_names + adapters)}."
-            raise ApiError(404, f"{message} --served-model-name gives the model more names.", code="model_not_found")
+        if self.adapter_id is None:
+            self.adapter_id = adapter_named(self.model, adapters, settings)
+        elif self.model in adapters and self.model != self.adapter_id:
+            raise RequestError("model and adapter_id name two different adapters.", "adapter_id")
         return self.adapter_id or settings.model_names[0]
 
     def sampling_options(self, **overrides: Any) -> Options:
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
         return Options(**given | dict(self.vllm_xargs) | overrides)
-
-
-def _names_the_base(name: Any, settings: Settings) -> bool:
-    """--model-id is kept as an absolute path, so a folder's name as it was typed is only the end of it."""
-    if name in (None, "", "tgi", settings.model_id, *settings.model_names):
-        return True
-    return isinstance(name, str) and settings.model_id.endswith("/" + posixpath.normpath(name).lstrip("./~"))

@@ -17,7 +17,7 @@ def _as_schema(value: Any) -> Any:
 
 
 class FunctionParam(ApiObject):
-    name: str = Field(pattern=r'^[^"\\\x00-\x1f]+$', max_length=128)
+    name: str
     """The name by which the model calls it. It may hold nothing that needs an escape in JSON."""
     description: str | None = None
     """What it does, for the model to read."""
