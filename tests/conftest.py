@@ -20,10 +20,14 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker gets all the tests of a file, or of the shared server. The engine's are short, so they go last."""
+    """One worker gets all the tests of a file, or of the shared server. The engine's are short, so they go last.
+
+    The cluster goes first, beside the API's tests in one process, since it would starve another server's start.
+    """
     for item in items:
         item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
     items.sort(key=lambda item: ("engine" in item.path.parts[-3:], "server" in item.fixturenames))
+    items.sort(key=lambda item: item.path.stem != "test_cluster")
 
 
 @pytest.fixture(scope="session")

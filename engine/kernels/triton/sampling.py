@@ -28,13 +28,20 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
 
 @triton.jit
 def _sample_kernel(
-    logits, params, tokens, scratch, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr
+    logits,
+    settings,
+    tokens,
+    scratch,
+    VOCAB: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """One program for each row."""
     wait_for_inputs(PDL)
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
-    floats, top_k = tl.load(params + 4 * row), tl.load(params + 4 * row + 1)
+    floats, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     temperature = floats.to(tl.int32).to(tl.float32, bitcast=True)
     top_p = (floats >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
@@ -49,7 +56,7 @@ def _sample_kernel(
             if top_k > 0:  # ties with the last of the top k are kept, but add nothing to their mass
                 mass -= tl.maximum(count - top_k, 0) * tl.exp((lowest - highest) / temperature)
             lowest = _threshold(logits, lowest, highest, top_p * mass, highest, 1 / temperature, VOCAB, AT_ONCE)
-        key = _mix(_mix(tl.load(params + 4 * row + 2).to(tl.uint64)) ^ tl.load(params + 4 * row + 3).to(tl.uint64))
+        key = _mix(_mix(tl.load(settings + 4 * row + 2).to(tl.uint64)) ^ tl.load(settings + 4 * row + 3).to(tl.uint64))
         token = _gumbel_max(logits, scratch + row * BLOCKS, lowest, highest, temperature, key, VOCAB, AT_ONCE, BLOCKS)
     tl.store(tokens + row, token)
 

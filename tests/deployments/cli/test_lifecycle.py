@@ -227,7 +227,7 @@ def test_an_interrupt_while_ray_starts(tiny):
 def test_the_command_listens_on_both_kinds_of_address_and_ends_when_ray_does(tiny):
     # With a key that no one knows, since :: is every interface.
     with qwen2vl_serve("--model-id", tiny, "--hostname", "::", variables={"API_KEY": secrets.token_hex()}) as server:
-        wait_for(lambda: "qwen2vl -- Serving" in server.log)
+        wait_for(lambda: "qwen2vl -- Serving" in server.log, 300)
         for host in ["127.0.0.1", "[::1]"] if has_ipv6() else ["127.0.0.1"]:
             assert httpx.get(server.url.replace("127.0.0.1", host) + "/health", timeout=30).status_code == 200
         started = server.descendants()
