@@ -14,6 +14,12 @@ FinishReason = Literal["stop", "length", "error"]
 SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
 SPECULATIVE_ROWS = 32  # draft tokens are added only while a step has at most this many tokens
 
+# A chunk of tokens reads its recurrent state from a slot of the state pool, and writes the new state to a slot. These
+# stand in for a slot's number.
+FRESH = -1  # as a source: the state of a sequence with no tokens, which is all zeros
+CONTINUED = -2  # as a source: the state in which the chunk before it, in the same step, ended
+DISCARDED = -1  # as a target: the new state is not kept
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -36,20 +36,51 @@ class PagedLayout:
 
 
 class Rotation(NamedTuple):
-    """Channel i of a head is paired with channel i + head_size / 2."""
+    """The first `size` channels of a head rotate, channel i with channel i + size / 2. Any others pass unchanged."""
 
-    cos: Tensor  # [T, 1, head_size] float32
+    cos: Tensor  # [T, 1, size] float32
     sin: Tensor  # the same, with its first half negated
 
 
 class HeadNorm(NamedTuple):
     """An RMS norm of each query head and each key head."""
 
-    weight: Tensor  # [heads + kv_heads, head_size]
+    weight: Tensor  # [heads + kv_heads, head_size], in the heads' dtype or in float32
     eps: float
 
 
 RopeAndCache = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
+
+
+class StateLayout(NamedTuple):
+    """Where each of S chunks has its tokens, and its recurrent state before and after them.
+
+    A chunk and the CONTINUED chunks after it are a run, which is computed in order. Runs may be computed at the same
+    time: several may read one slot, but a slot that one run writes is neither read nor written by another. A run may
+    overwrite the slot that it read. In a graph, the last chunks may have no tokens; those are FRESH and DISCARDED.
+    """
+
+    query_starts: Tensor  # [S + 1] int32
+    sources: Tensor  # [S] int32: a slot, FRESH or CONTINUED
+    targets: Tensor  # [S] int32: a slot or DISCARDED
+
+
+class DeltaWeights(NamedTuple):
+    """The small weights of a Gated DeltaNet layer, all in float32."""
+
+    conv: Tensor  # [width, channels]; the last row multiplies the newest token
+    rate: Tensor  # [value_heads]: a head decays by exp(-rate * softplus(a + dt_bias))
+    dt_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_size]
+    eps: float
+
+
+# (qkvz [T, channels + value_heads * value_size], ba [T, 2 * value_heads], weights,
+#  conv states [slots, width - 1, channels], states [slots, value_heads, key_size, value_size])
+#  -> [T, value_heads * value_size]
+# The channels are all queries, then all keys, then all values. A key head serves a run of neighbouring value heads.
+# Both kinds of state are float32. A conv state holds the convolution's latest inputs, oldest first.
+GatedDelta = Callable[[Tensor, Tensor, DeltaWeights, Tensor, Tensor], Tensor]
 
 
 # The sampling parameters for one row of logits. A temperature of 0 is greedy, and a top_k of 0 keeps every token.
@@ -67,7 +98,8 @@ class Kernels:
     prefill: Callable[[PagedLayout], PagedAttention]  # any mix of prefills and decodes
     # Full attention within each of several images, given their lengths, laid end to end.
     images: Callable[[list[int], torch.device], ImageAttention]
-    # (x, residual, weight, eps): adds x to the residual in place, and returns the norm of the sum.
+    # (x, residual, weight, eps): adds x to the residual in place, and returns the norm of the sum. The weight may be
+    # float32 when x is not.
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     # (x, residual, weight, bias, eps): the same with a layer norm.
     add_layer_norm: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
@@ -84,3 +116,7 @@ class Kernels:
     sample: Callable[[Tensor, SamplingRows], Tensor]
     back_ends: dict[str, str]  # by role
     fell_back: bool  # whether a better kernel failed its check
+    # All of a Gated DeltaNet layer between its matmuls: the convolution, the delta rule and the gated norm. They are
+    # None for a model without such layers.
+    delta_decode: Callable[[StateLayout], GatedDelta] | None = None  # every chunk has one token
+    delta_prefill: Callable[[StateLayout], GatedDelta] | None = None  # any mix of lengths

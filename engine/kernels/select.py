@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 PLAIN, NATIVE, TRITON = "torch", "native", "triton"
 _FLASH, _READ_THE_CACHE = ("flash-attn", "torch-flash"), ("decode", "prefill")
+DELTA_ROLES = ("delta_decode", "delta_prefill")
 
 # Best first. Triton's attention allows small pages, reads lengths on the device, and uses Hopper's instructions.
 CANDIDATES = {
@@ -50,6 +51,12 @@ CANDIDATES = {
         for role in ("add_rms_norm", "add_layer_norm", "rope_and_cache", "silu_mul", "rotate", "quick_gelu")
     },
     "sample": {TRITON: "triton.sampling:sample", PLAIN: "torch.sampling:sample"},
+    "delta_decode": {
+        PLAIN: "torch.gated_delta:gated_delta",
+    },
+    "delta_prefill": {
+        PLAIN: "torch.gated_delta:gated_delta",
+    },
 }
 
 
@@ -87,6 +94,8 @@ def select_kernels(
     """`everyone` is a collective that says whether all ranks passed True, so every rank makes the same choice."""
     chosen, fell_back = {}, False
     for role, candidates in CANDIDATES.items():
+        if role in DELTA_ROLES and not shapes.delta:
+            continue
         usable = {PLAIN} if forced == PLAIN else usable_back_ends(device, dtype, role)
         for name in [forced] if forced in candidates else candidates:
             if shapes.cache_dtype and role in _READ_THE_CACHE and name in _FLASH:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from engine.checkpoint.quant.weight import QuantizedWeight, QuantType
-from engine.kernels.contract import SAMPLING_ROW, HeadNorm, Kernels, PagedLayout
-from engine.types import pages_for
+from engine.kernels.contract import SAMPLING_ROW, DeltaWeights, HeadNorm, Kernels, PagedLayout, StateLayout
+from engine.types import CONTINUED, DISCARDED, FRESH, pages_for
 
 # Several times the rounding of each dtype. A misplaced key or position is off by far more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -18,6 +18,14 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 class Mismatch(Exception):
     pass
+
+
+class DeltaShapes(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int = 4
 
 
 class Shapes(NamedTuple):
@@ -30,6 +38,8 @@ class Shapes(NamedTuple):
     vision_head_size: int
     page_size: int
     cache_dtype: torch.dtype | None = None  # set only if the KV cache has a smaller dtype than the activations
+    rotary_size: int | None = None  # how many of a head's channels rotate, if not all
+    delta: DeltaShapes | None = None  # set only if the model has Gated DeltaNet layers
 
 
 def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
@@ -176,6 +186,28 @@ def images_trial(lengths: list[int]) -> Trial:
     return trial
 
 
+def delta_trial(chunks: list[tuple[int, int, int]]) -> Trial:
+    """Each chunk is a length, a source and a target."""
+
+    def trial(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
+        key_heads, heads, key_size, value_size, width = s.delta or DeltaShapes(1, 2, 16, 16)
+        lengths, sources, targets = map(list, zip(*chunks, strict=True))
+        layout = StateLayout(*map(make.integers, ([0, *accumulate(lengths)], sources, targets)))
+        slots, channels = max(*sources, *targets) + 2, 2 * key_heads * key_size + heads * value_size
+        conv, rate, dt_bias, norm, conv_states, states = (
+            make.values(*shape).float()
+            for shape in (
+                *((width, channels), (heads,), (heads,), (value_size,)),
+                *((slots, width - 1, channels), (slots, heads, key_size, value_size)),
+            )
+        )
+        weights = DeltaWeights(conv / 2, (2 * rate - 3).exp(), dt_bias, norm, 1e-3)  # from long memories to short
+        qkvz, ba = make.values(sum(lengths), channels + heads * value_size), make.values(sum(lengths), 2 * heads)
+        return [kernel(layout)(qkvz, ba, weights, conv_states, states), conv_states, states.flatten(2)]
+
+    return trial
+
+
 def _add_layer_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     width = max(1, s.vision_heads) * s.vision_head_size
     residual = make.values(3, width) + 1
@@ -184,13 +216,16 @@ def _add_layer_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
 
 def _add_rms_norm(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
     residual = make.values(3, s.hidden_size)
-    return [kernel(make.values(3, s.hidden_size), residual, make.values(s.hidden_size), 1e-2), residual]
+    x, weight = make.values(3, s.hidden_size), make.values(s.hidden_size)
+    return [kernel(x, residual, weight.float() if s.delta else weight, 1e-2), residual]
 
 
 def _rope_and_cache(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
-    qkv, (cos, sin) = make.values(5, s.heads + 2 * s.kv_heads, s.head_size), make.values(2, 5, 1, s.head_size).float()
+    qkv = make.values(5, s.heads + 2 * s.kv_heads, s.head_size)
+    cos, sin = make.values(2, 5, 1, s.rotary_size or s.head_size).float()
     cache = make.values(2, 2, s.page_size, s.kv_heads, s.head_size)
-    norm, slots = HeadNorm(make.values(s.heads + s.kv_heads, s.head_size), 1e-2), make.shuffled(2 * s.page_size)
+    weight, slots = make.values(s.heads + s.kv_heads, s.head_size), make.shuffled(2 * s.page_size)
+    norm = HeadNorm(weight.float() if s.delta else weight, 1e-2)
     plain = kernel(qkv.clone(), cos, sin, cache[0], cache[1], slots[:5].clone(), None)
     return [plain, kernel(qkv, cos, sin, cache[0], cache[1], slots[5:10].clone(), norm), cache]
 
@@ -227,4 +262,12 @@ TRIALS: dict[str, Trial] = {
     "rotate": _rotate,
     "quick_gelu": _quick_gelu,
     "sample": _sample,
+    # In place, from a shared snapshot, a token with two drafts, and padding.
+    "delta_decode": delta_trial(
+        [(1, 0, 0), (1, 1, 2), (1, 1, 3), (1, CONTINUED, 4), (1, CONTINUED, 5), (1, FRESH, DISCARDED)]
+    ),
+    # A decode, a first chunk with a snapshot in it, a chunk shorter than the convolution, one in place, and padding.
+    "delta_prefill": delta_trial(
+        [(1, 0, 0), (70, FRESH, 1), (2, CONTINUED, 2), (2, 3, 4), (19, 5, 5), (0, FRESH, DISCARDED)]
+    ),
 }

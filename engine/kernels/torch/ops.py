@@ -7,7 +7,7 @@ from engine.kernels.contract import HeadNorm
 
 
 def add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return F.rms_norm(residual.add_(x), list(weight.shape), weight, eps)
+    return F.rms_norm(residual.add_(x).to(weight.dtype), list(weight.shape), weight, eps).to(x.dtype)
 
 
 def add_layer_norm(
@@ -19,7 +19,7 @@ def add_layer_norm(
 def normalize_heads(qkv: torch.Tensor, norm: HeadNorm | None) -> None:
     if norm:
         qk = qkv[:, : len(norm.weight)]
-        torch.mul(F.rms_norm(qk, [qk.shape[2]], eps=norm.eps), norm.weight, out=qk)
+        torch.mul(F.rms_norm(qk.to(norm.weight.dtype), [qk.shape[2]], eps=norm.eps), norm.weight, out=qk)
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,11 @@ def rope_and_cache(
 ) -> torch.Tensor:
     normalize_heads(qkv, norm)
     kv_heads = key_pages.shape[2]
-    rotated = rotate(qkv[:, :-kv_heads], cos, sin)
+    rotated, turning = qkv[:, :-kv_heads], cos.shape[2]
+    if turning == rotated.shape[2]:
+        rotated = rotate(rotated, cos, sin)
+    else:
+        rotated = torch.cat([rotate(rotated[..., :turning], cos, sin), rotated[..., turning:]], dim=2)
     key_pages.flatten(0, 1).index_copy_(0, slots, rotated[:, -kv_heads:])
     value_pages.flatten(0, 1).index_copy_(0, slots, qkv[:, -kv_heads:])
     return rotated[:, :-kv_heads]
