@@ -5,6 +5,20 @@
 
 namespace elementwise {
 
+INLINE float dot(const float* a, const float* b, Index width) {
+    Vec total = {};
+    for (Index c = 0; c < width; c += LANES) total += load_up_to(a + c, width - c) * load_up_to(b + c, width - c);
+    return sum(total);
+}
+
+// `out` may be x.
+inline void rms_norm(const float* x, const float* weight, float eps, Index width, float* out) {
+    const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
+    for (Index c = 0; c < width; c += LANES) {
+        store_up_to(out + c, load_up_to(x + c, width - c) * scale * load_up_to(weight + c, width - c), width - c);
+    }
+}
+
 inline void add_rms_norm(const float* x, float* residual, const float* weight, float eps, Index width, float* out) {
     Vec squares = {};
     for (Index c = 0; c < width; c += LANES) {
@@ -41,7 +55,7 @@ inline void add_layer_norm(
     }
 }
 
-// Rotates one head. The first half of `sin` is already negated.
+// Rotates one head. The first half of `sin` is already negated. `out` may be x.
 inline void rotate(const float* x, const float* cos, const float* sin, Index size, float* out) {
     const Index half = size / 2;
     for (Index c = 0, left = half; left > 0; c += LANES, left -= LANES) {

@@ -70,17 +70,23 @@ void rotate(
     });
 }
 
+// The first `turning` channels of a head rotate. If `norm` is null, the heads are not normalized.
 void rope_and_cache(
-    const float* qkv, const float* cos, const float* sin, float* keys, float* values, const int64_t* slots, Index rows,
-    Index heads, Index kv_heads, Index size, float* out, int threads
+    const float* qkv, Index qkv_step, const float* cos, const float* sin, float* keys, float* values,
+    const int64_t* slots, const float* norm, float eps, Index rows, Index heads, Index kv_heads, Index size,
+    Index turning, float* out, int threads
 ) {
-    const Index width = (heads + 2 * kv_heads) * size;
-    for_each_row(rows, width, threads, [&](Index row) {
-        const float* from = qkv + row * width;
+    for_each_row(rows, (heads + 2 * kv_heads) * size, threads, [&](Index row) {
+        const float* from = qkv + row * qkv_step;
         const Index slot = slots[row] * kv_heads * size;
         for (Index h = 0; h < heads + kv_heads; h++, from += size) {
             float* to = h < heads ? out + (row * heads + h) * size : keys + slot + (h - heads) * size;
-            elementwise::rotate(from, cos + row * size, sin + row * size, size, to);
+            if (norm) {
+                elementwise::rms_norm(from, norm + h * size, eps, size, to);
+            } else {
+                std::copy(from + turning, from + size, to + turning);
+            }
+            elementwise::rotate(norm ? to : from, cos + row * turning, sin + row * turning, turning, to);
         }
         std::copy_n(from, kv_heads * size, values + slot);
     });

@@ -30,7 +30,7 @@ _SIGNATURES = {
     "add_rms_norm": "pppfnnpt",
     "add_layer_norm": "ppppfnnpt",
     "rotate": "pnppnnnpt",
-    "rope_and_cache": "ppppppnnnnpt",
+    "rope_and_cache": "pnppppppfnnnnnpt",
     "silu_mul": "pnnpt",
     "quick_gelu": "pnnt",
 }

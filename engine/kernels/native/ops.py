@@ -8,7 +8,6 @@ from torch import Tensor
 from engine.kernels.contract import HeadNorm, ImageAttention, PagedAttention, PagedLayout
 from engine.kernels.native.library import KINDS, library
 from engine.kernels.native.recording import launch
-from engine.kernels.torch.ops import normalize_heads
 
 _threads = torch.get_num_threads
 
@@ -71,12 +70,15 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def rope_and_cache(
     qkv: Tensor, cos: Tensor, sin: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor, norm: HeadNorm | None
 ) -> Tensor:
-    normalize_heads(qkv, norm)
     (tokens, all_heads, size), kv_heads = qkv.shape, key_pages.shape[2]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
-    inputs = *map(_address, (qkv, cos, sin, key_pages, value_pages)), _address(slots, torch.int64)
-    launch(library().rope_and_cache, *inputs, tokens, heads, kv_heads, size, out.data_ptr(), _threads())
+    launch(
+        library().rope_and_cache,
+        *(_address(qkv[0]), qkv.stride(0), *map(_address, (cos, sin, key_pages, value_pages))),
+        *(_address(slots, torch.int64), *((_address(norm.weight), norm.eps) if norm else (None, 0))),
+        *(tokens, heads, kv_heads, size, cos.shape[2], out.data_ptr(), _threads()),
+    )
     return out
 
 

@@ -139,6 +139,13 @@ def test_each_role(target, role, shapes):
     check_kernel(role, load_kernel(role, NATIVE), load_kernel(role, PLAIN), shapes, CPU, torch.float32)
 
 
+@pytest.mark.parametrize("role", ["rope_and_cache", "decode", "images"])
+@pytest.mark.parametrize(("size", "turning"), [(256, 64), (24, 6)])
+def test_large_heads_of_which_a_part_rotates(target, role, size, turning):
+    shapes = Shapes(0, 0, 8, 2, size, 1, 64, 16, rotary_size=turning)
+    check_kernel(role, load_kernel(role, NATIVE), load_kernel(role, PLAIN), shapes, CPU, torch.float32)
+
+
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.integers(1, 4) | st.integers(1, 150), st.integers(0, 600)), min_size=1, max_size=3),
