@@ -52,9 +52,11 @@ CANDIDATES = {
     },
     "sample": {TRITON: "triton.sampling:sample", PLAIN: "torch.sampling:sample"},
     "delta_decode": {
+        TRITON: "triton.delta_decode:delta_decode",
         PLAIN: "torch.gated_delta:gated_delta",
     },
     "delta_prefill": {
+        TRITON: "triton.delta_prefill:delta_prefill",
         PLAIN: "torch.gated_delta:gated_delta",
     },
 }

@@ -81,33 +81,51 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @triton.jit
 def _rope_and_cache_kernel(
     qkv, cos, sin, key_pages, value_pages, slots, norm, queries, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr,
+    AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """For each token, one program for each group of AT_ONCE query heads, and then for each such group of KV heads."""
+    """For each token, one program for each group of AT_ONCE query heads, and then for each such group of KV heads.
+
+    The first ROTARY channels of a head are two tiles of BLOCK, and any others are one tile of REST.
+    """
     wait_for_inputs(PDL)
-    HALF: tl.constexpr = SIZE // 2
+    HALF: tl.constexpr = ROTARY // 2
     QUERY_PROGRAMS: tl.constexpr = (HEADS + AT_ONCE - 1) // AT_ONCE
     token, program = tl.program_id(0).to(tl.int64), tl.program_id(1)
     is_key = program >= QUERY_PROGRAMS
     first = tl.where(is_key, HEADS + (program - QUERY_PROGRAMS) * AT_ONCE, program * AT_ONCE)
     heads, channels = (first + tl.arange(0, AT_ONCE))[:, None], tl.arange(0, BLOCK)[None, :]
-    inside = (heads < tl.where(is_key, HEADS + KV_HEADS, HEADS)) & (channels < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE + channels
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    present = heads < tl.where(is_key, HEADS + KV_HEADS, HEADS)
+    source, inside = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE, present & (channels < HALF)
+    low = tl.load(source + channels, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + channels, inside, 0.0).to(tl.float32)
+    if REST:
+        others = ROTARY + tl.arange(0, REST)[None, :]
+        in_rest = present & (others < SIZE)
+        rest = tl.load(source + others, in_rest, 0.0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
+        squares = tl.sum(low * low + high * high, 1)
+        if REST:
+            squares += tl.sum(rest * rest, 1)
+        scale = tl.rsqrt(squares / SIZE + eps)[:, None]
         low *= scale * tl.load(norm + heads * SIZE + channels, inside, 0.0).to(tl.float32)
         high *= scale * tl.load(norm + heads * SIZE + HALF + channels, inside, 0.0).to(tl.float32)
-    cos, sin = cos + token * SIZE, sin + token * SIZE
+        if REST:
+            rest *= scale * tl.load(norm + heads * SIZE + others, in_rest, 0.0).to(tl.float32)
+    cos, sin = cos + token * ROTARY, sin + token * ROTARY
     if is_key:
         at = (tl.load(slots + token) * KV_HEADS + heads - HEADS) * SIZE
         _rotate_and_store(low, high, cos, sin, key_pages + at, channels, inside, HALF)
         for half in tl.static_range(2):
-            values = tl.load(source + KV_HEADS * SIZE + half * HALF, inside)
+            values = tl.load(source + KV_HEADS * SIZE + half * HALF + channels, inside)
             tl.store(value_pages + at + half * HALF + channels, values, inside)
+        if REST:
+            tl.store(key_pages + at + others, rest, in_rest)
+            tl.store(value_pages + at + others, tl.load(source + KV_HEADS * SIZE + others, in_rest), in_rest)
     else:
         _rotate_and_store(low, high, cos, sin, queries + (token * HEADS + heads) * SIZE, channels, inside, HALF)
+        if REST:
+            tl.store(queries + (token * HEADS + heads) * SIZE + others, rest, in_rest)
 
 
 def rope_and_cache(
@@ -116,11 +134,12 @@ def rope_and_cache(
     assert qkv.is_contiguous()
     (tokens, all_heads, size), kv_heads = qkv.shape, key_pages.shape[2]
     heads, (weight, eps) = all_heads - 2 * kv_heads, norm or (None, 0.0)
-    queries = qkv.new_empty(tokens, heads, size)
+    queries, rotary = qkv.new_empty(tokens, heads, size), cos.shape[2]
+    rest = next_power_of_2(size - rotary) if size > rotary else 0
     launch(
         _rope_and_cache_kernel, (tokens, cdiv(heads, _HEADS_AT_ONCE) + cdiv(kv_heads, _HEADS_AT_ONCE)),
         qkv, cos, sin, key_pages, value_pages, slots, weight, queries, eps,
-        heads, kv_heads, size, _HEADS_AT_ONCE, next_power_of_2(size // 2),
+        heads, kv_heads, size, rotary, _HEADS_AT_ONCE, next_power_of_2(rotary // 2), rest,
     )  # fmt: skip
     return queries
 
