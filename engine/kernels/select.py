@@ -53,10 +53,12 @@ CANDIDATES = {
     "sample": {TRITON: "triton.sampling:sample", PLAIN: "torch.sampling:sample"},
     "delta_decode": {
         TRITON: "triton.delta_decode:delta_decode",
+        NATIVE: "native.ops:gated_delta",
         PLAIN: "torch.gated_delta:gated_delta",
     },
     "delta_prefill": {
         TRITON: "triton.delta_prefill:delta_prefill",
+        NATIVE: "native.ops:gated_delta",
         PLAIN: "torch.gated_delta:gated_delta",
     },
 }

@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "gated_delta.h"
 #include "matmul_few.h"
 #include "matmul_int8.h"
 #include "matmul_many.h"
@@ -36,6 +37,19 @@ void attend(
     attention::run(
         {q, k, v, kind, q_step, k_step, v_step, heads, kv_heads, size, sequences, query_starts, kv_lengths, page_table,
          table_width, page_size, out},
+        threads
+    );
+}
+
+void gated_delta(
+    const float* qkvz, const float* ba, Index qkvz_step, Index ba_step, const float* conv, const float* rate,
+    const float* dt_bias, const float* norm, float eps, float* conv_states, float* states, Index conv_state_step,
+    Index state_step, Index key_heads, Index heads, Index key_size, Index value_size, Index history, Index chunks,
+    const int32_t* query_starts, const int32_t* sources, const int32_t* targets, float* out, int threads
+) {
+    delta::run(
+        {qkvz, ba, qkvz_step, ba_step, conv, rate, dt_bias, norm, eps, conv_states, states, conv_state_step, state_step,
+         key_heads, heads, key_size, value_size, history, chunks, query_starts, sources, targets, out},
         threads
     );
 }

@@ -27,6 +27,7 @@ _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_float, "t": c
 _SIGNATURES = {
     "matmul": "ppnnpt",
     "attend": "pppnnnnnnnnpppnnpt",
+    "gated_delta": "ppnnppppfppnnnnnnnnppppt",
     "add_rms_norm": "pppfnnpt",
     "add_layer_norm": "ppppfnnpt",
     "rotate": "pnppnnnpt",

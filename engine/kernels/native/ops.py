@@ -5,7 +5,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from engine.kernels.contract import HeadNorm, ImageAttention, PagedAttention, PagedLayout
+from engine.kernels.contract import (
+    DeltaWeights,
+    GatedDelta,
+    HeadNorm,
+    ImageAttention,
+    PagedAttention,
+    PagedLayout,
+    StateLayout,
+)
 from engine.kernels.native.library import KINDS, library
 from engine.kernels.native.recording import launch
 
@@ -44,6 +52,24 @@ def images(lengths: list[int], device: torch.device) -> ImageAttention:
         return out
 
     return attend
+
+
+def gated_delta(layout: StateLayout) -> GatedDelta:
+    def run(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, conv_states: Tensor, states: Tensor) -> Tensor:
+        (_, heads, key_size, value_size), (_, history, channels) = states.shape, conv_states.shape
+        key_heads = (channels - heads * value_size) // (2 * key_size)
+        out = qkvz.new_empty(len(qkvz), heads * value_size)
+        launch(
+            library().gated_delta,
+            *(_address(qkvz[0]), _address(ba[0]), qkvz.stride(0), ba.stride(0)),
+            *(*map(_address, (weights.conv, weights.rate, weights.dt_bias, weights.norm)), weights.eps),
+            *(_address(conv_states[0]), _address(states[0]), conv_states.stride(0), states.stride(0)),
+            *(key_heads, heads, key_size, value_size, history, len(layout.sources)),
+            *(*(_address(table, torch.int32) for table in layout), out.data_ptr(), _threads()),
+        )
+        return out
+
+    return run
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -222,6 +222,15 @@ INLINE Vec look_up(const float* table, Ints index) {
 #endif
 }
 
+// While one exists, its thread treats denormals as zero. On x86, an operation on one takes over a hundred cycles.
+struct WithoutDenormals {
+#if defined(__SSE__)
+    const unsigned before = __builtin_ia32_stmxcsr();
+    WithoutDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }  // flush to zero, and denormals are zero
+    ~WithoutDenormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 // Calls work(std::integral_constant<int, count>), for a count from 1 to MOST.
 template <int MOST, class Work>
 INLINE void with_constant(Index count, Work work) {

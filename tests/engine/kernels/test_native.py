@@ -14,15 +14,26 @@ from deployments.cli.verify.judge import ask_engine, judge
 from engine.checkpoint.quant.weight import QuantType
 from engine.errors import SetupError
 from engine.kernels import precision
+from engine.kernels.contract import DeltaWeights, StateLayout
 from engine.kernels.native import library, linear, ops
 from engine.kernels.native.linear import NativeLinear
+from engine.kernels.native.recording import record
 from engine.kernels.precision import select_precision
 from engine.kernels.select import CANDIDATES, NATIVE, PLAIN, load_kernel
-from engine.kernels.self_check import Inputs, Shapes, attention_trial, check_kernel, require_close
+from engine.kernels.self_check import (
+    DeltaShapes,
+    Inputs,
+    Shapes,
+    attention_trial,
+    check_kernel,
+    delta_trial,
+    require_close,
+)
 from engine.kernels.torch import attention
+from engine.kernels.torch.gated_delta import gated_delta
 from engine.kernels.torch.ops import rotate
 from engine.model.text import TextDecoder
-from engine.types import SPECULATIVE_ROWS
+from engine.types import CONTINUED, DISCARDED, FRESH, SPECULATIVE_ROWS
 from tests.support.agreement import assert_16_bit_error_is_small, assert_agrees, assert_batch_agrees, greedy
 from tests.support.chats import CHATS
 from tests.support.packed import GROUPS, assert_packed_matmul_is_right
@@ -156,6 +167,57 @@ def test_attention_over_any_lengths(target, lengths, group, kv_heads):
     trial = attention_trial([new for new, _ in lengths], [new + past for new, past in lengths])
     shapes = Shapes(0, 0, group * kv_heads, kv_heads, 16, 0, 0, 16)
     require_close(*(trial(kernel, shapes, seeded())[0] for kernel in (ops.paged, attention.paged)), 1e-5)
+
+
+@st.composite
+def delta_chunks(draw):
+    """Up to three runs. Each has two slots of its own, and all may read slot 0."""
+    chunks = []
+    for own in range(1, 2 * draw(st.integers(1, 3)), 2):
+        source = draw(st.sampled_from([FRESH, 0, own]))
+        for length in draw(st.lists(st.integers(1, 3) | st.integers(1, 40), min_size=1, max_size=3)):
+            chunks.append((length, source, draw(st.sampled_from([DISCARDED, own, own + 1]))))
+            source = CONTINUED
+    return chunks
+
+
+@settings(max_examples=25)
+@given(delta_chunks(), st.integers(1, 3), st.sampled_from([(8, 12), (12, 8), (24, 80), (32, 128)]), st.integers(2, 4))
+def test_the_delta_rule_over_any_chunks(target, chunks, group, sizes, conv_width):
+    shapes = Shapes(0, 0, 0, 0, 0, 0, 0, 16, delta=DeltaShapes(2, 2 * group, *sizes, conv_width))
+    results = (delta_trial(chunks)(kernel, shapes, seeded()) for kernel in (ops.gated_delta, gated_delta))
+    for actual, expected in zip(*results, strict=True):
+        require_close(actual, expected, 1e-4)
+
+
+def delta_inputs(tokens):
+    """Two heads of 8 by 12, in views with gaps between their rows. The pools' three slots have never been written."""
+    make = seeded()
+    weights = DeltaWeights(make.values(4, 40), torch.tensor([0.1, 3]), make.values(2), make.values(12), 1e-6)
+    pools = torch.full((3, 2, 3, 40), torch.nan)[:, 1], torch.full((3, 2, 2, 8, 12), torch.nan)[:, 1]
+    return *make.values(tokens, 68).split([64, 4], dim=1), weights, *pools
+
+
+def test_a_replay_of_the_delta_rule_follows_the_layout_and_reads_no_unwritten_slot(target):
+    ours, plain = delta_inputs(2), delta_inputs(2)
+    layout = StateLayout(*map(seeded().integers, ([0, 0, 0], [FRESH] * 2, [DISCARDED] * 2)))
+    replay = record(lambda: ops.gated_delta(layout)(*ours))
+    steps = ([0, 1, 2], [FRESH] * 2, [2, 0]), ([0, 1, 2], [0, 2], [0, 1]), ([0, 2, 2], [1, FRESH], [1, DISCARDED])
+    for step in steps:
+        for table, values in zip(layout, step, strict=True):
+            table.copy_(torch.tensor(values))
+        require_close(replay(), gated_delta(layout)(*plain), 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_a_state_that_fades_becomes_zero_and_not_denormal(target, tokens):
+    qkvz, ba, weights, conv_states, states = delta_inputs(tokens)
+    ba[:, :2], ba[:, 2:] = -1e4, 100  # nothing is written, and the heads keep e^-25 and e^-1000 of their states
+    weights = weights._replace(rate=torch.tensor([0.25 / tokens, 10]), dt_bias=torch.zeros(2))
+    layout = StateLayout(*map(seeded().integers, ([0, tokens], [0], [0])))
+    assert ops.gated_delta(layout)(qkvz, ba, weights, conv_states.zero_(), states.fill_(1e-30)).isfinite().all()
+    assert not states[0].any()
+    assert (states[1] * 1e-11).all()  # torch's own arithmetic still has denormals
 
 
 @pytest.mark.parametrize("kind", get_args(QuantType))
