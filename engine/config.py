@@ -6,7 +6,7 @@ from typing import Literal
 
 from engine.checkpoint.families import read_spec, with_rope_scaling
 from engine.checkpoint.files import Checkpoint, parse_adapters
-from engine.checkpoint.names import as_stored
+from engine.checkpoint.names import as_stored, has_mtp_head
 from engine.checkpoint.quant.config import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from engine.errors import DoesNotFit, SetupError
@@ -20,6 +20,7 @@ AttentionBackend = Literal["auto", "flash-attn", "torch-flash", "triton", "torch
 Quantize = Literal["int8", "fp8", "bitsandbytes-nf4", "bitsandbytes-fp4", "awq", "gptq", "compressed-tensors"]
 CacheDType = Literal["auto", "bfloat16", "fp8", "fp8_e4m3fn", "fp8_e5m2"]
 RopeKind = Literal["yarn", "linear"]
+SpeculativeMethod = Literal["auto", "ngram", "mtp"]
 
 FLASH_PAGE_SIZE = 256  # FlashAttention takes only multiples of this
 
@@ -52,11 +53,15 @@ class EngineConfig:
     rope_scaling: RopeKind | None = None
     rope_factor: float | None = None
     fp8_activations: bool = False
+    speculative_method: SpeculativeMethod = "auto"
+    max_recurrent_states: int | None = None
 
     def __post_init__(self) -> None:
         required = self.required_length
         if self.fp8_activations and self.device == "cpu":
             raise SetupError("--fp8-activations is for GPUs. On a CPU, --quantize int8 rounds activations.")
+        if self.speculative_method != "auto" and not self.speculate:
+            raise SetupError("--speculative-method needs --speculate, which says how many tokens to draft.")
         if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
             raise SetupError(
                 f"--max-input-tokens ({self.max_input_tokens}) must be less than "
@@ -94,6 +99,23 @@ class EngineConfig:
         length = self.max_total_tokens or max(spec.text.trained_length, self.required_length)
         return min(length, self.max_batch_total_tokens or length)
 
+    def wanted_states(self, spec: ModelSpec) -> int:
+        """The size of the pool of recurrent states, memory permitting."""
+        if not spec.text.linear_attention:
+            return 0
+        spare = max(self.max_batch_size, SPECULATIVE_ROWS) if self._wants_spare_states else 0
+        return self.max_recurrent_states or self.max_batch_size + spare
+
+    def batch_size_with(self, num_states: int) -> int:
+        """Each running request needs a state. A quarter of them are kept for snapshots and drafts."""
+        if not num_states:
+            return self.max_batch_size
+        return min(self.max_batch_size, num_states - num_states // 4 * self._wants_spare_states)
+
+    @property
+    def _wants_spare_states(self) -> bool:
+        return self.prefix_caching or self.speculate > 0
+
     def read_spec(self) -> ModelSpec:
         """The checkpoint's spec, as this config changes it."""
         both = (self.min_pixels, self.max_pixels) if self.min_pixels and self.max_pixels else None
@@ -120,7 +142,7 @@ class EngineConfig:
             )
         return replace(
             spec,
-            text=self._with_rope_scaling(spec.text),
+            text=replace(self._with_rope_scaling(spec.text), mtp_head=self._uses_mtp_head()),
             vision=vision.within(self.max_pixels) if self.max_pixels else vision,
             quantization=quantization,
             adapters=tuple(adapters),
@@ -128,6 +150,17 @@ class EngineConfig:
 
     def cache_itemsize(self, activations: int) -> int:
         return min(activations, {"auto": activations, "bfloat16": 2}.get(self.kv_cache_dtype, 1))
+
+    def _uses_mtp_head(self) -> bool:
+        if not self.speculate or self.speculative_method == "ngram":
+            return False
+        found = has_mtp_head(self.checkpoint.tensor_names())
+        if self.speculative_method == "mtp" and not found:
+            raise SetupError(
+                f"--speculative-method is mtp, but the files of {self.model_id} hold no MTP head of one layer. "
+                "Fine-tunes often lose it. Leave the flag out to draft from n-grams."
+            )
+        return found
 
     def _with_rope_scaling(self, text: TextSpec) -> TextSpec:
         """Apply --rope-scaling and --rope-factor. Either alone overrides that part of the checkpoint's scaling."""
@@ -154,14 +187,16 @@ class EngineConfig:
             sizes = [1, 2, 4] if self.num_shard == 1 else []  # padding is free only while memory-bound
         return sorted({min(size, most) for size in sizes})
 
-    def warm_up_limits(self, page_size: int) -> Limits:
-        """The limits for dummy runs, which use only the scratch page."""
-        tokens = self.max_batch_prefill_tokens
-        return Limits(tokens, tokens, tokens, self.max_batch_size, num_pages=0, page_size=page_size)
+    def warm_up_limits(self, page_size: int, spec: ModelSpec) -> Limits:
+        """The limits for dummy runs, which use only the scratch page and keep no state."""
+        tokens, states = self.max_batch_prefill_tokens, min(1, self.wanted_states(spec))
+        return Limits(tokens, tokens, tokens, self.max_batch_size, 0, page_size, num_states=states)
 
-    def limits(self, spec: ModelSpec, cache_tokens: int, page_size: int | None = None) -> Limits:
-        """The limits that hold when the KV cache has room for `cache_tokens`."""
-        page_size = page_size or self.page_size
+    def limits(
+        self, spec: ModelSpec, cache_tokens: int, page_size: int | None = None, num_states: int | None = None
+    ) -> Limits:
+        """The limits that hold when there is room for `cache_tokens` of KV cache, and for `num_states`."""
+        page_size, num_states = page_size or self.page_size, num_states or self.wanted_states(spec)
         if cache_tokens < self.least_length(spec):
             raise DoesNotFit(
                 f"After the weights and the largest step, memory is left for {cache_tokens} tokens of KV cache, "
@@ -173,12 +208,14 @@ class EngineConfig:
             max_input_tokens=self.max_input_tokens or total - 1,
             max_total_tokens=total,
             max_batch_prefill_tokens=self.max_batch_prefill_tokens,
-            max_batch_size=self.max_batch_size,
+            max_batch_size=self.batch_size_with(num_states),
             num_pages=pages_for(min(cache_tokens, self.max_batch_total_tokens or cache_tokens), page_size),
             page_size=page_size,
             prefix_caching=self.prefix_caching,
             max_cached_image_tokens=self.max_cached_image_tokens,
             speculate=self.speculate,
+            num_states=num_states,
+            mtp_head=spec.text.mtp_head,
         )
 
     def warn_about(self, limits: Limits, spec: ModelSpec) -> None:
@@ -207,5 +244,10 @@ class EngineConfig:
             )
         if total < self.wanted_length(spec):
             logger.warning("Memory limits a request to %d tokens, of the model's %d.", total, self.wanted_length(spec))
+        if limits.max_batch_size < self.max_batch_size:
+            logger.warning(
+                "Only %d requests run at once, not %d, as there are %d recurrent states (--max-recurrent-states).",
+                *(limits.max_batch_size, self.max_batch_size, limits.num_states),
+            )
         if cache_tokens < (self.max_batch_total_tokens or 0):
             logger.warning("Memory limits the KV cache to %d tokens, below --max-batch-total-tokens.", cache_tokens)

@@ -75,12 +75,26 @@ class ToolCall(NamedTuple):
     id: str | int | None = None
 
 
+class ValueType(NamedTuple):
+    """What the bare text of an argument may stand for, in a call in the XML notation."""
+
+    kinds: frozenset[str] = frozenset("string null true false integer fraction array object".split())
+    texts: frozenset[str] = frozenset()  # strings that the schema lists, which are strings whatever they look like
+    streams_json: bool = False  # whether every grammar holds it to JSON, so that it can be passed on as it comes
+
+
+class ArgumentTypes(NamedTuple):
+    listed: dict[str, ValueType]  # by key
+    other: ValueType = ValueType()
+
+
 class OutputShape(NamedTuple):
     """What the prompt and the grammar make an answer look like. The output parser goes by this."""
 
     reasoning: bool = False  # whether it begins inside the model's reasoning
     tool_calls: bool = False  # whether it may call tools
     fixed_form: bool = False  # whether it is usable only if it runs to the end of its grammar
+    xml_tools: dict[str, ArgumentTypes] | None = None  # by each tool's name, if calls are in the XML notation
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +110,7 @@ class Request:
     cache_salt: str | None = None  # a hash of the caller's salt; only requests with the same one share cached work
     priority: int = 0  # lower is served sooner, and preempted later
     output_shape: OutputShape = OutputShape()  # noqa: RUF009
+    branch_points: tuple[int, ...] = ()  # token indices at which later prompts are likely to part from this one
 
 
 class Placement(NamedTuple):
@@ -148,6 +163,12 @@ class StepPlan:
     drafts: dict[str, list[int]] = field(default_factory=dict)
     # The first `num_pending` chunks are tokens that the previous step is still sampling. Their `token_ids` are zero.
     num_pending: int = 0
+    # [S, 2]: the source and the target of each chunk's recurrent state. If it is empty, all are FRESH and DISCARDED.
+    states: IntArray = field(default_factory=lambda: np.empty((0, 2), np.int32))
+    # The rest is for the MTP head. After this step it drafts `draft_length` tokens for each of these requests.
+    to_draft: dict[str, int] = field(default_factory=dict)  # request indices by request id
+    draft_length: int = 0
+    following_token: int = 0  # the token after the step's last one, if that one samples nothing
 
     @property
     def only_decodes(self) -> bool:
@@ -162,7 +183,7 @@ class StepPlan:
         vars(self).update(state | arrays)
 
 
-_ARRAY_SHAPES = {"chunks": (-1, 4), "token_ids": (-1,), "positions": (-1, 3)}
+_ARRAY_SHAPES = {"chunks": (-1, 4), "token_ids": (-1,), "positions": (-1, 3), "states": (-1, 2)}
 
 
 Logprobs = tuple[float, tuple[tuple[int, float], ...]]  # the sampled token's, and the top tokens' by id
@@ -176,6 +197,7 @@ class StepResult(NamedTuple):
     logprobs: dict[str, list[Logprobs]]  # one for each token, if the request asks for them
     problems: dict[str, str]  # errors that the request itself caused, such as a grammar that is too costly
     vision_seconds: float = 0.0
+    drafts: dict[str, list[int]] | None = None  # the MTP head's guesses at the tokens after these
 
 
 class Output(NamedTuple):
@@ -202,6 +224,8 @@ class Limits:
     prefix_caching: bool = False
     max_cached_image_tokens: int = 0
     speculate: int = 0
+    num_states: int = 0  # slots in the pool of recurrent states; 0 if the model has no recurrent layers
+    mtp_head: bool = False  # whether drafts come from the checkpoint's MTP head, and not from n-grams
 
     @property
     def longest_row(self) -> int:
@@ -237,6 +261,8 @@ class Occupancy(NamedTuple):
     vision_tokens: int  # those of them that belong to images that are not encoded yet
     pages_used: int
     pages_wanted: int  # pages that the waiting requests need
+    states_used: int = 0  # by running sequences and their drafts
+    snapshots: int = 0
 
 
 class InUse(NamedTuple):

@@ -78,10 +78,12 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
     spec, hardware = config.read_spec(), Hardware(True, memory, itemsize=4 if settings.dtype == "float32" else 2)
     rank, fitting = fullest_rank(config, spec, hardware), fits(config, spec, hardware)
     cache_tokens = min(rank.cache_tokens, config.max_batch_total_tokens or rank.cache_tokens)
-    length = config.limits(spec, cache_tokens).max_total_tokens if fitting else config.least_length(spec)
+    limits = config.limits(spec, cache_tokens, num_states=rank.num_states) if fitting else None
+    length = limits.max_total_tokens if limits else config.least_length(spec)
     rows, columns = token_grid(1080, 1920, spec.vision)
-    if fitting:
-        config.warn_about(config.limits(spec, cache_tokens), spec)
+    if limits:
+        config.warn_about(limits, spec)
+    batch_size = config.batch_size_with(rank.num_states)
     pages = pages_for(cache_tokens, config.page_size) if fitting else 0
     return {
         "fits": fitting,
@@ -92,6 +94,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         "kv_bytes_per_token": sizes.kv_bytes_per_token(
             spec, plan_shards(spec, 1)[0], config.cache_itemsize(hardware.itemsize)
         ),
+        "bytes_per_state": sizes.bytes_per_state(spec, plan_shards(spec, 1)[0]),
         "fullest_rank": {
             "rank": rank.rank,
             "weight_bytes": rank.weights,
@@ -103,13 +106,19 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
             "overhead_bytes": rank.overhead,
             "kv_bytes_per_token": rank.kv_bytes_per_token,
             "kv_cache_bytes": cache_tokens * rank.kv_bytes_per_token,
+            "bytes_per_state": rank.bytes_per_state,
+            "state_bytes": rank.states,
         },
         "largest_step": sizes.largest_step(config, spec)._asdict(),
         "kv_cache_tokens": cache_tokens,
+        "recurrent_states": rank.num_states,
+        "max_batch_size": batch_size,
         "max_total_tokens": length,
         "trained_length": spec.text.trained_length,
         "longest_context": advice.longest_context(config, spec, hardware),
-        "full_length_requests": pages // pages_for(length, config.page_size),
+        "full_length_requests": min(
+            pages // pages_for(length, config.page_size), batch_size if rank.num_states else pages
+        ),
         "tokens_per_1080p_image": rows * columns,
         "images_1080p": cache_tokens // (rows * columns + 2) if fitting else 0,  # with its two markers
         "problem": None if fitting else advice.shortfall(config, spec, hardware),
@@ -131,6 +140,10 @@ def report(plan: dict[str, Any], as_json: bool) -> str:
         ("CUDA, graphs, margin", rank["overhead_bytes"], "allowances"),
         ("KV cache", rank["kv_cache_bytes"], f"{plan['kv_cache_tokens']:,} tokens"),
     ]
+    if states := plan["recurrent_states"]:
+        each, running = rank["bytes_per_state"] / MIB, plan["max_batch_size"]
+        note = f"{states:,} of {each:.1f} MiB: up to {running:,} running requests, and snapshots in the rest"
+        rows.append(("Recurrent states", rank["state_bytes"], note))
     card, length = plan["gpu_memory_bytes"] / GIB, plan["max_total_tokens"]
     lines = [
         f"{plan['model_id']} on {plan['num_shard']} GPU(s) of {card:.2f} GiB",

@@ -32,7 +32,16 @@ from deployments.settings.types import (
     number_as_text,
 )
 from engine.checkpoint.files import parse_adapters
-from engine.config import AttentionBackend, CacheDType, Device, DType, EngineConfig, Quantize, RopeKind
+from engine.config import (
+    AttentionBackend,
+    CacheDType,
+    Device,
+    DType,
+    EngineConfig,
+    Quantize,
+    RopeKind,
+    SpeculativeMethod,
+)
 
 REQUEST_OVERHEAD_BYTES = 2**18  # what an open request costs an ingress, besides its content
 _DEFAULT_BATCH_SIZE = 128
@@ -97,9 +106,13 @@ class Settings(BaseModel):
     max_concurrent_requests: Count | None = None
     """Requests running or waiting, for each of --max-replicas. One more gets a 429. Default: as memory allows."""
     speculate: Annotated[CountOrZero, Field(le=16)] = 0
-    """Tokens to guess from the context and check in each step. Answers stay the same."""
+    """Tokens to guess and then check in each step. Answers stay the same."""
+    speculative_method: SpeculativeMethod = "auto"
+    """Where the guesses come from: mtp, the checkpoint's own draft head, or ngram. auto prefers mtp."""
     prefix_caching: bool = True
     """Keep the KV pages of earlier requests, for prompts that begin the same way."""
+    max_recurrent_states: Count | None = None
+    """Qwen3.5 and later: states for running requests, drafts and snapshots. Default: as memory allows."""
     max_cached_image_tokens: CountOrZero = 16384
     """Tokens of encoded images that each shard keeps for later requests."""
     max_cached_pixel_bytes: BytesOrZero = 256 * 2**20

@@ -10,7 +10,7 @@ from engine.checkpoint.files import read_json
 from engine.checkpoint.generation import read_generation
 from engine.checkpoint.processors import with_processors
 from engine.checkpoint.quant.config import read_quantization
-from engine.checkpoint.spec import Experts, ModelSpec, RopeScaling, TextSpec, VisionNames, VisionSpec
+from engine.checkpoint.spec import Experts, LinearAttention, ModelSpec, RopeScaling, TextSpec, VisionNames, VisionSpec
 from engine.errors import SetupError
 
 Config = dict[str, Any]
@@ -25,7 +25,8 @@ def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> Mode
         )
     config = _without_nulls(read_json(folder / "config.json"))
     if (family := config.get("model_type")) not in (names := list(_FAMILIES)):
-        raise SetupError(f"The checkpoint's model_type is {family!r}; these are supported: {', '.join(names)}.")
+        known = " That is Qwen4's architecture, which is not supported yet." * str(family).startswith("qwen4")
+        raise SetupError(f"The checkpoint's model_type is {family!r}.{known} These are supported: {', '.join(names)}.")
     text = config.get("text_config", config)  # if there is a nested config, the top-level sizes are stale
     if _rope_scaling(_rope(config), 1) and not _rope_scaling(_rope(text), 1):
         raise SetupError("The config's rope_scaling is beside its text_config, where it has no effect. Move it inside.")
@@ -52,7 +53,7 @@ def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> Mode
     return spec
 
 
-def _qwen2_text(config: Config, tied: bool) -> TextSpec:
+def _qwen2_text(config: Config, tied: bool, rotary_share: float = 1) -> TextSpec:
     by_depth = config.get("max_window_layers", 80) < config["num_hidden_layers"]
     sliding = "sliding_attention" in config["layer_types"] if "layer_types" in config else by_depth
     if config.get("use_sliding_window") and sliding:
@@ -64,9 +65,10 @@ def _qwen2_text(config: Config, tied: bool) -> TextSpec:
         rope["original_max_position_embeddings"] = original
     head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     sections = rope.get("mrope_section", [16, 24, 24])
-    if len(sections) != 3 or 2 * sum(sections) != head_size:
+    turning = int(head_size * rotary_share)
+    if len(sections) != 3 or 2 * sum(sections) != turning:
         raise SetupError(
-            f"mrope_section {sections} must be three numbers that add up to half the head size of {head_size}."
+            f"mrope_section {sections} must be three numbers that add up to half of a head's {turning} rotary channels."
         )
     spec = TextSpec(
         vocab_size=config["vocab_size"],
@@ -85,11 +87,11 @@ def _qwen2_text(config: Config, tied: bool) -> TextSpec:
     return with_rope_scaling(spec, scaling) if (scaling := _rope_scaling(rope, length)) else spec
 
 
-def _qwen3_text(config: Config, tied: bool) -> TextSpec:
+def _qwen3_text(config: Config, tied: bool, rotary_share: float = 1) -> TextSpec:
     rope = {"mrope_section": [24, 20, 20]} | _rope(config)
     defaults = {"rms_norm_eps": 1e-6, "rope_theta": 5e5, "max_position_embeddings": 128000}
-    spec, sections = _qwen2_text(defaults | config | {"rope_scaling": rope}, tied), rope["mrope_section"]
-    interleaved = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(spec.head_size // 2))
+    spec, sections = _qwen2_text(defaults | config | {"rope_scaling": rope}, tied, rotary_share), rope["mrope_section"]
+    interleaved = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(len(spec.rope_axes)))
     bias = config.get("attention_bias", False)
     return replace(spec, rope_axes=interleaved, qkv_bias=bias, out_bias=bias, qk_norm=True)
 
@@ -103,6 +105,46 @@ def _qwen3_moe_text(config: Config, tied: bool) -> TextSpec:
     layers = frozenset(range(step - 1, spec.num_layers, step)).difference(config.get("mlp_only_layers", []))
     count = config.get("num_local_experts") or config["num_experts"]
     return replace(spec, experts=Experts(count, config["num_experts_per_tok"], config["moe_intermediate_size"], layers))
+
+
+def _qwen3_5_text(config: Config, tied: bool) -> TextSpec:
+    rope: Config = {"mrope_section": [11, 11, 10]} | _rope(config)
+    rotary_share: float = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.25))
+    defaults = {"head_dim": 256, "rope_theta": 1e4, "max_position_embeddings": 32768}
+    spec = _qwen3_text(defaults | config | {"rope_scaling": rope}, tied, rotary_share)
+    if (gate := config.get("output_gate_type", "silu")) not in ("silu", "swish"):
+        raise SetupError(f"The linear attention's output_gate_type {gate!r} is not supported.")
+    linear = LinearAttention(
+        key_heads=config.get("linear_num_key_heads", 16),
+        value_heads=config.get("linear_num_value_heads", 32),
+        key_size=config.get("linear_key_head_dim", 128),
+        value_size=config.get("linear_value_head_dim", 128),
+        conv_width=config.get("linear_conv_kernel_dim", 4),
+        layers=_linear_layers(config, spec.num_layers),
+    )
+    if linear.value_heads % linear.key_heads:
+        raise SetupError("The config's linear_num_value_heads must be a multiple of its linear_num_key_heads.")
+    return replace(
+        spec, linear_attention=linear if linear.layers else None, attention_gate=True, zero_centered_norms=True
+    )
+
+
+def _qwen3_5_moe_text(config: Config, tied: bool) -> TextSpec:
+    spec = _qwen3_5_text(config | {"intermediate_size": 0}, tied)
+    count, per_token, mlp_size = config["num_experts"], config["num_experts_per_tok"], config["moe_intermediate_size"]
+    layers, shared = frozenset(range(spec.num_layers)), config["shared_expert_intermediate_size"]
+    return replace(spec, experts=Experts(count, per_token, mlp_size, layers, shared))
+
+
+def _linear_layers(config: Config, depth: int) -> frozenset[int]:
+    linear, full, interval = "linear_attention", "full_attention", config.get("full_attention_interval", 4)
+    kinds = config.get("layer_types") or [linear if (i + 1) % interval else full for i in range(depth)]
+    if len(kinds) != depth or full not in kinds or not set(kinds) <= {linear, full}:
+        raise SetupError(
+            f"The config's layer_types must say {linear} or {full} for each of its {depth} layers, "
+            f"and {full} for at least one."
+        )
+    return frozenset(i for i, kind in enumerate(kinds) if kind == linear)
 
 
 def _rope(config: Config) -> Config:
@@ -176,11 +218,17 @@ def _qwen3_vision(config: Config) -> VisionSpec:
     )
 
 
+def _qwen3_5_vision(config: Config) -> VisionSpec:
+    return replace(_qwen3_vision(config), deepstack_layers=())
+
+
 _FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config], VisionSpec]]] = {
     "qwen2_vl": (_qwen2_text, _qwen2_vision),
     "qwen2_5_vl": (_qwen2_text, _qwen2_5_vision),
     "qwen3_vl": (_qwen3_dense_text, _qwen3_vision),
     "qwen3_vl_moe": (_qwen3_moe_text, _qwen3_vision),
+    "qwen3_5": (_qwen3_5_text, _qwen3_5_vision),
+    "qwen3_5_moe": (_qwen3_5_moe_text, _qwen3_5_vision),
 }
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from engine.checkpoint.spec import ModelSpec, TextSpec, VisionSpec
+from engine.checkpoint.spec import Experts, LinearAttention, ModelSpec, TextSpec, VisionSpec
 from engine.errors import SetupError
 
 TensorShapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, OUTPUT_HEAD, PATCHES = "model.embed_tokens", "lm_head", "visual.patch_embed.proj"
+MTP = "mtp"  # the module that holds the multi-token prediction head
 
 
 class LayerLayout(NamedTuple):
@@ -19,6 +20,8 @@ class LayerLayout(NamedTuple):
     share: str | None = None  # the field of `Slice` that gives a rank's part of dimension `cut`
     cut: int = 0
     copies: int = 1  # for experts, whose numbers replace the {} in the name
+    float32: bool = False  # whether a table is kept in float32, whatever the model's dtype
+    suffix: str = ".weight"  # what follows the layer's name in its tensor's
 
 
 def published_name(stored: str) -> str:
@@ -38,7 +41,7 @@ def expected_shapes(spec: ModelSpec) -> TensorShapes:
     shapes: TensorShapes = {}
     for layer in layers(spec):
         for name in map(layer.name.format, range(layer.copies)):
-            shapes[f"{name}.weight"] = layer.shape
+            shapes[name + layer.suffix] = layer.shape
             if layer.bias:
                 shapes[f"{name}.bias"] = layer.shape[:1]
     return shapes
@@ -73,29 +76,65 @@ def _vision(spec: VisionSpec, out: int) -> Iterator[LayerLayout]:
 
 
 def _text(spec: TextSpec) -> Iterator[LayerLayout]:
-    width, q, kv = spec.hidden_size, spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+    width = spec.hidden_size
+    yield from (
+        LayerLayout(name, (spec.vocab_size, width), False, "exact", "vocab") for name in (EMBEDDING, OUTPUT_HEAD)
+    )
+    for i in range(spec.num_layers):
+        yield from _block(f"model.layers.{i}", spec, spec.linear_attention_in(i), spec.experts_in(i))
+    yield _norm("model.norm", width, spec)
+    if spec.mtp_head:
+        yield from (_norm(f"{MTP}.{n}", width, spec) for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"))
+        yield LayerLayout(f"{MTP}.fc", (width, 2 * width), False, "matrix")
+        yield from _block(f"{MTP}.layers.0", spec, None, spec.experts)
+
+
+def _norm(name: str, size: int, spec: TextSpec) -> LayerLayout:
+    return LayerLayout(name, (size,), float32=spec.zero_centered_norms)
+
+
+def _block(
+    block: str, spec: TextSpec, linear: LinearAttention | None, experts: Experts | None
+) -> Iterator[LayerLayout]:
+    width = spec.hidden_size
 
     def mlp(name: str, size: int, share: str, copies: int = 1) -> Iterator[LayerLayout]:
         ups = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         return _pair(ups, f"{name}.down_proj", width, size, width, share, False, copies)
 
+    yield from (_norm(f"{block}.{norm}_layernorm", width, spec) for norm in ("input", "post_attention"))
+    yield from _gated_delta(f"{block}.linear_attn", linear, width) if linear else _attention(f"{block}.self_attn", spec)
+    if not experts:
+        yield from mlp(f"{block}.mlp", spec.mlp_size, "mlp")
+        return
+    yield LayerLayout(f"{block}.mlp.gate", (experts.count, width), False, "exact")
+    yield from mlp(f"{block}.mlp.experts.{{}}", experts.mlp_size, "expert_mlp", experts.count)
+    if experts.shared_mlp_size:
+        yield LayerLayout(f"{block}.mlp.shared_expert_gate", (1, width), False, "exact")
+        yield from mlp(f"{block}.mlp.shared_expert", experts.shared_mlp_size, "shared_mlp")
+
+
+def _attention(name: str, spec: TextSpec) -> Iterator[LayerLayout]:
+    width, q, kv = spec.hidden_size, spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+    gated = q * (1 + spec.attention_gate)
+    for part, rows, share in (("q", gated, "heads"), ("k", kv, "kv_heads"), ("v", kv, "kv_heads")):
+        yield LayerLayout(f"{name}.{part}_proj", (rows, width), spec.qkv_bias, "matrix", share)
+    yield LayerLayout(f"{name}.o_proj", (width, q), spec.out_bias, "matrix", "heads", 1)
+    if spec.qk_norm:
+        yield from (_norm(f"{name}.{part}_norm", spec.head_size, spec) for part in "qk")
+
+
+def _gated_delta(name: str, spec: LinearAttention, width: int) -> Iterator[LayerLayout]:
+    channels, values, share = spec.conv_channels(spec.key_heads), spec.value_heads * spec.value_size, "linear_heads"
+    ups = {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": values}
+    yield from _pair(ups, f"{name}.out_proj", width, values, width, share, False)
     yield from (
-        LayerLayout(name, (spec.vocab_size, width), False, "exact", "vocab") for name in (EMBEDDING, OUTPUT_HEAD)
+        LayerLayout(f"{name}.in_proj_{part}", (spec.value_heads, width), False, "exact", share) for part in "ba"
     )
-    for i in range(spec.num_layers):
-        block, attention = f"model.layers.{i}", f"model.layers.{i}.self_attn"
-        yield from (LayerLayout(f"{block}.{norm}_layernorm", (width,)) for norm in ("input", "post_attention"))
-        for name, rows, share in (("q", q, "heads"), ("k", kv, "kv_heads"), ("v", kv, "kv_heads")):
-            yield LayerLayout(f"{attention}.{name}_proj", (rows, width), spec.qkv_bias, "matrix", share)
-        yield LayerLayout(f"{attention}.o_proj", (width, q), spec.out_bias, "matrix", "heads", 1)
-        if spec.qk_norm:
-            yield from (LayerLayout(f"{attention}.{name}_norm", (spec.head_size,)) for name in "qk")
-        if experts := spec.experts_in(i):
-            yield LayerLayout(f"{block}.mlp.gate", (experts.count, width), False, "exact")
-            yield from mlp(f"{block}.mlp.experts.{{}}", experts.mlp_size, "expert_mlp", experts.count)
-        else:
-            yield from mlp(f"{block}.mlp", spec.mlp_size, "mlp")
-    yield LayerLayout("model.norm", (width,))
+    yield LayerLayout(f"{name}.conv1d", (channels, 1, spec.conv_width), share=share, float32=True)
+    for part in ("A_log", "dt_bias"):
+        yield LayerLayout(f"{name}.{part}", (spec.value_heads,), share=share, float32=True, suffix="")
+    yield LayerLayout(f"{name}.norm", (spec.value_size,), float32=True)
 
 
 def check_layout(spec: ModelSpec, found: TensorShapes) -> None:

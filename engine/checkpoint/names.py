@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, published_name
+from engine.checkpoint.layout import EMBEDDING, MTP, OUTPUT_HEAD, published_name
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import SetupError
 
@@ -31,6 +31,12 @@ def as_stored(spec: ModelSpec, stored_names: Iterable[str]) -> ModelSpec:
         layers = frozenset(layer for layer in quantized if ".experts." not in layer)
         spec = replace(spec, quantization=replace(spec.quantization, stored_layers=layers))
     return spec
+
+
+def has_mtp_head(stored_names: Iterable[str]) -> bool:
+    """Only the files tell: fine-tunes saved by transformers lose the head, but their configs still mention it."""
+    layers = {name.split(".")[2] for name in stored_names if name.startswith(f"{MTP}.layers.")}
+    return layers == {"0"}
 
 
 def tensor_names(path: Path) -> list[str]:

@@ -24,6 +24,23 @@ class Experts:
     per_token: int
     mlp_size: int
     layers: frozenset[int]  # the others have one MLP
+    shared_mlp_size: int = 0  # of one more expert, which every token passes
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    """Gated DeltaNet's sizes."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+    layers: frozenset[int]  # the others attend
+
+    def conv_channels(self, key_heads: int) -> int:
+        """The width of the queries, keys and values of this many key heads."""
+        return key_heads * (2 * self.key_size + self.value_heads // self.key_heads * self.value_size)
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,15 @@ class TextSpec:
     qk_norm: bool = False
     rope_scaling: RopeScaling | None = None
     experts: Experts | None = None
+    linear_attention: LinearAttention | None = None
+    attention_gate: bool = False  # whether each head's output is multiplied by a sigmoid that `q_proj` also computes
+    zero_centered_norms: bool = False  # whether norms multiply by 1 + weight
+    mtp_head: bool = False  # whether the checkpoint's multi-token prediction head is in use
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's channels rotate."""
+        return 2 * len(self.rope_axes)
 
     @property
     def layer_matrix_parameters(self) -> int:
@@ -54,6 +80,9 @@ class TextSpec:
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def linear_attention_in(self, layer: int) -> LinearAttention | None:
+        return self.linear_attention if self.linear_attention and layer in self.linear_attention.layers else None
 
 
 class VisionNames(NamedTuple):

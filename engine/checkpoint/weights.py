@@ -8,7 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, check_layout, expected_shapes, first_few, published_name
+from engine.checkpoint.layout import (
+    EMBEDDING,
+    MTP,
+    OUTPUT_HEAD,
+    check_layout,
+    expected_shapes,
+    first_few,
+    published_name,
+)
 from engine.checkpoint.names import QUANTIZED_PARTS
 from engine.checkpoint.progress import ProgressLog
 from engine.checkpoint.quant.extras import is_another_head, is_quantizer_leftover
@@ -38,8 +46,10 @@ class Weights:
             for name, stored in list_tensors(path).items()
             if not is_quantizer_leftover(name)
         }
-        heads = [name for name in self._tensors if is_another_head(name)]
-        self._tensors = {name: stored for name, stored in self._tensors.items() if not is_another_head(name)}
+        in_use = (f"{MTP}.",) if spec.text.mtp_head else ()
+        heads = [name for name in self._tensors if is_another_head(name) and not name.startswith(in_use)]
+        for name in heads:
+            del self._tensors[name]
         self._quantized: dict[str, dict[str, Stored]] = {}
         self._split_experts(spec)
         if spec.text.tied_embeddings and f"{EMBEDDING}.weight" not in self and f"{OUTPUT_HEAD}.weight" in self:

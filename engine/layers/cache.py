@@ -16,13 +16,20 @@ class CacheSpec(NamedTuple):
     """The shapes of one layer's cache on one rank."""
 
     per_token: tuple[Shape, ...] = ()  # kept in pages, in the KV cache's dtype
-    per_sequence: tuple[Shape, ...] = ()  # a fixed-size state, stored at the sequence's request index
+    per_sequence: tuple[Shape, ...] = ()  # a recurrent state, kept in a slot of the state pool
 
 
 def cache_specs(text: TextSpec, shard: Slice) -> list[CacheSpec]:
-    """Returns one spec for each layer of the decoder."""
+    """Returns one spec for each layer of the decoder, and then one for the MTP head if it is in use."""
     keys = values = (len(shard.kv_heads), text.head_size)
-    return [CacheSpec(per_token=(keys, values))] * text.num_layers
+    specs = [CacheSpec(per_token=(keys, values))] * (text.num_layers + text.mtp_head)
+    if linear := text.linear_attention:
+        key_heads = len(shard.linear_heads)
+        conv_inputs = (linear.conv_width - 1, linear.conv_channels(key_heads))
+        memory = (key_heads * linear.value_heads // linear.key_heads, linear.key_size, linear.value_size)
+        for layer in linear.layers:
+            specs[layer] = CacheSpec(per_sequence=(conv_inputs, memory))
+    return specs
 
 
 def bytes_per_token(specs: Iterable[CacheSpec], itemsize: int) -> int:

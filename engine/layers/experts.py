@@ -7,17 +7,22 @@ from engine.kernels.contract import Kernels
 from engine.layers.linear import RowAdapters
 from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp
+from engine.parallel.plan import Slice
 
 
 class MoE:
     """Every expert is split across all ranks, so the ranks have equal work whichever experts the router picks."""
 
-    def __init__(self, load: Loader, name: str, spec: Experts, channels: range) -> None:
-        self.per_token, self.group = spec.per_token, load.group
+    def __init__(self, load: Loader, name: str, spec: Experts, shard: Slice) -> None:
+        self.per_token, self.group, channels = spec.per_token, load.group, shard.expert_mlp
         self.router = load.column_parallel((f"{name}.gate", None), exact=True)
         names = [f"{name}.experts.{i}" for i in range(spec.count)] if channels else []
         self.grouped = load.grouped_experts(names, channels, spec.per_token) if names else None
         self.separate = [] if self.grouped else [Mlp(load, expert, channels, summed=False) for expert in names]
+        self.shared = None
+        if shard.shared_mlp:
+            self.shared = Mlp(load, f"{name}.shared_expert", shard.shared_mlp, summed=False)
+            self.shared_gate = load.column_parallel((f"{name}.shared_expert_gate", None), exact=True)
 
     @property
     def capturable(self) -> bool:
@@ -30,6 +35,8 @@ class MoE:
             y = self._one_by_one(x, self.router(x, adapters), kernels)
         else:
             y = torch.zeros_like(x)
+        if self.shared:
+            y.addcmul_(self.shared(x, kernels, adapters), self.shared_gate(x, adapters).sigmoid_())
         return self.group.all_reduce(y)
 
     def _one_by_one(self, x: torch.Tensor, logits: torch.Tensor, kernels: Kernels) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 import torch
 
@@ -14,7 +14,7 @@ from engine.kernels.precision import GroupedExperts, Precision
 from engine.layers.linear import Layer, Projection, low_rank_updates, padded
 from engine.layers.norm import Norm
 from engine.parallel.group import Group
-from engine.parallel.plan import aligned
+from engine.parallel.plan import aligned, scaled
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,17 @@ class Loader:
     def tensor(self, name: str, part: range | None = None) -> torch.Tensor:
         return self.precision.placed(self.weights.read(name, part))
 
+    def float32(self, name: str, part: range | None = None) -> torch.Tensor:
+        return self.weights.read(name, part).to(self.precision.device, torch.float32, copy=True)
+
     def column_parallel(self, *parts: tuple[str, range | None], exact: bool = False, align: bool = False) -> Projection:
         """Load some output channels of one or more layers that read the same input, fused into one matmul if possible.
 
         With `align`, each layer's channels are padded with zeros on a GPU. The layer that reads them must `align` too.
         """
-        matrices = [self._aligned(self.weights.matrix(name, rows, exact=exact), 0, align) for name, rows in parts]
+        by_layer = groupby(parts, key=lambda part: part[0])
+        read = (matrix for name, run in by_layer for matrix in self._rows(name, [rows for _, rows in run], exact))
+        matrices = [self._aligned(matrix, 0, align) for matrix in read]
         heights = [matrix.shape[0] for matrix in matrices]
         biases = [
             padded(self.tensor(f"{name}.bias", rows), height, 0)
@@ -76,9 +81,22 @@ class Loader:
         table = stored.dense() if isinstance(stored, QuantizedWeight) else stored
         return table.clone() if self.precision.native else self.precision.placed(table), linear
 
-    def norm(self, name: str, eps: float) -> Norm:
+    def norm(self, name: str, eps: float, zero_centered: bool = False) -> Norm:
+        if zero_centered:  # 1 + weight would lose most of the weight's bits in a 16-bit dtype
+            return Norm(self.float32(f"{name}.weight") + 1, None, eps)
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
         return Norm(self.tensor(f"{name}.weight"), bias, eps)
+
+    def _rows(self, name: str, parts: list[range | None], exact: bool) -> list[AnyWeight]:
+        """Several ranges of one layer's rows, in rising order. A quantized layer is unpacked only once for them all."""
+        ranges = [rows for rows in parts if rows]
+        if len(ranges) < max(2, len(parts)):
+            return [self.weights.matrix(name, rows, exact=exact) for rows in parts]
+        first = ranges[0].start
+        whole = self.weights.matrix(name, range(first, ranges[-1].stop), exact=exact)
+        if isinstance(whole, QuantizedWeight):
+            return [whole.sliced(scaled(rows, 1, -first), 0) for rows in ranges]
+        return [whole.narrow(0, rows.start - first, len(rows)) for rows in ranges]
 
     def _aligned(self, matrix: AnyWeight, dim: int, align: bool) -> AnyWeight:
         size = aligned(matrix.shape[dim]) if align and self.precision.triton else matrix.shape[dim]

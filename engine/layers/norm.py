@@ -15,7 +15,7 @@ class Norm(NamedTuple):
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self.bias is None:
-            return F.rms_norm(x, list(self.weight.shape), self.weight, self.eps)
+            return F.rms_norm(x.to(self.weight.dtype), list(self.weight.shape), self.weight, self.eps).to(x.dtype)
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
     def add(self, x: torch.Tensor, residual: torch.Tensor, kernels: Kernels) -> torch.Tensor:

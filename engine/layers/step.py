@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine.kernels.contract import Kernels, PagedAttention, Rotation
+from engine.kernels.contract import GatedDelta, Kernels, PagedAttention, Rotation
 from engine.layers.linear import RowAdapters
 
 
@@ -12,7 +12,7 @@ class LayerCache(NamedTuple):
     """The tensors of a layer's `CacheSpec`."""
 
     pages: tuple[torch.Tensor, ...]  # each [pages, page_size, *shape]
-    states: tuple[torch.Tensor, ...]  # each [max_batch_size + 1, *shape]
+    states: tuple[torch.Tensor, ...]  # each [num_states, *shape]
 
 
 class Step(NamedTuple):
@@ -21,6 +21,6 @@ class Step(NamedTuple):
     kernels: Kernels
     rotation: Rotation
     slots: torch.Tensor  # each token's slot in the KV cache
-    request_indices: torch.Tensor  # each sequence's row in `LayerCache.states`
     attend: PagedAttention
+    gated_delta: GatedDelta | None  # None if the model has no such layers
     adapters: RowAdapters

@@ -10,7 +10,7 @@ CHANNEL_UNIT = 128  # keeps quantization groups whole, and matrix sizes aligned
 
 @dataclass(frozen=True)
 class Slice:
-    """One rank's share. Its ranges of channels and of vision heads may be empty."""
+    """One rank's share. Its ranges of channels, vision heads and linear attention heads may be empty."""
 
     heads: range
     kv_heads: range
@@ -20,6 +20,8 @@ class Slice:
     vision_mlp: range
     merger: range
     expert_mlp: range  # the same channels of every expert
+    shared_mlp: range
+    linear_heads: range  # key heads
 
 
 ShardPlan = tuple[Slice, ...]  # by rank
@@ -40,6 +42,8 @@ def plan_shards(spec: ModelSpec, num_shard: int) -> ShardPlan:
         _split(range(vision.mlp_size), num_shard, CHANNEL_UNIT),
         _split(range(vision.merged_size), num_shard, CHANNEL_UNIT),
         _split(range(text.experts.mlp_size if text.experts else 0), num_shard, CHANNEL_UNIT),
+        _split(range(text.experts.shared_mlp_size if text.experts else 0), num_shard, CHANNEL_UNIT),
+        _split(range(text.linear_attention.key_heads if text.linear_attention else 0), num_shard),
     )
     return tuple(Slice(*ranges) for ranges in zip(*columns, strict=True))
 

@@ -45,6 +45,9 @@ def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[s
     batch = _highest(1, config.max_batch_size, lambda n: fits(replace(config, max_batch_size=n), spec, hardware))
     if batch:
         found.append(f"It fits with fewer requests at once: --max-batch-size {batch}.")
+    most = config.max_recurrent_states or 0
+    if states := _highest(1, most, lambda n: fits(replace(config, max_recurrent_states=n), spec, hardware)):
+        found.append(f"It fits with fewer recurrent states: --max-recurrent-states {states}.")
     if fits(replace(config, max_cached_image_tokens=0), spec, hardware):
         found.append("It fits without the cache of encoded images: --max-cached-image-tokens 0.")
     if hardware.gpu and fits(replace(config, cuda_memory_fraction=1), spec, hardware):

@@ -1,6 +1,6 @@
-"""Dividing a rank's memory between weights, the largest step and the KV cache."""
+"""Dividing a rank's memory between weights, the largest step, the KV cache and the recurrent states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
@@ -15,8 +15,10 @@ CUDA_CONTEXT_BYTES = GIB // 2
 NCCL_BYTES = GIB // 2
 _GRAPH_BYTES = GIB // 2
 _CUDA_MARGIN = 0.05  # of the card: fragmentation, and libraries' workspaces
+_CONTEXT_MARGIN = 1.25
 _VISION_COPY_SHARE = 0.1  # the largest share of the KV cache's memory that a copy of the vision encoder may take
 _CPU_PROCESS_BYTES = GIB // 2  # Python, torch and Ray
+_CPU_STATE_BYTES = 2 * GIB  # the default for one model copy's recurrent states, since it may share its host
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,17 @@ class RankPlan:
     image_cache: int
     overhead: int
     kv_bytes_per_token: int
-    states: int  # what the layers keep for each sequence, for a full batch
+    bytes_per_state: int
     room: int  # what is left for the cache's pages; negative if even the rest does not fit
+    num_states: int = 0  # for running sequences, draft tokens and snapshots
     vision_copy: int = 0  # the part of the weights that is a whole copy of the vision encoder
+
+    @property
+    def states(self) -> int:
+        return self.num_states * self.bytes_per_state
+
+    def with_states(self, count: int) -> "RankPlan":
+        return replace(self, num_states=count, room=self.room + self.states - count * self.bytes_per_state)
 
     @property
     def cache_tokens(self) -> int:
@@ -56,19 +66,32 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: 
     peaks = sizes.step_peaks(spec, shard, rank, largest, size, hardware.gpu)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
     token_bytes = sizes.kv_bytes_per_token(spec, shard, config.cache_itemsize(size))
-    image_cache, states = sizes.image_cache_bytes(config, spec, size), sizes.state_bytes(config, spec, shard)
+    image_cache, state = sizes.image_cache_bytes(config, spec, size), sizes.bytes_per_state(spec, shard)
     if not hardware.gpu:
         # A host commits memory only on use, so the largest step, which may never come, does not prevent a start.
-        room = hardware.memory - weights - _CPU_PROCESS_BYTES - image_cache - states
-        return RankPlan(rank, weights, peaks, step, image_cache, _CPU_PROCESS_BYTES, token_bytes, states, room)
+        room = hardware.memory - weights - _CPU_PROCESS_BYTES - image_cache
+        plan = RankPlan(rank, weights, peaks, step, image_cache, _CPU_PROCESS_BYTES, token_bytes, state, room)
+        return plan.with_states(_num_states(config, spec, plan, _CPU_STATE_BYTES // config.num_shard))
 
     overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
     overhead += sizes.table_bytes(config, spec)
-    room = hardware.memory - weights - overhead - step - image_cache - states - config.page_size * token_bytes
+    room = hardware.memory - weights - overhead - step - image_cache - config.page_size * token_bytes
+    plan = RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, state, room)
+    plan = plan.with_states(_num_states(config, spec, plan, room))
     copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, "visual.") + summed if config.num_shard > 1 else 0
-    if copy > _VISION_COPY_SHARE * room or room - copy < config.wanted_length(spec) * token_bytes:
-        copy = 0
-    return RankPlan(rank, weights + copy, peaks, step, image_cache, overhead, token_bytes, states, room - copy, copy)
+    if copy > _VISION_COPY_SHARE * plan.room or plan.room - copy < config.wanted_length(spec) * token_bytes:
+        return plan
+    return replace(plan, weights=weights + copy, room=plan.room - copy, vision_copy=copy)
+
+
+def _num_states(config: EngineConfig, spec: ModelSpec, plan: RankPlan, most_bytes: int) -> int:
+    """Unless the user chose, states take at most half of the room, and none that the shortest useful context needs."""
+    wanted = config.wanted_states(spec)
+    if config.max_recurrent_states or not plan.bytes_per_state:
+        return wanted
+    # The server measures its room, which may be a little less than planned.
+    context = int(_CONTEXT_MARGIN * config.least_length(spec) * plan.kv_bytes_per_token)
+    return max(1, min(wanted, min(most_bytes, plan.room // 2, plan.room - context) // plan.bytes_per_state))
 
 
 def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
@@ -79,7 +102,8 @@ def storage(spec: ModelSpec, hardware: Hardware) -> Storage:
 def fullest_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> RankPlan:
     """The rank with room for the fewest tokens, which sets the limit for all ranks."""
     plans = [plan_rank(config, spec, hardware, shard, r) for r, shard in enumerate(plan_shards(spec, config.num_shard))]
-    return min(plans, key=lambda plan: plan.room / plan.kv_bytes_per_token)
+    num_states = min(plan.num_states for plan in plans)
+    return min((plan.with_states(num_states) for plan in plans), key=lambda plan: plan.room / plan.kv_bytes_per_token)
 
 
 def fits(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> bool:

@@ -39,9 +39,9 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Slice, itemsize: int) -> int:
     return bytes_per_token(cache_specs(spec.text, shard), itemsize)
 
 
-def state_bytes(config: EngineConfig, spec: ModelSpec, shard: Slice) -> int:
-    """The layers' per-sequence states, for a full batch and one more row for padding."""
-    return (config.max_batch_size + 1) * bytes_per_sequence(cache_specs(spec.text, shard))
+def bytes_per_state(spec: ModelSpec, shard: Slice) -> int:
+    """The recurrent state of one sequence, draft token or snapshot, over all layers."""
+    return bytes_per_sequence(cache_specs(spec.text, shard))
 
 
 def table_bytes(config: EngineConfig, spec: ModelSpec) -> int:
@@ -88,9 +88,13 @@ def _prefill_peak(spec: ModelSpec, shard: Slice, tokens: int, size: int, gpu: bo
     # These sizes are per token. The residual, the layer's input and a norm are alive during every branch.
     qkv = (len(shard.heads) + 2 * len(shard.kv_heads)) * text.head_size
     channels = len(shard.mlp) if not experts or len(experts.layers) < text.num_layers else 0
-    branch = max(3 * channels, 2 * qkv)
+    branch, widest = max(3 * channels, 2 * qkv), max(2 * channels, qkv)
+    if linear := text.linear_attention:
+        convolved = linear.conv_channels(len(shard.linear_heads))
+        values = convolved - 2 * len(shard.linear_heads) * linear.key_size
+        branch, widest = max(branch, 2 * convolved + 3 * values), max(widest, convolved + values)
     if experts and gpu:  # the fused kernel computes all of a token's experts at once
         width = len(shard.expert_mlp)
         branch = max(branch, experts.per_token * max(3 * width, width + text.hidden_size) + text.hidden_size)
-    dequantized = max(2 * channels, qkv) * text.hidden_size * size if gpu and spec.quantization else 0  # for cuBLAS
-    return tokens * ((3 * text.hidden_size + branch) * size + 2 * text.head_size * _FLOAT) + dequantized
+    dequantized = widest * text.hidden_size * size if gpu and spec.quantization else 0  # for cuBLAS
+    return tokens * ((3 * text.hidden_size + branch) * size + 2 * text.rotary_size * _FLOAT) + dequantized

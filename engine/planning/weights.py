@@ -24,6 +24,7 @@ def rank_bytes(spec: ModelSpec, shard: Slice, rank: int, storage: Storage, prefi
     """The bytes of this rank's part of the layers whose names begin with `prefix`."""
     text, total = spec.text, 0.0
     wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
+    wholes["linear_heads"] = text.linear_attention.key_heads if text.linear_attention else 0
     for layer in (layer for layer in layers(spec) if layer.name.startswith(prefix)):
         if layer.name == OUTPUT_HEAD and text.tied_embeddings and not storage.copies_tied_head:
             continue
@@ -49,7 +50,7 @@ def picture_embedding_bytes(vision: VisionSpec, itemsize: int) -> int:
 
 def _row_bytes(layer: LayerLayout, columns: int, how: Quantization | None, storage: Storage) -> float:
     if layer.kind == "table":
-        return columns * storage.itemsize
+        return columns * (_FLOAT if layer.float32 else storage.itemsize)
     rounded = layer.kind == "matrix" or (how and how.name == "int8" and layer.name == OUTPUT_HEAD)
     rounded = rounded or (how and layer.name in (how.stored_layers or ()))
     if not (how and rounded and columns and layer.name != EMBEDDING) or how.skips(layer.name.format(0)):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from engine.kernels.contract import PagedLayout
+from engine.kernels.contract import PagedLayout, StateLayout
 from engine.kernels.transfer import upload
 from engine.model.text import Batch
-from engine.types import SCRATCH_PAGE, IntArray, Limits, NewPages, NewRequest, StepPlan, pages_for
+from engine.types import DISCARDED, FRESH, SCRATCH_PAGE, IntArray, Limits, NewPages, NewRequest, StepPlan, pages_for
 
 _NOTHING = np.empty(0, np.int32)
 
@@ -99,27 +99,37 @@ class BatchBuilder:
             sampled_rows[: len(last_rows)] = last_rows
         adapted = padding.adapters if padding else self.uses_adapters(plan)
         adapters = self._adapters[token_requests] if adapted else _NOTHING
+        states = self._states(plan, len(chunks)) if self._limits.num_states else _NOTHING
 
-        fields = [token_ids, positions, slots, requests, query_starts, kv_starts, kv_lengths, sampled_rows, adapters]
+        lengths_and_starts = (query_starts, kv_starts, kv_lengths)
+        fields = [token_ids, positions, slots, requests, *lengths_and_starts, sampled_rows, states, adapters]
         sizes = [len(field) for field in fields]
         return PackedBatch(np.concatenate(fields, dtype=np.int32), sizes, max_query_length, longest, decodes, prefills)
 
     def unpack(self, packed: PackedBatch, buffer: torch.Tensor, images: list[tuple[int, torch.Tensor]]) -> Batch:
         """`buffer` holds the packed values on the device. A graph must capture this call too."""
         fields, page_size = buffer.split_with_sizes(packed.sizes), self._limits.page_size
-        token_ids, positions, slots, requests, query_starts, kv_starts, kv_lengths, sampled, adapters = fields
+        token_ids, positions, slots, requests, query_starts, kv_starts, kv_lengths, sampled, states, adapters = fields
         table = self._page_table[:, : pages_for(packed.max_kv_length, page_size)].index_select(0, requests)
         bounds = (packed.max_query_length, packed.max_kv_length, page_size, packed.num_decodes, packed.num_prefills)
         return Batch(
             token_ids,
             positions.view(-1, 3),
             slots,
-            requests,
             PagedLayout(query_starts, kv_starts, kv_lengths, table, *bounds),
+            StateLayout(query_starts, *states.chunk(2)) if self._limits.num_states else None,
             images,
             adapters[:, None] if packed.sizes[-1] else None,
             sampled if packed.num_prefills else None,
         )
+
+    def _states(self, plan: StepPlan, chunks: int) -> IntArray:
+        """Returns all sources and then all targets. Padding neither reads nor keeps a state."""
+        if plan.states.max(initial=0) >= self._limits.num_states:
+            raise IndexError(f"A state is outside 0 to {self._limits.num_states - 1}.")
+        states = np.array([[FRESH], [DISCARDED]], np.int32).repeat(chunks, axis=1)
+        states[:, : len(plan.states)] = plan.states.T
+        return states.ravel()
 
     def _padding_chunks(self, count: int, tokens: int) -> IntArray:
         """Make `count` dummy sequences that hold `tokens` tokens: one each if possible, or else all in the first."""

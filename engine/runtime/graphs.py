@@ -1,7 +1,7 @@
 """Replays small steps from static buffers, as CUDA graphs or as recordings of the native CPU kernels."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,14 +14,15 @@ from engine.layers.step import LayerCache
 from engine.model.text import Batch
 from engine.runtime.batch import BatchBuilder, PackedBatch, Padding
 from engine.runtime.synthetic import probe_plans, synthetic_plan
-from engine.types import LENGTH, REQUEST_INDEX, Limits, StepPlan
+from engine.types import LENGTH, REQUEST_INDEX, SAMPLES, Limits, StepPlan
 
 logger = logging.getLogger(__name__)
 
 Replay = Callable[[], torch.Tensor]
 
 # A longer step keeps the GPU busy for longer than the host takes to launch it, so a graph would gain nothing.
-_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
+LONGEST_PREFILL = 512
+_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, LONGEST_PREFILL)
 _MOST_PREFILLS = 8
 _TOLERANCE = 0.1  # the kernels are the same, but NCCL may add in another order; a stale input is off by far more
 
@@ -95,6 +96,25 @@ class Graphs:
         for pages in self._pages:
             pages[: max(prompt.new_pages[0].pages) + 1].zero_()  # a failed check leaves NaN behind
         self._graphs = dict(sorted(self._graphs.items()))
+
+    def run(
+        self, plan: StepPlan, features: Mapping[str, torch.Tensor], feed: Callable[[torch.Tensor], None] | None = None
+    ) -> torch.Tensor:
+        """Run a step, through a graph if one holds it. Returns the hidden state of each chunk that samples.
+
+        `feed` may first fill in some of the token ids on the device.
+        """
+        if padding := self.covering(plan):
+            token_ids, run = self.load(padding, plan)
+        else:
+            batch = self._builder.build(plan, features)
+            token_ids, run = batch.token_ids, partial(self._forward, batch)
+        if feed:
+            feed(token_ids)
+        hidden, sampling = run(), plan.chunks[:, SAMPLES].nonzero()[0]
+        if len(plan.token_ids) == len(plan.chunks) > len(sampling):  # a prompt chunk of one token samples nothing
+            return hidden.index_select(0, upload(sampling, self._device))
+        return hidden[: len(sampling)]
 
     def covering(self, plan: StepPlan) -> Padding | None:
         """The smallest graph that holds the step."""

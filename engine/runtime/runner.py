@@ -16,10 +16,11 @@ from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 from engine.kernels.contract import NOT_FINITE, Kernels
 from engine.kernels.precision import select_precision
-from engine.kernels.transfer import upload
+from engine.kernels.transfer import Download, upload
 from engine.layers.cache import cache_specs
 from engine.layers.loader import Loader
 from engine.layers.step import LayerCache
+from engine.model.mtp import MtpHead
 from engine.model.text import Batch, TextDecoder
 from engine.model.vision import VisionEncoder
 from engine.parallel.group import Group
@@ -30,10 +31,11 @@ from engine.runtime import memory
 from engine.runtime.batch import BatchBuilder
 from engine.runtime.cache import allocate_caches
 from engine.runtime.constraints import Constraints
+from engine.runtime.drafter import MtpDrafter
 from engine.runtime.features import ImageFeatures
-from engine.runtime.graphs import Graphs
+from engine.runtime.graphs import LONGEST_PREFILL, Graphs
 from engine.runtime.sampler import Sampled, Sampler
-from engine.types import REQUEST_INDEX, SAMPLES, Limits, StepPlan, StepResult
+from engine.types import REQUEST_INDEX, SAMPLES, SPECULATIVE_ROWS, Limits, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +49,13 @@ def open_files(config: EngineConfig, spec: ModelSpec, device: torch.device) -> W
 class LaunchedStep(NamedTuple):
     sampled: Sampled | None  # only on rank 0
     vision_seconds: Callable[[], float] | None
+    drafts: tuple[list[str], Download] | None = None  # request ids, and the MTP head's draft for each
 
     def result(self) -> StepResult:
         """Waits for the device. Any thread may call it."""
         result = self.sampled.result() if self.sampled else StepResult({}, {}, {})
+        if self.drafts:
+            result = result._replace(drafts=dict(zip(self.drafts[0], self.drafts[1].read(), strict=True)))
         return result._replace(vision_seconds=self.vision_seconds()) if self.vision_seconds else result
 
 
@@ -91,22 +96,33 @@ class Runner:
             if self.budget.vision_copy:
                 whole = VisionEncoder(replace(load, group=group.alone()), spec.vision, plan_shards(spec, 1)[0])
             self.text = TextDecoder(load, spec.text, plan)
+            self.mtp = MtpHead(load, spec.text, self.slice, self.text) if spec.text.mtp_head else None
         logger.info("Loaded %.0f MiB of weights in %.1f s", self.budget.weights / 2**20, time.monotonic() - started)
         self.features = ImageFeatures(split, whole, group, spec.feature_size)
         self.constraints = Constraints(config.checkpoint, spec)
         self.caches: list[LayerCache] = []
 
+    @property
+    def capturable(self) -> bool:
+        return self.text.capturable and (not self.mtp or self.mtp.layer.mlp.capturable)
+
     def allocate(self, limits: Limits) -> None:
         """Allocate, empty, everything whose size depends on the limits. Any earlier allocation is dropped."""
-        specs, num_requests = cache_specs(self.spec.text, self.slice), limits.max_batch_size + 1
+        text, specs = self.spec.text, cache_specs(self.spec.text, self.slice)
         self.limits = limits
+        self.drafter: MtpDrafter | None = None
         self.caches.clear()
         self.caches += allocate_caches(
-            specs, limits.num_pages + 1, limits.page_size, num_requests, self.precision.cache_dtype, self.device
+            specs, limits.num_pages + 1, limits.page_size, limits.num_states, self.precision.cache_dtype, self.device
         )
-        self.builder = BatchBuilder(self.spec.text.vocab_size, limits, self.device, self.spec.adapters)
+        self.builder = BatchBuilder(text.vocab_size, limits, self.device, self.spec.adapters)
         self.sampler = Sampler(self.constraints, limits, self.device)
-        self.graphs = Graphs(self.forward, self.caches, self.builder, limits)
+        self.graphs = Graphs(self.forward, self.caches[: text.num_layers], self.builder, limits)
+        if self.mtp:
+            rows = max(limits.max_batch_prefill_tokens, LONGEST_PREFILL) + self.config.max_batch_size + SPECULATIVE_ROWS
+            hidden = torch.zeros((rows, text.hidden_size), dtype=self.dtype, device=self.device)
+            shared = (self.builder, self.sampler, limits)
+            self.drafter = MtpDrafter(self.mtp, self.kernels, self.caches[-1], *shared, hidden)
         self._sampled: Sampled | None = None  # what the previous step sampled
 
     @torch.inference_mode()
@@ -123,30 +139,27 @@ class Runner:
         if plan.num_pending and self.synchronous:
             plan = self._without_ended(plan)
         self._sampled = self._compute(plan) if len(plan.chunks) else None
-        return LaunchedStep(self._sampled, timer)
+        drafts = None
+        if self.drafter and len(plan.chunks):
+            drafts = self.drafter.follow(plan, self._sampled.tokens if self._sampled else None, self.features)
+        return LaunchedStep(self._sampled, timer, (list(plan.to_draft), drafts) if drafts else None)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        return self.text(batch, self.caches, self.kernels)
+        if not self.drafter:
+            return self.text(batch, self.caches, self.kernels)
+        hidden = self.text(replace(batch, sampled_rows=None), self.caches, self.kernels)
+        self.drafter.remember(hidden)
+        return hidden if batch.sampled_rows is None else hidden.index_select(0, batch.sampled_rows)
 
     def _compute(self, plan: StepPlan) -> Sampled | None:
-        if padding := self.graphs.covering(plan):
-            token_ids, run = self.graphs.load(padding, plan)
-        else:
-            batch = self.builder.build(plan, self.features)
-            token_ids, run = batch.token_ids, partial(self.forward, batch)
-        if plan.num_pending:
-            self._feed(plan, token_ids[: plan.num_pending])
-        hidden, sampling = run(), plan.chunks[:, SAMPLES].nonzero()[0]
-        if not len(sampling):
+        hidden = self.graphs.run(plan, self.features, partial(self._feed, plan) if plan.num_pending else None)
+        if not len(hidden) or (logits := self.text.logits(hidden)) is None:
             return None
-        if len(plan.token_ids) == len(plan.chunks) > len(sampling):  # a prompt chunk of one token samples nothing
-            hidden = hidden.index_select(0, upload(sampling, self.device))
-        if (logits := self.text.logits(hidden[: len(sampling)])) is None:
-            return None
-        return self.sampler.sample(self.kernels.sample, logits, plan.chunks[sampling], plan.drafts)
+        return self.sampler.sample(self.kernels.sample, logits, plan.chunks[plan.chunks[:, SAMPLES] > 0], plan.drafts)
 
     def _feed(self, plan: StepPlan, token_ids: torch.Tensor) -> None:
         """Fill in the tokens that the previous step sampled, without copying them to the host."""
+        token_ids = token_ids[: plan.num_pending]
         if sampled := self._sampled:
             rows, tokens = _rows_in(sampled, plan), sampled.tokens
             if len(rows) != len(sampled.request_indices):
@@ -163,9 +176,11 @@ class Runner:
         plan = replace(plan, token_ids=token_ids, num_pending=0)
         if not len(ended := np.flatnonzero(token_ids == NOT_FINITE)):
             return plan
-        chunks, token_ids, positions = (np.delete(rows, ended, 0) for rows in (plan.chunks, token_ids, plan.positions))
+        kept = {
+            name: np.delete(getattr(plan, name), ended, 0) for name in ("chunks", "token_ids", "positions", "states")
+        }
         placements = [place._replace(row=place.row - len(ended)) for place in plan.placements]
-        return replace(plan, chunks=chunks, token_ids=token_ids, positions=positions, placements=placements)
+        return replace(plan, placements=placements, **kept)
 
 
 def _rows_in(sampled: Sampled, plan: StepPlan) -> list[int]:

@@ -138,6 +138,12 @@ class Sampler:
             self._constraints.expect(masks, sampled.next_inputs, at_hand=raw.device.type == "cpu")
         return sampled
 
+    def guess(self, kernel: Callable[[Tensor, SamplingRows], Tensor], logits: Tensor, chunks: IntArray) -> Tensor:
+        """Sample draft tokens, with the noise that the real tokens will get, so that the two agree more often."""
+        params = self._params[chunks[:, REQUEST_INDEX]]
+        params["position"] += chunks[:, START] + chunks[:, LENGTH]
+        return kernel(logits, params)
+
 
 def _add_biases(logits: Tensor, states: list[_RequestState]) -> None:
     vocab = logits.shape[1]

@@ -1,6 +1,7 @@
 """Makes a loaded `Runner` ready: chooses kernels, warms up, sizes the KV cache and captures graphs."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -8,11 +9,11 @@ import torch
 
 from engine.errors import SetupError
 from engine.kernels.select import NATIVE, PLAIN, TRITON, describe, page_size_for, select_kernels
-from engine.kernels.self_check import Shapes, run_tuning_trials
+from engine.kernels.self_check import DeltaShapes, Shapes, run_tuning_trials
 from engine.planning.sizes import LargestStep, largest_step
 from engine.runtime import memory
 from engine.runtime.batch import Padding
-from engine.runtime.graphs import captures, paddings
+from engine.runtime.graphs import Graphs, captures, paddings
 from engine.runtime.runner import Runner
 from engine.runtime.synthetic import COSTLIEST_SAMPLING, blank_image, clean_up, synthetic_plan
 from engine.types import InUse, Limits, Sampling
@@ -32,16 +33,24 @@ def start(runner: Runner) -> Limits:
     runner.kernels = select_kernels(config.attention_backend, shapes_of(runner), runner.device, runner.dtype, everyone)
     page_size = page_size_for(runner.kernels, config.page_size)
     with memory.explaining_out_of_memory("trying the largest step"):
-        runner.allocate(config.warm_up_limits(page_size))
+        runner.allocate(config.warm_up_limits(page_size, runner.spec))
         warm_up(runner)
+        runner.budget = runner.budget.with_states(group.minimum(runner.budget.num_states, runner.device))
         cache_tokens = group.minimum(_room_for_cache(runner), runner.device)
-    limits = config.limits(runner.spec, cache_tokens, page_size)
+    limits = config.limits(runner.spec, cache_tokens, page_size, runner.budget.num_states)
     with memory.explaining_out_of_memory("allocating the KV cache"):
         runner.allocate(limits)
-        runner.graphs.prepare(graph_shapes(runner), everyone, _recordable(runner))
+        shapes = graph_shapes(runner)
+        for graphs in _all_graphs(runner):
+            graphs.prepare(shapes, everyone, _recordable(runner))
     if group.rank == 0:
         runner.constraints.warm_up()
         config.warn_about(limits, runner.spec)
+        if limits.num_states:
+            counts = (limits.num_states, limits.max_batch_size)
+            logger.info("Recurrent states: %d, for up to %d running requests, their drafts and snapshots.", *counts)
+        if limits.speculate:
+            logger.info("Drafts come from %s.", "the checkpoint's MTP head" if limits.mtp_head else "n-grams")
         logger.info("Kernels: %s. Decode graphs: %s.", describe(runner.kernels), runner.graphs.sizes or "none")
         logger.info(
             "Model ready: %d %s shard(s), %s, KV cache of %d tokens, requests of up to %d",
@@ -52,7 +61,8 @@ def start(runner: Runner) -> Limits:
 
 
 def in_use(runner: Runner) -> InUse:
-    fell_back = any(part.fell_back for part in (runner.kernels, runner.graphs, runner.precision, runner.group))
+    fell_back = any(part.fell_back for part in (runner.kernels, runner.precision, runner.group))
+    fell_back |= any(graphs.fell_back for graphs in _all_graphs(runner))
     return InUse(describe(runner.kernels), runner.graphs.sizes, fell_back)
 
 
@@ -95,7 +105,12 @@ def shapes_of(runner: Runner) -> Shapes:
     attention = (len(shard.heads), len(shard.kv_heads), text.head_size)
     vision = (len(shard.vision_heads), runner.spec.vision.head_size)
     cache_dtype = None if precision.cache_dtype == runner.dtype else precision.cache_dtype
-    return Shapes(text.hidden_size, len(shard.mlp), *attention, *vision, runner.config.page_size, cache_dtype)
+    shapes = Shapes(text.hidden_size, len(shard.mlp), *attention, *vision, runner.config.page_size, cache_dtype)
+    if linear := text.linear_attention:
+        key_heads = max(1, len(shard.linear_heads))
+        heads = (key_heads, key_heads * linear.value_heads // linear.key_heads)
+        shapes = shapes._replace(delta=DeltaShapes(*heads, linear.key_size, linear.value_size, linear.conv_width))
+    return shapes._replace(rotary_size=text.rotary_size)
 
 
 def graph_shapes(runner: Runner) -> list[Padding]:
@@ -104,15 +119,19 @@ def graph_shapes(runner: Runner) -> list[Padding]:
     if config.cuda_graphs is None and runner.device.type == "cpu" and not _recordable(runner):
         return []
     if sizes and captures(runner.device):
-        if not _everyone(runner, runner.text.capturable):
+        if not _everyone(runner, runner.capturable):
             logger.warning("Decoding without graphs, since the experts run one by one.")
             return []
-        if not runner.group.capturable or back_ends["decode"] == PLAIN:
+        if not runner.group.capturable or PLAIN in (back_ends["decode"], back_ends.get("delta_decode")):
             logger.warning("Decoding without graphs, which cannot hold plain torch attention or gloo's collectives.")
             return []
-    # Only Triton's prefill kernel reads the lengths on the device, which a graph needs.
-    prefill = captures(runner.device) and back_ends["prefill"] == TRITON
+    # Only Triton's prefill kernels read the lengths on the device, which a graph needs.
+    prefill = captures(runner.device) and back_ends["prefill"] == back_ends.get("delta_prefill", TRITON) == TRITON
     return paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
+
+
+def _all_graphs(runner: Runner) -> list[Graphs]:
+    return [runner.graphs, runner.drafter.graphs] if runner.drafter else [runner.graphs]
 
 
 def _everyone(runner: Runner, passed: bool) -> bool:
@@ -140,9 +159,9 @@ def _room_for_cache(runner: Runner) -> int:
             dummy_run(runner, largest._replace(image_tokens=min(largest.image_tokens, config.max_batch_prefill_tokens)))
 
     measured = memory.cuda_cache_tokens(config, spec, runner.budget, runner.dtype.itemsize, run_largest_steps)
-    return measured // runner.sharers
+    return max(0, measured // runner.sharers - math.ceil(runner.budget.states / runner.budget.kv_bytes_per_token))
 
 
 def _recordable(runner: Runner) -> bool:
     back_ends = {name for role, name in runner.kernels.back_ends.items() if role != "sample"}
-    return runner.precision.native and back_ends == {NATIVE} and runner.group.size == 1 and runner.text.capturable
+    return runner.precision.native and back_ends == {NATIVE} and runner.group.size == 1 and runner.capturable

@@ -6,7 +6,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.checkpoint.spec import VisionSpec
-from engine.types import SCRATCH_PAGE, Image, Limits, NewPages, NewRequest, Placement, Sampling, StepPlan, pages_for
+from engine.types import (
+    DISCARDED,
+    FRESH,
+    SCRATCH_PAGE,
+    Image,
+    Limits,
+    NewPages,
+    NewRequest,
+    Placement,
+    Sampling,
+    StepPlan,
+    pages_for,
+)
 
 COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, repetition_penalty=1.1, top_logprobs=20)
 
@@ -46,10 +58,14 @@ def probe_plans(limits: Limits, vocab_size: int) -> tuple[StepPlan, Callable[[in
         else:
             chunks = [(0, length - 1 - 3 * row % length, 1, True) for row in range(tokens)]
         indices = [index for _, start, count, _ in chunks for index in range(start, start + count)]
-        return StepPlan(chunks=np.array(chunks, np.int32), token_ids=token_ids[indices], positions=positions[indices])
+        plan = StepPlan(chunks=np.array(chunks, np.int32), token_ids=token_ids[indices], positions=positions[indices])
+        plan.states = np.array([(0, DISCARDED)] * len(chunks), np.int32)  # each reads the state that the prompt left
+        return plan
 
     whole, request = np.array([(0, 0, length, False)], np.int32), NewRequest("probe", Sampling(1), token_ids, [])
-    return StepPlan(admitted=[request], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions), again
+    prompt = StepPlan(admitted=[request], new_pages=pages, chunks=whole, token_ids=token_ids, positions=positions)
+    prompt.states = np.array([(FRESH, 0)], np.int32)
+    return prompt, again
 
 
 def clean_up(plan: StepPlan) -> StepPlan:

@@ -52,7 +52,11 @@ class PagePool:
         return True
 
     def cache_page(self, page: int, key: bytes) -> None:
-        if key not in self._page_of:  # two sequences may have computed the same tokens
+        # Two sequences may have computed the same tokens. The copy in use is kept, as it would be evicted later.
+        if (other := self._page_of.get(key, SCRATCH_PAGE)) in self._idle:
+            del self._idle[other], self._key_of[other], self._page_of[key]
+            self._blank.append(other)
+        if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
     def release(self, pages: list[int]) -> None:

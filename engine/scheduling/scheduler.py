@@ -9,6 +9,7 @@ from engine.errors import RequestError
 from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import DetokenizerLike, Sequence
+from engine.scheduling.states import StatePool
 from engine.scheduling.waiting import RequestQueue, Work
 from engine.scheduling.writer import PlanWriter
 from engine.types import SPECULATIVE_ROWS, Limits, NewRequest, Occupancy, Output, Request, StepPlan, StepResult
@@ -42,13 +43,14 @@ class Scheduler:
     planning stops at the first one that a budget cuts short. So only the most recently admitted sequence can have more
     than one token left to compute, and only it can be partway through an image.
 
-    Shards run plans in order. So the next plan may reuse any page or image that a plan in flight still uses, and a page
-    can enter the prefix cache as soon as a plan computes it.
+    Shards run plans in order. So the next plan may reuse any page, state or image that a plan in flight still uses,
+    and a page can enter the prefix cache as soon as a plan computes it.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages, limits.page_size)
+        self.states = StatePool(limits.num_states, limits.page_size)
         self.images = ImageCache(limits.max_cached_image_tokens, limits.max_batch_prefill_tokens)
         self.waiting = RequestQueue(limits.page_size)
         self.running: dict[str, Sequence] = {}  # oldest first
@@ -80,6 +82,8 @@ class Scheduler:
             vision_tokens=self.waiting.image_tokens + sum(sum(work.images.values()) for work in behind),
             pages_used=self.limits.num_pages - self.pool.num_free,
             pages_wanted=self.waiting.pages,
+            states_used=self.states.num_used,
+            snapshots=self.states.num_snapshots,
         )
 
     def add(self, request: Request, detokenizer: DetokenizerLike) -> Work:
@@ -143,6 +147,7 @@ class Scheduler:
             sequence = self.running[request_id]
             if request_id in drafts:
                 self._settle_draft(sequence, len(drafts[request_id]), accepted=len(token_ids) - 1)
+            sequence.proposed = result.drafts.get(request_id, []) if result.drafts else []
             logprobs = iter(result.logprobs[request_id]) if request_id in result.logprobs else None
             for token_id in token_ids:
                 if token_id is None:
@@ -168,6 +173,7 @@ class Scheduler:
         self._in_flight.clear()
         self._lost_images += self.images.clear()
         self.pool.reset_prefix_cache()
+        self.states.reset_prefix_cache()
         for request_id in reversed(list(self.running)):
             self._enqueue(self._release(request_id), in_front=True)
 
@@ -182,14 +188,17 @@ class Scheduler:
             # A single token is not charged to the prefill budget, so the budget never limits how many decode.
             if gap == 1 and sequence.output_ids:
                 writer.next_token(sequence, sequence.output_ids[-1])
-                if draft_room and (draft := self._draft(sequence, draft_room)):
-                    writer.draft(sequence, draft)
+                if draft_room:
+                    self._speculate(writer, sequence, draft_room)
                 continue
             if length := self._take_images(sequence, 1 if gap == 1 else min(gap, budget)):
-                writer.chunk(sequence, length)
-                self._cache_full_pages(sequence, sequence.num_computed_tokens)
+                end = sequence.num_computed_tokens + length
+                writer.chunk(sequence, length, self.states.snapshots_until(sequence, end))
+                self._cache_full_pages(sequence, end)
             if length < gap:
                 break
+            if draft_room:
+                self._ask_the_head(writer, sequence, draft_room, drafted=0)
             budget -= 0 if gap == 1 else length
         return writer.finish()
 
@@ -197,6 +206,7 @@ class Scheduler:
         freed, plan.encode_images = self.images.end_step()
         plan.free_images, self._lost_images = self._lost_images + freed, []
         plan.released, self._released = self._released, []
+        self.states.end_step(self.running.values())
         alone = bool(self.running) and next(reversed(self.running.values())).alone
         self._in_flight.append(_InFlight(plan, alone, set()))
         return plan
@@ -219,7 +229,9 @@ class Scheduler:
         """Admit the first waiting sequence, if its `alone` flag matches and there is room for it."""
         if not self.waiting or (sequence := self.waiting.first).alone != alone:
             return None
-        found = self._find_prefix(sequence) if self._free_indices else []
+        found, cached = self._find_prefix(sequence) if self._free_indices else ([], 0)
+        if not self.states.may_start(sequence, len(found)):
+            return None
         # Allocate pages only for the tokens that exist. Pages for the answer are allocated as it grows.
         pages = self.pool.take(found, sequence.num_tokens) if self._free_indices else None
         self._no_room = pages is None
@@ -229,6 +241,7 @@ class Scheduler:
         self.running[sequence.id] = sequence
         first_time = sequence.cached_tokens is None
         sequence.start(self._free_indices.pop(), pages, len(found))
+        self.states.start(sequence, len(found), cached, self.limits.prefix_caching)
         if first_time:
             sequence.cached_tokens = min(sequence.num_computed_tokens, sequence.prompt_length)
             self.counts.cached_tokens += sequence.cached_tokens
@@ -240,7 +253,7 @@ class Scheduler:
         return sequence
 
     def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:
-        work = self._work(sequence, len(self._find_prefix(sequence)) * self.limits.page_size)
+        work = self._work(sequence, len(self._find_prefix(sequence)[0]) * self.limits.page_size)
         self.waiting.add(sequence, work, in_front)
         self._no_room &= self.waiting.first is not sequence
         return work
@@ -249,11 +262,15 @@ class Scheduler:
         images = (span.image for span in sequence.spans_between(done, sequence.num_tokens))
         return Work(sequence.num_tokens - done, {i.key: i.num_tokens for i in images if i.key not in self.images})
 
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        """The last token is always recomputed for its logits. Its page is left out, as shared ones are read-only."""
+    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
+        """Returns the pages that it can start after, and the number of cached pages, which may go past a snapshot.
+
+        The last token is always recomputed for its logits. Its page is left out, as shared ones are read-only.
+        """
         if not self.limits.prefix_caching:
-            return []
-        return self.pool.find(map(sequence.page_key, range((sequence.num_tokens - 1) // self.limits.page_size)))
+            return [], 0
+        cached = self.pool.find(map(sequence.page_key, range((sequence.num_tokens - 1) // self.limits.page_size)))
+        return cached[: self.states.usable_pages(sequence, len(cached))], len(cached)
 
     def _cache_full_pages(self, sequence: Sequence, tokens: int) -> None:
         full = tokens // self.limits.page_size
@@ -279,18 +296,31 @@ class Scheduler:
         """The longest draft allowed. Extra rows are nearly free only while a step is bound by memory bandwidth."""
         return min(self.limits.speculate, max(0, SPECULATIVE_ROWS // max(1, len(self.running)) - 1))
 
-    def _draft(self, sequence: Sequence, room: int) -> list[int]:
-        most = min(room, sequence.max_length - sequence.num_tokens - 1)
+    def _speculate(self, writer: PlanWriter, sequence: Sequence, room: int) -> None:
+        most, draft, drafted = min(room, sequence.max_length - sequence.num_tokens - 1), [], 0
         just_admitted = sequence.num_computed_tokens == sequence.started_at + 1  # so `room` did not count it
-        # A grammar's mask is known for only one token at a time.
-        if most < 1 or just_admitted or sequence.request.sampling.grammar is not None:
-            return []
-        draft = sequence.drafter.propose(sequence.output_ids, most)
-        return draft if self.pool.grow(sequence.pages, sequence.num_tokens + len(draft)) else []
+        if most > 0 and not just_admitted and sequence.may_speculate:
+            mtp = self.limits.mtp_head
+            draft = sequence.proposed[:most] if mtp else sequence.drafter.propose(sequence.output_ids, most)
+        if draft and self.pool.grow(sequence.pages, sequence.num_tokens + len(draft)):
+            # Drafts come before admission in every step, so they must leave a state for the next request.
+            drafted = self.states.for_draft(sequence, len(draft), spare=int(bool(self.waiting)))
+        if drafted:
+            writer.draft(sequence, draft[:drafted])
+        self._ask_the_head(writer, sequence, room, drafted)
+
+    def _ask_the_head(self, writer: PlanWriter, sequence: Sequence, room: int, drafted: int) -> None:
+        """Have the MTP head draft after this step. It writes to the slots of the tokens that it drafts from."""
+        reach = sequence.num_tokens + drafted + room - 1
+        wanted = self.limits.mtp_head and sequence.may_speculate and sequence.num_tokens + 2 < sequence.max_length
+        if wanted and reach <= self.limits.max_total_tokens and self.pool.grow(sequence.pages, reach):
+            writer.ask_for_draft(sequence, room)
 
     def _settle_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.num_computed_tokens += accepted
-        sequence.drafter.record(drafted, accepted)
+        self.states.settle_draft(sequence, accepted)
+        if not self.limits.mtp_head:
+            sequence.drafter.record(drafted, accepted)
         self.counts.drafted_tokens += drafted
         self.counts.accepted_tokens += accepted
 
@@ -306,6 +336,7 @@ class Scheduler:
     def _release(self, request_id: str) -> Sequence:
         sequence = self.running.pop(request_id)
         self.pool.release(sequence.pages)
+        self.states.release(sequence)
         self._free_indices.append(sequence.request_index)
         self._released.append(request_id)
         for step in self._in_flight:

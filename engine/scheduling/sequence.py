@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.scheduling import keys
 from engine.scheduling.drafts import Drafter
-from engine.types import FinishReason, IntArray, Logprobs, Output, Request, Span
+from engine.types import DISCARDED, FRESH, FinishReason, IntArray, Logprobs, Output, Request, Span
 
 
 class DetokenizerLike(Protocol):
@@ -44,6 +44,12 @@ class Sequence:
         self.num_computed_tokens = self.started_at = found * self._page_size
         self.num_cached_pages = found
         self.pages_sent = 0  # how many of the pages the shards have been told about
+        self.proposed: list[int] = []  # the MTP head's draft of the tokens after the newest
+        # `StatePool` sets these, if the model has recurrent layers.
+        self.state_source = FRESH  # where its state is now: its own slot, or a snapshot's
+        self.state_slot = DISCARDED
+        self.draft_slots: list[int] = []
+        self.snapshot_points: list[int] = []  # the token indices, still ahead, at which it takes snapshots
 
     @property
     def alone(self) -> bool:
@@ -53,6 +59,11 @@ class Sequence:
     def pending(self) -> bool:
         """Whether its next token is still being sampled by a step in flight."""
         return self.num_computed_tokens == self.num_tokens
+
+    @property
+    def may_speculate(self) -> bool:
+        """A grammar's mask is known for only one token at a time."""
+        return self.request.sampling.grammar is None
 
     @cached_property
     def drafter(self) -> Drafter:

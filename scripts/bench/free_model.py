@@ -50,7 +50,7 @@ class FreeDecoder:
         self._logits[:, Tokenizer(runner.config.checkpoint.metadata_folder()).encode(SIGN.decode())] = 1
 
     def __call__(self, batch: Any, *_: Any) -> Any:
-        return self._group.all_reduce(self._hidden[: len(batch.request_indices)])
+        return self._group.all_reduce(self._hidden[: len(batch.layout.kv_lengths)])
 
     def logits(self, hidden: Any) -> Any:
         return None if self._group.rank else self._logits[: len(hidden)]
