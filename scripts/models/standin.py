@@ -1,18 +1,19 @@
-"""Write a stand-in Qwen2-VL checkpoint in the layout of the published ones.
+"""Write a stand-in checkpoint in the layout of the published ones.
 
     python -m scripts.models.standin SHAPE OUT [--seed N]
 
 Seeded random weights and a byte vocabulary, for tests (no download):
-    tiny    12 heads, 2 KV heads, tied embeddings: the 2B's head layout
-    tiny7   28 heads, 4 KV heads, separate output head: the 7B's head layout
-    gpu     two layers with the 7B's heads at their real sizes, as GPU kernels see them
+    tiny      12 heads, 2 KV heads, tied embeddings: the 2B's head layout
+    tiny7     28 heads, 4 KV heads, separate output head: the 7B's head layout
+    gpu       two layers with the 7B's heads at their real sizes, as GPU kernels see them
 Seeded random weights and Qwen's real vocabulary, for benchmarks:
-    small   about 200M parameters
-    2b      the exact shape of Qwen2-VL-2B-Instruct (4.4 GB)
-    7b      the exact shape of Qwen2-VL-7B-Instruct (16.6 GB)
+    small     about 200M parameters
+    2b        the exact shape of Qwen2-VL-2B-Instruct (4.4 GB)
+    7b        the exact shape of Qwen2-VL-7B-Instruct (16.6 GB)
+    3.5-0.8b  the exact shape of Qwen3.5-0.8B (1.7 GB), with Qwen2's vocabulary padded to its size
 Trained text weights and a random vision tower:
-    smollm  HuggingFaceTB/SmolLM2-135M-Instruct as the text model (9 heads, 3 KV heads). A Llama
-            layer is a Qwen2 layer with zero q/k/v biases, so it chats exactly as the original.
+    smollm    HuggingFaceTB/SmolLM2-135M-Instruct as the text model (9 heads, 3 KV heads). A Llama
+              layer is a Qwen2 layer with zero q/k/v biases, so it chats exactly as the original.
 
 Random weights are scaled, and the tiny shapes' rope_theta lowered, so that a wrong position on
 any of the three axes moves the log-probabilities far more than rounding does.
@@ -34,6 +35,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from scripts.models.standin_qwen3_5 import write_qwen3_5
+
+QWEN3_5 = "3.5-0.8b"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|object_ref_start|>", "<|object_ref_end|>"),
@@ -286,6 +290,11 @@ def write_checkpoint(
 
 def write_standin(name: str, out: Path, seed: int = 0, offline: bool = False) -> None:
     """If `offline`, a shape with Qwen's vocabulary keeps its size but gets a tokenizer of bytes."""
+    if name == QWEN3_5:
+        tokenizer = byte_tokenizer() if offline else qwen_tokenizer()
+        tokenizer.add_special_tokens(SPECIAL)
+        write_qwen3_5(out, tokenizer, seed)
+        return
     shape = SHAPES[name]
     weights = random_weights(shape, seed)
     if name == "smollm":
@@ -299,7 +308,7 @@ def write_standin(name: str, out: Path, seed: int = 0, offline: bool = False) ->
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[*SHAPES, QWEN3_5])
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
