@@ -51,15 +51,18 @@ def check_kernel(role: str, kernel: Any, plain: Any, shapes: Shapes, device: tor
 
 
 def run_tuning_trials(kernels: Kernels, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
-    """Run attention on inputs of typical size, to tune it. A dummy run has all its keys on one page, so it won't do.
+    """Run attention and the delta rule on inputs of typical size, to tune them.
 
-    The lengths are uneven, so that each candidate's partial tiles are compared with the default's too.
+    A dummy run won't do, since it has all its keys on one page, and may overwrite the states that it reads. The
+    lengths are uneven, so that each candidate's partial tiles are compared with the default's too.
     """
     make = Inputs(dtype, device, dtype, made_on=device)
     attention_trial([1] * 32, [1, *range(700, 3800, 100)])(kernels.decode, shapes, make)
     attention_trial([3500, 555, 5], [3500, 2001, 259])(kernels.prefill, shapes, make)
     for lengths in ([4004, 140, 4], [64] * 60 + [48, 16, 4]):
         images_trial(lengths)(kernels.images, shapes, make)
+    if kernels.delta_prefill and shapes.delta and shapes.delta.value_heads:
+        delta_trial([(3500, 0, 1), (555, FRESH, 2), (5, CONTINUED, 3)])(kernels.delta_prefill, shapes, make)
 
 
 def check_quantized_linear(

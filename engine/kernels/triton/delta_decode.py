@@ -19,6 +19,10 @@ from engine.kernels.triton.delta_parts import (
 )
 from engine.kernels.triton.launch import launch, next_power_of_2, wait_for_inputs
 
+# Two such programs fit a multiprocessor's registers. With more warps than the convolution has taps, the compiler keeps
+# the state in two layouts, and only one fits.
+_WARPS = 4
+
 
 def delta_decode(layout: StateLayout) -> GatedDelta:
     """It computes the runs whose chunks all have one token, and leaves the other rows of its output unwritten."""
@@ -36,7 +40,7 @@ def delta_decode(layout: StateLayout) -> GatedDelta:
         launch(
             _delta_decode_kernel, (shape["HEADS"], chunks),
             qkvz, ba, *weights, conv_states, states, out, arrivals(shape["KEY_HEADS"]), *layout, chunks,
-            qkvz.stride(0), ba.stride(0), width, next_power_of_2(width), **shape, num_warps=8,
+            qkvz.stride(0), ba.stride(0), width, next_power_of_2(width), **shape, num_warps=_WARPS,
         )  # fmt: skip
         return out
 
@@ -92,17 +96,16 @@ def _delta_decode_kernel(
     for index in range(end - chunk):
         row, target, seen = first.to(tl.int64) + index, tl.load(targets + chunk + index), index + 1
         shared = tl.where(last, target, -1)
-        q = _convolve(q_past, inputs, seen, conv, conv_states, shared, q_at, is_key, STRIDE, CHANNELS, WIDTH, TAPS)
         k = _convolve(k_past, inputs, seen, conv, conv_states, shared, k_at, is_key, STRIDE, CHANNELS, WIDTH, TAPS)
         v = _convolve(v_past, inputs, seen, conv, conv_states, target, v_at, is_value, STRIDE, CHANNELS, WIDTH, TAPS)
-        q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
         beta, log_decay = gates(ba + row * BA_STRIDE, rate, dt_bias, head, True, HEADS)
         state *= tl.exp(log_decay)
         state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
         tl.store(states + target.to(tl.int64) * SLOT, state, inside & (target >= 0))
 
-        read = tl.sum(state * q[:, None], 0)
+        q = _convolve(q_past, inputs, seen, conv, conv_states, shared, q_at, is_key, STRIDE, CHANNELS, WIDTH, TAPS)
+        read = tl.sum(state * q[:, None], 0) * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
         z = tl.load(qkvz + row * STRIDE + CHANNELS + head * VALUE_SIZE + values, is_value, 0.0).to(tl.float32)
         read *= tl.rsqrt(tl.sum(read * read) / VALUE_SIZE + eps) * tl.load(norm + values, is_value, 0.0)
         tl.store(out + (row * HEADS + head) * VALUE_SIZE + values, read * z / (1.0 + tl.exp(-z)), is_value)

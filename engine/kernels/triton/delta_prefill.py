@@ -28,7 +28,6 @@ from engine.kernels.triton.delta_parts import (
 from engine.kernels.triton.launch import card, cdiv, launch, next_power_of_2, wait_for_inputs
 from engine.kernels.triton.tuning import tuned
 
-_BLOCK, _BLOCK_WITHOUT_TENSOR_CORES = 64, 16  # tokens
 # The grids are sized for this many long chunks, since most chunks of a step are decodes. With more, programs loop.
 _USUAL_PREFILLS = 8
 _FIELDS = tl.constexpr(4)  # integers for a block: its first row, its end, and its run's first row and source
@@ -42,8 +41,18 @@ class Slices(NamedTuple):
     stages: int
 
 
-_WITHOUT_TENSOR_CORES = (Slices(16, 4, 1),)
-_FOR_SCAN = (Slices(32, 4, 2), Slices(16, 4, 2), Slices(32, 2, 2), Slices(32, 4, 3), Slices(64, 4, 2), Slices(64, 4, 3))
+_FOR_SCAN = (Slices(32, 8, 2), Slices(16, 8, 2), Slices(32, 8, 3), Slices(64, 8, 2), Slices(64, 4, 2), Slices(64, 4, 3))
+
+
+def _settings(capability: int, itemsize: int) -> tuple[int, int, tuple[Slices, ...]]:
+    """The tokens in a block, the warps that solve one, and the candidates for the scan."""
+    if itemsize > 2 or 0 < capability < 80:  # without tensor cores, larger tiles spill registers
+        return 16, 8, (Slices(16, 8, 1),)
+    # On these cards a product of 64 rows goes through tensor memory, where Triton before 3.8 has a race if a loop feeds
+    # a product its own result (triton-lang/triton#10590).
+    if capability // 10 in (10, 11):
+        return 32, 4, tuple(slices for slices in _FOR_SCAN if slices.values < 64)
+    return 64, 4, _FOR_SCAN
 
 
 def delta_prefill(layout: StateLayout) -> GatedDelta:
@@ -60,9 +69,8 @@ def delta_prefill(layout: StateLayout) -> GatedDelta:
     def run(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, conv_states: Tensor, states: Tensor) -> Tensor:
         out, shape = decode(qkvz, ba, weights, conv_states, states), sizes(conv_states, states)
         tokens, (width, channels), heads = len(qkvz), weights.conv.shape, shape["HEADS"]
-        capability = card(qkvz.device).capability
-        tensor_cores = qkvz.element_size() == 2 and not 0 < capability < 80
-        block, prefills = _BLOCK if tensor_cores else _BLOCK_WITHOUT_TENSOR_CORES, min(chunks, _USUAL_PREFILLS)
+        block, warps, candidates = _settings(card(qkvz.device).capability, qkvz.element_size())
+        prefills = min(chunks, _USUAL_PREFILLS)
         (counts, runs, blocks), programs = work(tokens, block), tokens // block + prefills
 
         mixed, solved = qkvz.new_empty(tokens, channels), qkvz.new_empty(tokens, heads, 2, block)
@@ -72,11 +80,12 @@ def delta_prefill(layout: StateLayout) -> GatedDelta:
             qkvz, weights.conv, conv_states, mixed, counts, blocks, qkvz.stride(0), width, block, **shape, num_warps=8,
         )  # fmt: skip
         launch(
-            _delta_solve_kernel, (programs, heads), mixed, ba, weights.rate, weights.dt_bias, solved, decays,
-            counts, blocks, ba.stride(0), block, block.bit_length() - 1, **shape, num_warps=4, num_stages=1,
+            _delta_solve_kernel, (len(blocks), heads), mixed, ba, weights.rate, weights.dt_bias, solved, decays,
+            counts, blocks, ba.stride(0), block, block.bit_length() - 1, **shape, num_warps=warps,
         )  # fmt: skip
 
         def scan(slices: Slices) -> Tensor:
+            """It can be tuned only on runs that do not overwrite the slots that they read."""
             values = min(slices.values, shape["VALUES"])
             parts = heads * cdiv(shape["VALUE_SIZE"], values)
             launch(
@@ -87,9 +96,6 @@ def delta_prefill(layout: StateLayout) -> GatedDelta:
             )  # fmt: skip
             return out
 
-        candidates = _FOR_SCAN if tensor_cores else _WITHOUT_TENSOR_CORES
-        if capability // 10 == 10:  # fla-core reports a race in such a loop with Blackwell's 64-row instructions
-            candidates = tuple(slices for slices in candidates if slices.values < 64)
         tuned(f"delta {qkvz.dtype} {channels} {'x'.join(map(str, states.shape[1:]))}", candidates, scan)
         launch(
             _delta_norm_kernel, (programs, heads), out, qkvz, weights.norm, weights.eps, counts, blocks,
@@ -170,29 +176,31 @@ def _delta_solve_kernel(
     FACTOR: tl.constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
     head, keys, tokens = tl.program_id(1), tl.arange(0, KEYS)[None, :], tl.arange(0, BLOCK)
     i, j = tokens[:, None], tokens[None, :]
-    for item in tl.range(tl.program_id(0), tl.load(counts + 1), tl.num_programs(0), disable_licm=True):
-        rows = tl.load(blocks + item * _FIELDS).to(tl.int64) + tokens
-        present = rows < tl.load(blocks + item * _FIELDS + 1)
-        beta, log_decay = gates(ba + rows * BA_STRIDE, rate, dt_bias, head, present, HEADS)
-        total = tl.cumsum(log_decay)
-        tl.store(decays + rows * HEADS + head, total, present)
-        between = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+    item = tl.program_id(0)
+    if item >= tl.load(counts + 1):  # a loop over blocks, as in the other kernels, would spill registers
+        return
+    rows = tl.load(blocks + item * _FIELDS).to(tl.int64) + tokens
+    present = rows < tl.load(blocks + item * _FIELDS + 1)
+    beta, log_decay = gates(ba + rows * BA_STRIDE, rate, dt_bias, head, present, HEADS)
+    total = tl.cumsum(log_decay)
+    tl.store(decays + rows * HEADS + head, total, present)
+    between = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
 
-        q_at = mixed + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE + keys
-        inside = present[:, None] & (keys < KEY_SIZE)
-        q, k = tl.load(q_at, inside, 0.0), tl.load(q_at + KEY_HEADS * KEY_SIZE, inside, 0.0)
-        result = solved + (rows[:, None] * HEADS + head) * (2 * BLOCK) + j
-        tl.store(result + BLOCK, between * tl.dot(q, tl.trans(k), input_precision="ieee"), present[:, None])
-        system = tl.where(i > j, beta[:, None] * between * tl.dot(k, tl.trans(k), input_precision="ieee"), 0.0)
-        system = system.to(FACTOR)
+    q_at = mixed + rows[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE + keys
+    inside = present[:, None] & (keys < KEY_SIZE)
+    q, k = tl.load(q_at, inside, 0.0), tl.load(q_at + KEY_HEADS * KEY_SIZE, inside, 0.0)
+    result = solved + (rows[:, None] * HEADS + head) * (2 * BLOCK) + j
+    tl.store(result + BLOCK, between * tl.dot(q, tl.trans(k), input_precision="ieee"), present[:, None])
+    system = tl.where(i > j, beta[:, None] * between * tl.dot(k, tl.trans(k), input_precision="ieee"), 0.0)
+    system = system.to(FACTOR)
 
-        # Invert I + system. Each level joins pairs of inverted diagonal blocks into inverted blocks of twice the size.
-        inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -system, 0.0)).to(FACTOR)
-        for level in range(1, LEVELS):
-            corners = tl.where((i ^ j) >> level == 1, system, 0.0).to(FACTOR)
-            half = tl.dot(inverse, corners, input_precision="ieee").to(FACTOR)
-            inverse -= tl.dot(half, inverse, input_precision="ieee").to(FACTOR)
-        tl.store(result, inverse * beta[None, :], present[:, None])
+    # Invert I + system. Each level joins pairs of inverted diagonal blocks into inverted blocks of twice the size.
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -system, 0.0)).to(FACTOR)
+    for level in range(1, LEVELS):
+        corners = tl.where((i ^ j) >> level == 1, system, 0.0).to(FACTOR)
+        half = tl.dot(inverse, corners, input_precision="ieee").to(FACTOR)
+        inverse -= tl.dot(half, inverse, input_precision="ieee").to(FACTOR)
+    tl.store(result, inverse * beta[None, :], present[:, None])
 
 
 @triton.jit(do_not_specialize=LAYOUT_ARGUMENTS)

@@ -42,6 +42,22 @@ _FOR_PREFILL = (
     *(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 5), Tiles(128, 128, 8, 2), Tiles(128, 128, 8, 3)),
 )
 _FOR_PREFILL_ON_SM_100 = (Tiles(64, 32, 8, 2), *_FOR_PREFILL[1:])  # on sm_100 the usual first one spills registers
+# A head of 256 has twice the outputs to keep in registers, and twice the keys and values in shared memory.
+_FOR_LARGE_FLOAT32, _FOR_LARGE_FLOAT32_DECODE = (Tiles(16, 16, 8, 1),), (Splits(16, 8, 1, 2),)
+_FOR_LARGE_DECODE_ON_SM_75 = (Splits(32, 8, 2, 2), Splits(16, 8, 2, 2), Splits(16, 8, 2, 4))
+_FOR_LARGE_PREFILL = (
+    *(Tiles(64, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 2), Tiles(64, 64, 8, 2)),
+    *(Tiles(128, 16, 8, 2), Tiles(128, 32, 8, 2), Tiles(128, 32, 8, 3), Tiles(128, 64, 8, 2)),
+)
+
+
+def _candidates(capability: int, itemsize: int, size: int) -> tuple[tuple[Splits, ...], tuple[Tiles, ...]]:
+    """The launch settings to choose from, for decode and for prefill."""
+    if itemsize > 2:
+        return (_FOR_LARGE_FLOAT32_DECODE, _FOR_LARGE_FLOAT32) if size > 128 else (_FOR_FLOAT32_DECODE, _FOR_FLOAT32)
+    if size > 128:
+        return _FOR_LARGE_DECODE_ON_SM_75 if 0 < capability < 80 else _FOR_DECODE, _FOR_LARGE_PREFILL
+    return _FOR_DECODE, _FOR_PREFILL_ON_SM_100 if capability // 10 == 10 else _FOR_PREFILL
 
 
 def paged(layout: PagedLayout) -> PagedAttention:
@@ -62,7 +78,8 @@ def paged(layout: PagedLayout) -> PagedAttention:
         (tokens, heads, size), kv_heads, out = q.shape, key_pages.shape[2], q.new_empty(q.shape)
         common = (q, as_bytes(key_pages), as_bytes(value_pages), table, table.stride(0), base_2_scale(size))
         shape = _shape(q, key_pages)
-        key, wide = f"{q.dtype} {key_pages.dtype} {heads}/{kv_heads}x{size} {layout.page_size}", q.element_size() > 2
+        key = f"{q.dtype} {key_pages.dtype} {heads}/{kv_heads}x{size} {layout.page_size}"
+        for_decode, for_prefill = _candidates(card(q.device).capability, q.element_size(), size)
 
         def decode(tiles: Splits) -> Tensor:
             splits = cdiv(tiles.programs * card(q.device).multiprocessors, kv_heads)
@@ -87,10 +104,9 @@ def paged(layout: PagedLayout) -> PagedAttention:
             return out
 
         if layout.num_decodes:
-            tuned(f"decode {key}", _FOR_FLOAT32_DECODE if wide else _FOR_DECODE, decode)
+            tuned(f"decode {key}", for_decode, decode)
         if layout.num_prefills:
-            candidates = _FOR_PREFILL_ON_SM_100 if card(q.device).capability // 10 == 10 else _FOR_PREFILL
-            tuned(f"prefill {key}", _FOR_FLOAT32 if wide else candidates, prefill)
+            tuned(f"prefill {key}", for_prefill, prefill)
         return out
 
     return attend
