@@ -9,8 +9,9 @@ import torch
 
 from deployments.cli.verify.reference import Reference
 from engine.checkpoint.quant.weight import QuantType
-from engine.kernels.select import CANDIDATES, find_problem
+from engine.kernels.select import CANDIDATES, DELTA_ROLES, find_problem
 from engine.kernels.self_check import (
+    DeltaShapes,
     Inputs,
     Shapes,
     attention_trial,
@@ -25,13 +26,13 @@ from tests.support.adapters import merged, write_adapter
 from tests.support.agreement import assert_batch_agrees, greedy, kv_pages
 from tests.support.chats import png, user
 from tests.support.checkpoints import load
-from tests.support.interpreter import use_triton
+from tests.support.interpreter import quicken_interpreter, use_triton
 from tests.support.packed import GROUPS
 from tests.support.quantized import write_quantized
 from tests.support.sampling import sampling_rows
 
 pytest.importorskip("triton")
-from engine.kernels.triton import launch, matmul, paged_attention, sampling
+from engine.kernels.triton import experts, launch, matmul, paged_attention, sampling
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, scripts/gpu-check runs them for real"),
@@ -39,6 +40,11 @@ pytestmark = [
 ]
 CPU = torch.device("cpu")
 SYSTEM = [{"role": "system", "content": ""}]  # in place of the longer default
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    quicken_interpreter(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -50,9 +56,16 @@ SYSTEM = [{"role": "system", "content": ""}]  # in place of the longer default
     ],
     ids=["a 7B rank", "odd sizes", "one head"],
 )
-@pytest.mark.parametrize("role", CANDIDATES)
+@pytest.mark.parametrize("role", [role for role in CANDIDATES if role not in DELTA_ROLES])
 def test_each_kernel_equals_plain_torch(role, shapes, dtype):
     assert find_problem(role, "triton", shapes, CPU, dtype) is None
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill", "images", "add_rms_norm", "rope_and_cache"])
+def test_the_kernels_at_the_sizes_of_qwen3_5(role):
+    """Heads of 256 of which 64 channels rotate, vision heads of 64, and norms with float32 weights."""
+    shapes = Shapes(1024, 0, 2, 1, 256, 1, 64, 64, rotary_size=64, delta=DeltaShapes(1, 1, 128, 128))
+    assert find_problem(role, "triton", shapes, CPU, torch.float16) is None
 
 
 def assert_attention_is_right(query_lengths, kv_lengths, shapes):
@@ -113,6 +126,13 @@ def test_that_matmul_passes_its_check_in_float16(kind):
 @pytest.mark.parametrize("kind", [None, "int4"])
 def test_the_experts_pass_their_check_in_float16(kind):
     assert layers.experts_problem(kind, CPU, torch.float16) is None
+
+
+def test_ten_of_512_experts_are_chosen_as_torch_chooses_them():
+    logits = torch.randn(2, 512, generator=torch.manual_seed(0))
+    (shares, routes), (top, chosen) = experts._route(logits, 10), logits.topk(10)
+    torch.testing.assert_close(shares, top.softmax(dim=1).flatten())
+    assert routes.experts.tolist() == chosen.flatten().tolist()
 
 
 def test_that_check_notices_an_expert_too_few():
