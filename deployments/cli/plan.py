@@ -85,6 +85,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         config.warn_about(limits, spec)
     batch_size = config.batch_size_with(rank.num_states)
     pages = pages_for(cache_tokens, config.page_size) if fitting else 0
+    full_length = pages // pages_for(length, config.page_size)
     return {
         "fits": fitting,
         "model_id": config.model_id,
@@ -116,9 +117,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         "max_total_tokens": length,
         "trained_length": spec.text.trained_length,
         "longest_context": advice.longest_context(config, spec, hardware),
-        "full_length_requests": min(
-            pages // pages_for(length, config.page_size), batch_size if rank.num_states else pages
-        ),
+        "full_length_requests": min(full_length, batch_size) if rank.num_states else full_length,
         "tokens_per_1080p_image": rows * columns,
         "images_1080p": cache_tokens // (rows * columns + 2) if fitting else 0,  # with its two markers
         "problem": None if fitting else advice.shortfall(config, spec, hardware),

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -35,6 +35,8 @@ def _counts(help: str) -> Metric:
 _CAUSES = ("validation", "overloaded", "unauthorized", "unavailable", "generation", "disconnected")
 _METHODS = ("prefill", "decode")
 
+_ACCEPTANCE = "qwen2vl_draft_acceptance_ratio"
+
 METRICS = {
     "tgi_request_count": Metric("counter", "Requests received."),
     "tgi_request_success": Metric("counter", "Requests answered to the end."),
@@ -63,6 +65,7 @@ METRICS = {
     "qwen2vl_generated_tokens_total": Metric("counter", "Tokens generated."),
     "qwen2vl_drafted_tokens_total": Metric("counter", "Tokens that speculation guessed."),
     "qwen2vl_accepted_tokens_total": Metric("counter", "Those that were right."),
+    _ACCEPTANCE: Metric("gauge", "The share of all drafted tokens so far that were right."),
     "qwen2vl_image_cache_total": Metric(
         "counter", "Images in prompts, by whether a cache saved encoding them.", (), "result", ("hit", "miss")
     ),
@@ -71,6 +74,9 @@ METRICS = {
     "qwen2vl_requests_open": Metric("gauge", "Requests that hold a slot in an ingress."),
     "qwen2vl_kv_pages": Metric("gauge", "Pages of KV cache."),
     "qwen2vl_kv_pages_used": Metric("gauge", "Those that requests hold."),
+    "qwen2vl_recurrent_states": Metric("gauge", "Slots for the states of models with linear attention."),
+    "qwen2vl_recurrent_states_used": Metric("gauge", "Those that requests hold."),
+    "qwen2vl_state_snapshots": Metric("gauge", "Those that the prefix cache holds."),
     "qwen2vl_backlog_seconds": Metric("gauge", "Prompt and image work that is waiting, at the measured speed."),
     "qwen2vl_model_replicas": Metric("gauge", "Copies of the model that are up."),
     "qwen2vl_ingress_replicas": Metric("gauge", "Copies of the ingress that are up."),
@@ -125,9 +131,11 @@ class Sums:
 
     def collect(self) -> Iterator[Family]:
         self._forget_the_silent()
-        gauges: Counter[str] = Counter()
-        for _, reported in self._gauges.values():
-            gauges.update(reported)
+        gauges = {name: sum(reported.get(name, 0) for _, reported in self._gauges.values()) for name in METRICS}
+        accepted, drafted = (
+            self._counts[f"qwen2vl_{kind}_tokens_total", "", _TOTAL] for kind in ("accepted", "drafted")
+        )
+        gauges[_ACCEPTANCE] = accepted / max(1, drafted)
         for name, metric in METRICS.items():
             family = _family(name, metric)
             for value in metric.values:

@@ -7,7 +7,7 @@ from deployments.telemetry.metrics import Tally
 from engine.scheduling.load import Load, LoadMeter
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.waiting import Work
-from engine.types import LENGTH, Request, StepPlan
+from engine.types import LENGTH, REQUEST_INDEX, Request, StepPlan
 
 _COUNTERS = {  # the metric and the label for each of the scheduler's counts
     "generated_tokens": ("qwen2vl_generated_tokens_total", ""),
@@ -50,7 +50,7 @@ class ReplicaObserver:
         method = "prefill" if prefill_tokens else "decode"
         tally.add("tgi_batch_inference_count", label=method)
         tally.add("tgi_batch_inference_duration", seconds, method)
-        tally.add("tgi_batch_next_size", len(lengths) - sum(map(len, plan.drafts.values())))
+        tally.add("tgi_batch_next_size", len(set(plan.chunks[:, REQUEST_INDEX].tolist())))
         if plan.encode_images:
             tally.add("qwen2vl_vision_seconds", vision_seconds)
 
@@ -65,5 +65,8 @@ class ReplicaObserver:
             "tgi_batch_current_size": occupancy.running,
             "qwen2vl_kv_pages": self._scheduler.limits.num_pages,
             "qwen2vl_kv_pages_used": occupancy.pages_used,
+            "qwen2vl_recurrent_states": self._scheduler.limits.num_states,
+            "qwen2vl_recurrent_states_used": occupancy.states_used,
+            "qwen2vl_state_snapshots": occupancy.snapshots,
             "qwen2vl_backlog_seconds": self._meter.read(occupancy).backlog_seconds,
         }

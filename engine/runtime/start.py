@@ -115,7 +115,8 @@ def shapes_of(runner: Runner) -> Shapes:
 
 def graph_shapes(runner: Runner) -> list[Padding]:
     """Every rank must call it."""
-    config, back_ends, sizes = runner.config, runner.kernels.back_ends, runner.config.graph_sizes()
+    config = replace(runner.config, max_batch_size=runner.limits.max_batch_size)  # too few states may have lowered it
+    back_ends, sizes = runner.kernels.back_ends, config.graph_sizes()
     if config.cuda_graphs is None and runner.device.type == "cpu" and not _recordable(runner):
         return []
     if sizes and captures(runner.device):

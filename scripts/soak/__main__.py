@@ -1,7 +1,8 @@
-"""python -m scripts.soak
+"""python -m scripts.soak [--family qwen3_5] [FLAGS OF `qwen2vl serve`]
 
 Two replicas of two shards serve the `tiny` stand-in in float32, with a cache small enough to preempt. One replica is
-killed or frozen again and again. The other is spared, so that its memory tells of the whole run.
+killed or frozen again and again. The other is spared, so that its memory tells of the whole run. With `--family`,
+they serve that family's stand-in.
 """
 
 import argparse
@@ -21,10 +22,18 @@ import psutil
 from deployments.cli.server_process import Server, alive, qwen2vl_serve
 from deployments.telemetry.status import ShardStarted
 from scripts.models.standin import write_standin
+from scripts.models.standin_families import FAMILIES, write_family
 from scripts.soak.traffic import ROUTE, Body, ask, bad_request, good_request, leave
 
 FLAGS = "--device cpu --dtype float32 --num-shard 2 --min-replicas 2 --max-batch-total-tokens 4096 --step-timeout 12"
-HELD = ("qwen2vl_kv_pages_used", "qwen2vl_requests_open", "tgi_queue_size", "tgi_batch_current_size")
+HELD = (
+    *("qwen2vl_kv_pages_used", "qwen2vl_recurrent_states_used"),
+    *("qwen2vl_requests_open", "tgi_queue_size", "tgi_batch_current_size"),
+)
+SHOWN = (
+    *("qwen2vl_resumes_total", "qwen2vl_preemptions_total", "qwen2vl_prompt_tokens_total"),
+    *("qwen2vl_prompt_tokens_cached_total", "qwen2vl_drafted_tokens_total", "qwen2vl_accepted_tokens_total"),
+)
 MOST_GROWTH = 0.05  # of a process's memory, over the second half of the run
 
 
@@ -39,7 +48,9 @@ class Soak:
 
     async def run(self) -> None:
         bodies = [good_request(self.rng) for _ in range(self.args.distinct)]
-        calm = [(body, await ask(self.client, body, stream=False)) for body in bodies]
+        # A salt of its own keeps each calm answer from the prefix cache, so a stale page or state cannot shape it.
+        salted = [body | {"cache_salt": f"calm {number}"} for number, body in enumerate(bodies)]
+        calm = list(zip(bodies, [await ask(self.client, body, stream=False) for body in salted], strict=True))
         self.spared = await self._find_a_replica_to_spare()
         breaking = asyncio.create_task(self._break_things())
         for quarter in range(4):
@@ -120,7 +131,7 @@ async def soak(server: Server, args: argparse.Namespace) -> list[str]:
         started, run = time.monotonic(), Soak(server, client, args)
         await run.run()
     print(f"\n{run.outcomes.total()} requests in {time.monotonic() - started:.0f} s")
-    for name in ("qwen2vl_resumes_total", "qwen2vl_preemptions_total", *HELD):
+    for name in (*SHOWN, *HELD):
         print(f"{name}: {run.metrics[name]:g}")
     for name, quarters in run.memory.items():
         print(f"{name}, MiB after each quarter:", *(f"{size:.0f}" for size in quarters))
@@ -128,15 +139,18 @@ async def soak(server: Server, args: argparse.Namespace) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--distinct", type=int, default=200, help="Good requests to draw from. Each first runs alone.")
     parser.add_argument("--clients", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_standin("tiny", Path(folder))
-        with qwen2vl_serve("--model-id", folder, *FLAGS.split()) as server:
+    parser.add_argument("--family", choices=FAMILIES)
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        write_standin("tiny", folder := Path(temporary, "tiny"))
+        if args.family:
+            write_family(args.family, folder := Path(temporary, args.family), Path(temporary, "tiny"))
+        with qwen2vl_serve("--model-id", folder, *FLAGS.split(), *flags) as server:
             server.wait_until_serving()
             problems = asyncio.run(soak(server, args))
     print(*problems or ["Passed."], sep="\n")

@@ -54,7 +54,7 @@ def test_over_quantized_weights(tiny, adapters, tmp_path):
     assert_batch_agrees(engine, [CHAT], merged(plain, adapters["all"]), greedy(3, adapter_id="all"))
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_on_the_later_families(make_engine, standin, tmp_path, family):
     write_adapter(standin(family), tmp_path, target_modules="all-linear")
     engine = make_engine(family, num_shard=2, lora_adapters=(f"a={tmp_path}",))

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL, and rotary scaling, against transformers."""
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5, and rotary scaling, against transformers."""
 
 import json
 
@@ -85,11 +85,12 @@ def test_rotary_scaling_from_the_config(tiny, tmp_path, scaling):
     assert_batch_agrees(engine, [CHATS["multi-turn"]], Reference(folder))
 
 
-def test_rotary_scaling_from_flags(standin, tmp_path):
-    text = json.loads((standin("qwen3_vl") / "config.json").read_text())["text_config"]
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_rotary_scaling_from_flags(standin, tmp_path, family):
+    text = json.loads((standin(family) / "config.json").read_text())["text_config"]
     text["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-    folder = rewritten(standin("qwen3_vl"), tmp_path / "model", text_config=text)
-    engine = load(standin("qwen3_vl"), rope_scaling="yarn", rope_factor=4)
+    folder = rewritten(standin(family), tmp_path / "model", text_config=text)
+    engine = load(standin(family), rope_scaling="yarn", rope_factor=4)
     assert engine.limits.max_total_tokens == 8192
     assert_batch_agrees(engine, [CHATS["multi-turn"]], Reference(folder))
     assert EngineConfig(str(folder), rope_factor=2).read_spec().text.trained_length == 4096
@@ -102,7 +103,7 @@ def test_half_of_a_scaling_is_refused(tiny, flag):
         EngineConfig(str(tiny), **flag).read_spec()
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_16_bits_are_within_twice_the_error_of_transformers(make_engine, references, family):
     assert_16_bit_error_is_small(make_engine(family, dtype="bfloat16"), references(family))
 

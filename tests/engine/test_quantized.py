@@ -58,6 +58,18 @@ def test_weights_stay_packed_and_take_what_was_planned(quantized, engine, packed
     assert unquantized.budget.weights - runner.budget.weights == saved
 
 
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("qwen3_5", "awq"), ("qwen3_5", "gptq in activation order"), ("qwen3_5_moe", "fp8 by block")]
+)
+def test_linear_attention_gated_heads_and_the_mtp_head(standin, tmp_path, family, scheme):
+    layers = r"(model|mtp)\..*layers\..*_proj(_qkv|_z)?\.weight"
+    stored, plain = write_quantized(scheme, standin(family), tmp_path, layers)
+    assert any("in_proj_qkv." in name and not name.endswith(".weight") for name in tensors_of(stored))
+    reference = Reference(plain)
+    for config in ({"speculate": 2}, {"num_shard": 4}):
+        assert_batch_agrees(load(stored, **config), SOME, reference, greedy(4))
+
+
 def test_gptq_is_read_as_autogptq_reads_it():
     torch.manual_seed(0)
     tensors, values = gptq(torch.eye(32, 128), scattered=True)
@@ -103,7 +115,9 @@ def test_fp8_blocks_of_fused_experts_as_qwen_publishes_them(standin, tmp_path):
     assert_batch_agrees(load(folder, num_shard=2), SOME, Reference(rewritten(source, tmp_path / "plain", plain)))
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("tiny", "fp8"), ("qwen3_vl_moe", "bitsandbytes-nf4")])
+@pytest.mark.parametrize(
+    ("name", "quantize"), [("tiny", "fp8"), ("qwen3_vl_moe", "bitsandbytes-nf4"), ("qwen3_5_moe", "fp8")]
+)
 def test_verify_gives_transformers_the_same_values(make_engine, name, quantize):
     engine = make_engine(name, quantize=quantize)
     config, answers = engine.ranks.runners[0].config, {"image": ask_engine(engine, SOME[:1])}

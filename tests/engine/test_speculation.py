@@ -5,7 +5,7 @@ import pytest
 from engine.config import EngineConfig
 from engine.local import Options
 from engine.prompt.grammar.rules import compile_rules, regex_rule
-from tests.support.agreement import TOLERANCE, assert_agrees, assert_nothing_is_held, greedy, with_graphs
+from tests.support.agreement import assert_agrees, assert_nothing_is_held, assert_same, greedy, with_graphs
 from tests.support.chats import A, user
 
 # Random weights repeat themselves only if they have few tokens to choose from.
@@ -30,14 +30,6 @@ def speculating(request, make_engine):
 def engine(make_engine):
     """The baseline, which has neither drafts nor graphs."""
     return with_graphs(make_engine(cuda_graphs=(0,)), (0,))
-
-
-def assert_same(ours, plain):
-    def exact(completion):
-        return [(output.token_id, output.text, output.finish_reason) for output in completion.outputs]
-
-    assert exact(ours) == exact(plain)
-    assert [o.logprob for o in ours.outputs] == pytest.approx([o.logprob for o in plain.outputs], abs=TOLERANCE)
 
 
 def test_every_rule_of_sampling_in_one_batch(speculating, engine):

@@ -1,6 +1,7 @@
 """Comparing answers with transformers."""
 
 import numpy as np
+import pytest
 
 from deployments.cli.verify.reference import Reference
 from engine.local import Options
@@ -38,6 +39,14 @@ def assert_batch_agrees(engine, chats, reference, options=None):
     assert_nothing_is_held(engine)
 
 
+def assert_same(ours, plain):
+    def exact(completion):
+        return [(output.token_id, output.text, output.finish_reason) for output in completion.outputs]
+
+    assert exact(ours) == exact(plain)
+    assert [o.logprob for o in ours.outputs] == pytest.approx([o.logprob for o in plain.outputs], abs=TOLERANCE)
+
+
 def with_graphs(engine, sizes):
     """Returns the engine, once it is seen to decode as the test means it to: (0,) is eager.
 
@@ -55,6 +64,7 @@ def kv_pages(engine):
 def assert_nothing_is_held(engine):
     """Asserts that the engine holds nothing except what its caches keep, within their limits."""
     assert engine.scheduler.pool.num_free == engine.limits.num_pages
+    assert not engine.scheduler.states.num_used
     for runner in engine.ranks.runners:
         assert not len(runner.sampler)
         assert all(key in engine.scheduler.images for key in runner.features)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from engine.config import EngineConfig
 @contextmanager
 def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]:
     """Yields the model's own folder, or a temporary one with its weights dequantized."""
-    spec = config.read_spec()
+    spec = replace(config, speculate=0, speculative_method="auto").read_spec()  # transformers has no MTP head
     weights = config.checkpoint.weight_files()
     source = config.checkpoint.metadata_folder()
     if not spec.quantization or spec.quantization.name == "int8":
@@ -40,22 +41,22 @@ def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]
             level["dtype"] = str(dtype).removeprefix("torch.")
         (folder / "config.json").write_text(json.dumps(settings))
         nested = settings["model_type"].startswith("qwen3")  # transformers renames only the older families' weights
-        for number, tensors in enumerate(_tensors(opened, list(layers(spec)))):
-            named = {_nested(name) if nested else name: t.to(dtype).contiguous() for name, t in tensors.items()}
+        for number, tensors in enumerate(_tensors(opened, list(layers(spec)), dtype)):
+            named = {_nested(name) if nested else name: t.contiguous() for name, t in tensors.items()}
             save_file(named, folder / f"{number}.safetensors", {"format": "pt"})
             where |= dict.fromkeys(named, f"{number}.safetensors")
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
         yield folder
 
 
-def _tensors(weights: Weights, all_layers: list[LayerLayout]) -> Iterator[dict[str, torch.Tensor]]:
+def _tensors(weights: Weights, all_layers: list[LayerLayout], dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:
     """Yields the tensors one layer at a time."""
 
     def values(layer: LayerLayout, name: str) -> torch.Tensor:
         if layer.kind == "table":
-            return weights.read(f"{name}.weight")
+            return weights.read(name + layer.suffix).to(torch.float32 if layer.float32 else dtype)
         matrix = weights.matrix(name, exact=layer.kind == "exact")
-        return (matrix.dense() if isinstance(matrix, QuantizedWeight) else matrix).reshape(layer.shape)
+        return (matrix.dense() if isinstance(matrix, QuantizedWeight) else matrix).reshape(layer.shape).to(dtype)
 
     gates = torch.empty(0)
     for layer in all_layers:
@@ -68,9 +69,9 @@ def _tensors(weights: Weights, all_layers: list[LayerLayout]) -> Iterator[dict[s
                 yield {f"{experts}.gate_up_proj": torch.cat([gates, stacked], dim=1)}
             else:
                 yield {f"{experts}.down_proj": stacked}
-        elif f"{layer.name}.weight" in weights:
-            bias = {f"{layer.name}.bias": weights.read(f"{layer.name}.bias")} if layer.bias else {}
-            yield {f"{layer.name}.weight": values(layer, layer.name), **bias}
+        elif layer.name + layer.suffix in weights:
+            bias = {f"{layer.name}.bias": weights.read(f"{layer.name}.bias").to(dtype)} if layer.bias else {}
+            yield {layer.name + layer.suffix: values(layer, layer.name), **bias}
 
 
 def _nested(name: str) -> str:

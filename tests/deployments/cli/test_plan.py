@@ -158,3 +158,16 @@ def test_the_server_refuses_with_the_same_advice_before_it_downloads(plan, tmp_p
     with pytest.raises(SetupError) as by_a_shard:
         Runner(EngineConfig(**model, device="cuda"), Group(), torch.device("cuda"))
     assert str(by_the_command.value) == str(by_a_shard.value) == " ".join([answer["problem"], *answer["advice"]])
+
+
+def test_the_states_of_the_27b_are_counted_and_limit_the_batch(standin, tmp_path, capsys):
+    text = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "vocab_size": 248320}
+    text |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    folder = rewritten(standin("qwen3_5"), tmp_path / "27b", text_config=text, tie_word_embeddings=False)
+    main(line := ["plan", "--model-id", str(folder), "--gpu", "L40S", "--num-shard", "3", "--max-batch-size", "256"])
+    assert re.search(r"Recurrent states .* of 56\.1 MiB: up to \d+ running requests", capsys.readouterr().out)
+    main([*line, "--json"])
+    answer = json.loads(capsys.readouterr().out)
+    assert (answer["kv_bytes_per_token"], answer["bytes_per_state"]) == (2**16, 48 * 4 * (48 * 128 * 128 + 3 * 10240))
+    assert answer["fullest_rank"]["state_bytes"] == answer["recurrent_states"] * answer["bytes_per_state"] * 6 // 16
+    assert answer["max_batch_size"] < min(256, answer["recurrent_states"])

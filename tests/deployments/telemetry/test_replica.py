@@ -29,5 +29,6 @@ def test_what_the_caches_and_drafts_save_is_counted_and_is_not_load():
         "generated_tokens_total": 10,
         "drafted_tokens_total": 4,  # after 0, 1 each guesses 2, 7, and draws 2, 0
         "accepted_tokens_total": 2,
+        "draft_acceptance_ratio": 0.5,
     }
     assert {name: float(samples[f"qwen2vl_{name}"]) for name in expected} == expected

@@ -1,6 +1,7 @@
 """The scheduler against pretend shards, which check every plan."""
 
-from collections import deque
+import random
+from collections import Counter, deque
 from dataclasses import replace
 
 import pytest
@@ -52,6 +53,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         prefix_caching=st.sampled_from([True, True, False]),
         max_cached_image_tokens=st.sampled_from([0, 5, 12]),
         speculate=st.sampled_from([0, 0, 3]),
+        mtp_head=st.booleans(),
+        num_states=st.sampled_from([0, 0, 0, 1, 2, 4, 9, 40]),
     )
     def start(self, **config):
         self.scheduler = make_scheduler(**config)
@@ -115,6 +118,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert len(set(held)) == self.scheduler.limits.num_pages - self.scheduler.pool.num_free
         assert all(held.count(page) == 1 for s in running for page in s.pages[s.num_computed_tokens // PAGE :])
 
+    @invariant()
+    def no_state_is_lost_or_shared(self):
+        running, states = self.scheduler.running.values(), self.scheduler.states
+        held = [slot for s in running for slot in (s.state_slot, *s.draft_slots) if self.scheduler.limits.num_states]
+        assert len(held) == len(set(held)) == states.num_used
+        assert 0 <= states.num_free <= self.scheduler.limits.num_states - len(held)
+
     def teardown(self):
         if hasattr(self, "scheduler"):
             for _ in range(10_000):
@@ -122,12 +132,37 @@ class SchedulerMachine(RuleBasedStateMachine):
                     break
                 self.advance(1, ahead=True)
                 self.no_page_is_lost_or_shared_while_written()
-            assert not any([self.open, self.scheduler.has_work, self.shards.running, *self.scheduler.occupancy()])
+                self.no_state_is_lost_or_shared()
+            held = self.scheduler.occupancy()._replace(snapshots=0)
+            assert not any([self.open, self.scheduler.has_work, self.shards.running, *held])
+            assert self.scheduler.states.num_free == self.scheduler.limits.num_states
             assert sum(self.shards.features.values()) <= self.scheduler.limits.max_cached_image_tokens
 
 
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(max_examples=120, stateful_step_count=40)
+
+
+def test_bursts_of_related_prompts_compete_for_few_states():
+    """The same machine and checks, but with the crowding that Hypothesis seldom builds up."""
+    totals = Counter()
+    for rng in map(random.Random, range(120)):
+        machine = SchedulerMachine()
+        sizes = {"budget": rng.choice([5, 12, 60]), "batch": 6, "pages": rng.choice([14, 60])}
+        drafts = {"speculate": rng.choice([0, 3]), "mtp_head": rng.random() < 0.5}
+        machine.start(**sizes, **drafts, prefix_caching=True, num_states=rng.randint(2, 9))
+        for _ in range(12):
+            for _ in range(rng.randrange(4)):
+                prompt = [rng.choice([5, [1] * 4, (2, 2)]) for _ in range(rng.randint(1, 4))]
+                machine.add(prompt, max_tokens=rng.randint(1, 12), ends_at=rng.randint(-1, 12))
+            machine.advance(rng.randint(1, 5), ahead=rng.random() < 0.7)
+            if machine.open and rng.random() < 0.3:
+                machine.scheduler.cancel(name := rng.choice(sorted(machine.open)))
+                machine.open.remove(name)
+            machine.no_state_is_lost_or_shared()
+        machine.teardown()
+        totals.update(vars(machine.scheduler.counts))
+    assert all(totals[name] for name in ("cached_tokens", "accepted_tokens", "preemptions"))
 
 
 def test_pages_are_not_reserved_for_max_tokens():
@@ -189,6 +224,37 @@ def test_a_page_that_ends_with_an_answers_last_token_is_not_cached(speculate):
     driver = Driver(prefix_caching=True, speculate=speculate)
     driver.run([4], max_tokens=8)
     assert driver.run([4, [0, 1, 2, 0, 1, 2, 0, 5], 1]) == (5, 0)
+
+
+def test_with_recurrent_layers_a_hit_ends_at_the_last_snapshot_and_a_parting_gets_one():
+    driver, system = Driver(budget=100, prefix_caching=True, num_states=16), [7] * 5
+    assert driver.run([system, [8] * 9 + [1] * 4])[0] == 18
+    assert driver.run([system, [8] * 9 + [2] * 4])[0] == 18 - 4  # three pages match, but only the first has a snapshot
+    assert driver.run([system, [8] * 9 + [3] * 4])[0] == 18 - 12
+
+
+def test_snapshots_take_no_step_of_their_own_and_choices_wait_one_step_for_them():
+    driver = Driver(budget=100, prefix_caching=True, num_states=16)
+    for name in "abc":
+        driver.add(name, [5, (2, 2), 5])
+    assert [driver.step().chunks[:, LENGTH].tolist() for _ in range(2)] == [[4, 4, 4, 2], [2, 2]]
+
+
+def test_a_prompt_with_many_images_keeps_its_first_and_last_snapshots_and_spares_the_others():
+    driver, pictures = Driver(pages=60, prefix_caching=True, num_states=12), [(2, 2, n) for n in range(20)]
+    driver.run([[5] * 9])
+    driver.run([4, *pictures, 1])
+    assert driver.scheduler.states.num_snapshots == 1 + 3
+    assert [driver.run(parts)[0] for parts in ([[5] * 9], [4, [6]], [4, *pictures[:-1], [6]])] == [1, 1, 1]
+
+
+def test_drafts_leave_a_state_for_a_waiting_request():
+    driver = Driver(budget=99, speculate=4, mtp_head=True, num_states=3)
+    driver.add("drafting", [3], max_tokens=30)
+    driver.step()
+    assert driver.step().drafts == {"drafting": [1, 2]}
+    driver.add("new", [3])
+    assert [new.request_id for new in driver.step().admitted] == ["new"]
 
 
 def test_the_least_recently_used_pages_go_first_and_from_the_end():

@@ -11,7 +11,7 @@ export function findMarks(text) {
   return [...inTokens(text), ...inJson(text), ...inXml(text)].filter((mark) => mark.points.length);
 }
 
-/** The coordinates of the picture's far corner. Qwen2.5-VL counts processed pixels; Qwen2-VL and Qwen3-VL, to 1000. */
+/** The coordinates of the picture's far corner. Qwen2.5-VL counts processed pixels; the other families, to 1000. */
 export function extent(units, model, size) {
   const pixels = units === "auto" ? /qwen2[._]5/i.test(model) : units === "pixels";
   return pixels && size ? [size.processed_width, size.processed_height] : [1000, 1000];
