@@ -8,15 +8,20 @@ from typing import Any
 
 import jinja2
 
-from engine.checkpoint.files import read_json
 from engine.checkpoint.template import read_template
+from engine.checkpoint.vocabulary import tokenizer_class
 from engine.errors import RequestError, SetupError
 
-_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast")
 # These are text even where a fine-tune lists them as special tokens, or calls and reasoning could not be found.
 _TEXT_TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 # Byte-level BPE spells a printable byte as itself, and the others as the letters from U+0100 on.
 _BYTE_OF_LETTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
+
+
+class TemplateRefusal(RequestError):
+    """The chat template raised an error, whose text is `reason`."""
+
+    reason = ""
 
 
 class Tokenizer:
@@ -29,8 +34,7 @@ class Tokenizer:
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
             raise SetupError(f"{folder} has no tokenizer.json.")
         # AutoTokenizer imports torch, which would cost each ingress and scheduler seconds and 200 MB.
-        named = read_json(folder / "tokenizer_config.json", required=False).get("tokenizer_class")
-        kind = transformers.Qwen2Tokenizer if named in _QWEN_CLASSES else transformers.AutoTokenizer
+        kind = getattr(transformers, tokenizer_class(folder) or "AutoTokenizer")
         try:
             self._pretrained: Any = kind.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -65,8 +69,11 @@ class Tokenizer:
                 tokenize=False,
                 **variables,
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"The model's chat template refused the messages: {error!s:.300}", "messages") from None
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            reason = "Its JSON nests too deeply." if isinstance(error, RecursionError) else f"{error!s:.300}"
+            refusal = TemplateRefusal(f"The model's chat template refused the messages: {reason}", "messages")
+            refusal.reason = reason
+            raise refusal from None
 
     def encode(self, text: str) -> list[int]:
         # The batch form releases the GIL.

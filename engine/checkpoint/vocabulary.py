@@ -1,9 +1,21 @@
-"""The names and ids of a checkpoint's special tokens, read without loading its tokenizer, which takes seconds."""
+"""A checkpoint's special tokens and its tokenizer's class, read without loading the tokenizer, which takes seconds."""
 
 from pathlib import Path
 
 from engine.checkpoint.files import read_json
 from engine.errors import SetupError
+
+_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
+# These checkpoints name Qwen2's class, which would part combining marks from their letters. AutoTokenizer overrules it.
+_CLASS_OF_MODEL_TYPE = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "Qwen3_5Tokenizer")
+
+
+def tokenizer_class(folder: Path) -> str | None:
+    """The name of the class that transformers' AutoTokenizer would choose, if it is one of Qwen's."""
+    model_type = read_json(folder / "config.json", required=False).get("model_type")
+    named = read_json(folder / "tokenizer_config.json", required=False).get("tokenizer_class")
+    name = _CLASS_OF_MODEL_TYPE.get(str(model_type), str(named).removesuffix("Fast"))
+    return name if name in _QWEN_CLASSES else None
 
 
 def token_ids(folder: Path, names: set[str]) -> list[int]:

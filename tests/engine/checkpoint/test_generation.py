@@ -53,6 +53,14 @@ def test_the_tokenizers_end_token_is_the_one_that_transformers_finds(changed, co
     assert read_spec(folder).eos_token_ids == {5, END_OF_TURN, AutoTokenizer.from_pretrained(folder).eos_token_id}
 
 
+def test_qwen3_5_ends_on_both_tokens_without_a_generation_config(changed):
+    folder = changed("qwen3_5", generation_config=None, config=NO_END)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = END_OF_TEXT  # as in the published configs
+    (folder / "config.json").write_text(json.dumps(config))
+    assert read_spec(folder).eos_token_ids == {END_OF_TEXT, END_OF_TURN}
+
+
 def test_a_template_of_another_format_adds_no_end(changed):
     plain = {"chat_template": "{{ messages[0].content }}"}
     folder = changed(
