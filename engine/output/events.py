@@ -3,6 +3,7 @@
 Each token gives its `Output`, and then the events that became final with it. An answer's last event is `Finish`.
 """
 
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -25,6 +26,10 @@ class ToolCallStart:
     position: int  # among the answer's calls
     id: str
     name: str
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 @dataclass(slots=True)

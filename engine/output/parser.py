@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from engine.output.events import Event, Finish, Reasoning, Text, Usage
 from engine.output.reasoning import ReasoningParser
 from engine.output.tool_calls import ToolCallParser
+from engine.output.xml_calls import XmlCallParser
 from engine.types import Output, Request
 
 
@@ -12,7 +13,9 @@ class OutputParser:
     def __init__(self, request: Request) -> None:
         shape, self._stop_token_ids = request.output_shape, request.sampling.stop_token_ids
         self._reasoning = ReasoningParser() if shape.reasoning else None
-        self._calls = ToolCallParser() if shape.tool_calls else None
+        self._calls: ToolCallParser | XmlCallParser | None = None
+        if shape.tool_calls:
+            self._calls = XmlCallParser(shape.xml_tools) if shape.xml_tools else ToolCallParser()
         self._fixed_form, self._prompt_tokens = shape.fixed_form, len(request.token_ids)
         self._output_tokens = self._cached_tokens = 0
 

@@ -1,8 +1,6 @@
-"""Splitting an answer into content and tool calls as it arrives. The grammar has already vouched for its form."""
+"""Splitting an answer into content and tool calls in the JSON notation. The grammar has vouched for its form."""
 
-import uuid
-
-from engine.output.events import Event, Text, ToolCallArguments, ToolCallStart
+from engine.output.events import Event, Text, ToolCallArguments, ToolCallStart, new_call_id
 from engine.tags import BEFORE_ARGUMENTS, BEFORE_NAME, CALL_BEGINS
 
 _OPENING = CALL_BEGINS + BEFORE_NAME  # it has a bare new line, so it cannot be inside a JSON string
@@ -32,7 +30,7 @@ class ToolCallParser:
                     break
                 name, _, self._held = self._held.partition(BEFORE_ARGUMENTS)
                 self._naming, self._object = False, _ObjectEnd()
-                events.append(ToolCallStart(self.count, f"call_{uuid.uuid4().hex[:24]}", name))
+                events.append(ToolCallStart(self.count, new_call_id(), name))
                 self.count += 1
             else:
                 if content := self._read_text(last):

@@ -10,9 +10,11 @@ import numpy as np
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.media.base import Media
+from engine.prompt.branches import branch_points
 from engine.prompt.chat import Chat
 from engine.prompt.grammar.answer import compile_grammars
 from engine.prompt.grammar.formats import SchemaLimits
+from engine.prompt.grammar.value_types import argument_types
 from engine.prompt.options import Options
 from engine.prompt.positions import mrope_positions, span_times
 from engine.prompt.render import CUT, Placeholder, render, timestamp
@@ -66,6 +68,7 @@ class RequestBuilder:
         self._spec, self._tokenizer, self._template = spec, tokenizer, ChatTemplate(tokenizer)
         self._schema_limits = schema_limits or SchemaLimits()
         self._pad_ids = {"image": spec.image_token_id, "video": spec.video_token_id}
+        self._turn_id = tokenizer.backend.token_to_id("<|im_start|>")
         self._end_id = tokenizer.backend.token_to_id("<|vision_end|>")
 
     def build(self, chat: Chat, options: Options, limits: Limits) -> Request:
@@ -93,6 +96,7 @@ class RequestBuilder:
         sampling = options.resolve(self._spec, room=limits.max_total_tokens - length)
         limits.check(length, sampling.max_tokens)
         reasoning = chat.form == "generation" and text.endswith(THINKING_BEGINS) and options.grammar is None
+        xml_tools = argument_types(chat.callable_tools.values()) if self._template.writes_xml_calls else None
         request = Request(
             uuid.uuid4().hex,
             ids.repeat(repeats),
@@ -102,17 +106,19 @@ class RequestBuilder:
             adapter=options.adapter_id,
             cache_salt=options.hashed_salt,
             priority=options.priority or 0,
-            output_shape=OutputShape(reasoning, bool(chat.callable_tools), chat.has_fixed_form),
+            output_shape=OutputShape(reasoning, bool(chat.callable_tools), chat.has_fixed_form, xml_tools),
         )
         starts = (repeats.cumsum() - repeats)[self._pads(ids)].tolist()
-        return Prompt(request, list(zip(starts, media, strict=True)))
+        placeholders = list(zip(starts, media, strict=True))
+        points = branch_points(request.token_ids, placeholders, self._turn_id, chat.form == "generation")
+        return Prompt(replace(request, branch_points=points), placeholders)
 
     def constrain(self, prompt: Prompt, chat: Chat) -> Prompt:
         """Adds the grammar for the chat's format and tools, if it has any. That waits for another process."""
         if not chat.needs_grammar:
             return prompt
         request = prompt.request
-        grammar, fallback = compile_grammars(chat, request.output_shape.reasoning, self._tokenizer, self._schema_limits)
+        grammar, fallback = compile_grammars(chat, request.output_shape, self._tokenizer, self._schema_limits)
         sampling = replace(request.sampling, grammar=grammar, fallback_grammar=fallback)
         return prompt._replace(request=replace(request, sampling=sampling))
 

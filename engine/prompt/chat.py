@@ -19,6 +19,8 @@ Part = str | Media | MediaSource | bytes | list[bytes]
 # last message open. "raw" uses no chat template, so that the prompt is only the parts.
 PromptEnd = Literal["generation", "closed", "continued", "raw"]
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
 _TOOL_NAME = re.compile(r'[^"\\\x00-\x1f]{1,128}')  # it needs no escapes in JSON
 
 
@@ -36,6 +38,7 @@ class Tool(NamedTuple):
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False  # whether a schema that cannot be enforced in full is refused
+    definition: dict[str, Any] | None = None  # as the caller wrote it, for a template that lists the tools itself
 
 
 class ToolChoice(NamedTuple):
@@ -63,6 +66,7 @@ class Chat:
     form: PromptEnd = "generation"
     truncate: int | None = None  # keep only the prompt's last so many tokens
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None  # one of EFFORTS. The template gets the nearest that it takes.
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -71,6 +75,8 @@ class Chat:
             raise RequestError("tool_choice must be a ToolChoice whose mode is none, auto or required.", "tool_choice")
         if self.format and self.format.kind not in ("json_schema", "json_object", "regex", "choice"):
             raise RequestError("A format's kind must be json_schema, json_object, regex or choice.", self.format.where)
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
         if self.has_fixed_form and self.form == "continued":
             name = "continue_final_message"
             raise RequestError(f"{name} cannot go with a format or a required call, which start anew.", name)

@@ -1,5 +1,6 @@
 """From a `Chat` to the text of its prompt, which has one placeholder for each image or video."""
 
+import json
 import re
 import uuid
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ from engine.errors import RequestError
 from engine.media.base import Media
 from engine.prompt.chat import Chat, Message, Part
 from engine.prompt.template import ChatTemplate, verbatim
-from engine.prompt.tools import plain_messages
+from engine.prompt.tools import messages_with_calls, plain_messages, tool_definitions
 from engine.tags import THINKING_BEGINS, THINKING_ENDS
 
 # The text on the two sides of a CUT is tokenized apart. One goes just inside each media token that a user has typed,
 # where Qwen's tokenizer would split ordinary text anyway, so that the model reads that token as plain text.
 CUT = f"\0{uuid.uuid4().hex}\0"
+_CUT_IN_JSON = json.dumps(CUT)[1:-1]
 _INSIDE_MEDIA_TOKEN = re.compile(r"<\|(?=(?:image_pad|video_pad|vision_start|vision_end|vision_pad)\|>)")
 _VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
@@ -33,7 +35,8 @@ class Placeholder(NamedTuple):
 
 def render(chat: Chat, template: ChatTemplate, timestamps: bool) -> tuple[str, list[Placeholder]]:
     """With `timestamps`, each span of a video gets its time and a placeholder of its own."""
-    messages = plain_messages(chat, template.default_system)
+    writes_tools = chat.form != "raw" and template.writes_xml_calls
+    messages = messages_with_calls(chat) if writes_tools else plain_messages(chat, template.default_system)
     parts = [part for message in messages for part in message.parts]
     if chat.form == "raw":
         text = "".join(p.get("text", f"<|vision_start|><|{p['type']}_pad|><|vision_end|>") for p in _content(parts))
@@ -58,11 +61,22 @@ def timestamp(seconds: float) -> str:
 
 def _templated(chat: Chat, messages: list[Message], template: ChatTemplate) -> str:
     turns, opens, continues = list(map(_as_turn, messages)), chat.form == "generation", chat.form == "continued"
+    if continues_calls := continues and "tool_calls" in turns[-1]:
+        continues = False  # transformers would end the prompt with the message's text, and so drop its calls
     if continues and not isinstance(last := turns[-1]["content"], str) and "text" not in last[-1]:
         last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
-    thinking = False if chat.thinking is None and chat.has_fixed_form else chat.thinking
-    variables = {**chat.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
-    text = template.render(turns, [message.where for message in messages], opens, continues, variables)
+    variables, thinking = dict(chat.template_variables), chat.thinking
+    if chat.reasoning_effort:
+        variables.setdefault("reasoning_effort", template.nearest_effort(chat.reasoning_effort))
+    if thinking is None and (chat.reasoning_effort or chat.has_fixed_form):
+        thinking = bool(chat.reasoning_effort)
+    if thinking is not None:
+        variables["enable_thinking"] = thinking
+    tools = _with_plain_text(tool_definitions(chat), "tools") if template.writes_xml_calls else []
+    text = template.render(turns, [message.where for message in messages], opens, continues, variables, tools)
+    text = text.replace(_CUT_IN_JSON, CUT)
+    if continues_calls:
+        text = text.rstrip().removesuffix("<|im_end|>")
     if opens and thinking is False and text.endswith(THINKING_BEGINS):  # the template has no switch for it
         text += f"\n{THINKING_ENDS}\n\n"
     return text
@@ -78,6 +92,11 @@ def _as_turn(message: Message) -> dict[str, Any]:
         turn["content"] = "".join(part["text"] for part in content)
     if message.reasoning:
         turn["reasoning_content"] = _as_plain_text(message.reasoning)
+    if message.tool_calls:
+        calls = [
+            {"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in message.tool_calls
+        ]
+        turn["tool_calls"] = _with_plain_text(calls, message.where)
     return turn
 
 
@@ -102,6 +121,14 @@ def _content(parts: Sequence[Part]) -> list[dict[str, str]]:
 
 def _as_plain_text(text: str) -> str:
     return _INSIDE_MEDIA_TOKEN.sub(f"<|{CUT}", text)
+
+
+def _with_plain_text(value: Any, where: str) -> Any:
+    """A copy of any JSON, with `_as_plain_text` applied to its strings."""
+    try:
+        return json.loads(_INSIDE_MEDIA_TOKEN.sub(lambda _: f"<|{_CUT_IN_JSON}", json.dumps(value, ensure_ascii=False)))
+    except RecursionError:
+        raise RequestError(f"{where} holds JSON that nests too deeply.", where) from None
 
 
 def _with_timestamps(text: str, media: list[Media]) -> tuple[str, list[Placeholder]]:

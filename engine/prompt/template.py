@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from engine.errors import RequestError
-from engine.tags import THINKING_ENDS
-from engine.tokenizer import Tokenizer
+from engine.prompt.chat import EFFORTS
+from engine.prompt.refusals import QUESTION, Turn, blame
+from engine.tags import FUNCTION_BEGINS, NAME_ENDS, PARAMETER_BEGINS, THINKING_ENDS
+from engine.tokenizer import TemplateRefusal, Tokenizer
 
 # The arguments of transformers' `apply_chat_template`, which a request may not set as a template's variables.
 RESERVED_VARIABLES = frozenset(
@@ -22,8 +24,6 @@ _HIDDEN, _SYSTEM, _END = (f"\0{uuid.uuid4().hex}\0" for _ in range(3))
 # The template is given such a system message as a tool's result. As a plain message of the user's, it would make Qwen's
 # templates drop the reasoning that comes before it.
 _BEFORE_SYSTEM, _AFTER_SYSTEM = f"<tool_response>{_SYSTEM}", f"{_END}</tool_response>"
-
-Turn = dict[str, Any]
 
 
 def verbatim(text: str) -> str:
@@ -45,8 +45,9 @@ class ChatTemplate:
         open_answer: bool,
         continue_last: bool,
         variables: Mapping[str, Any],
+        tools: Sequence[dict[str, Any]] = (),
     ) -> str:
-        """`places` has each turn's place in the request."""
+        """`places` has each turn's place in the request. `tools` are for a template that `writes_xml_calls`."""
         turns, disguised = [], []
         for index, (turn, where) in enumerate(zip(chat, places, strict=True)):
             role, last = turn["role"], index == len(chat) - 1
@@ -57,12 +58,47 @@ class ChatTemplate:
                 disguised.append(where)
             turns.append(self._shaped(turn))
         wanted = {name: value for name, value in variables.items() if name in self._words}
-        text = self._tokenizer.render(turns, open_answer, continue_last, **wanted)
+        wanted |= {"tools": list(tools)} if tools else {}
+        try:
+            text = self._tokenizer.render(turns, open_answer, continue_last, **wanted)
+        except TemplateRefusal as refusal:
+            raise blame(refusal.reason, self._try, turns, places, wanted, _is_question) from None
         if disguised:
             text = text.replace(f"<|im_start|>user\n{_BEFORE_SYSTEM}", "<|im_start|>system\n")
             if _SYSTEM in text or text.count(_AFTER_SYSTEM) < len(disguised) - continue_last:
                 raise _left_out(disguised[0], "system")
         return text.replace(_AFTER_SYSTEM, "").replace(_HIDDEN, "")
+
+    @cached_property
+    def writes_xml_calls(self) -> bool:
+        """Whether the template itself lists tools, and writes their calls in the XML notation."""
+        tool = {"name": "tool0", "description": "described0", "parameters": {"type": "object", "properties": {}}}
+        call = {"type": "function", "function": {"name": "tool0", "arguments": {"key0": "value0"}}}
+        turns = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        with suppress(TemplateRefusal):
+            text = self._try(turns, {"tools": [{"type": "function", "function": tool}]})
+            written = f"{FUNCTION_BEGINS}tool0{NAME_ENDS}{PARAMETER_BEGINS}key0{NAME_ENDS}"
+            return "described0" in text and written in text
+        return False
+
+    def nearest_effort(self, effort: str) -> str:
+        """Of the efforts that the template takes. Between two that are as near, it is the greater."""
+        if not self._efforts:
+            message = "reasoning_effort can only be none, because the model's chat template has no levels of effort."
+            raise RequestError(message, "reasoning_effort")
+        return min(reversed(self._efforts), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)))
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        taken = []
+        for effort in EFFORTS if "reasoning_effort" in self._words else ():
+            with suppress(TemplateRefusal):
+                self._try([QUESTION], {"reasoning_effort": effort, "enable_thinking": True})
+                taken.append(effort)
+        return taken
+
+    def _try(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+        return self._tokenizer.render(list(map(self._shaped, turns)), **variables)
 
     @cached_property
     def _words(self) -> frozenset[str]:
@@ -112,6 +148,13 @@ def _disguised(turn: Turn, closed: bool) -> Turn:
         return {"role": "user", "content": _BEFORE_SYSTEM + content + after}
     before_part, after_part = ({"type": "text", "text": text} for text in (_BEFORE_SYSTEM, after))
     return {"role": "user", "content": [before_part, *content, after_part]}
+
+
+def _is_question(turn: Turn) -> bool:
+    """Whether the turn is the user's own, and not a system message in disguise."""
+    content = turn["content"]
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content[:1])
+    return turn["role"] == "user" and not text.startswith(_BEFORE_SYSTEM)
 
 
 def _left_out(where: str, role: str) -> RequestError:

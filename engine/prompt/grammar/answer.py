@@ -5,16 +5,20 @@ from json import dumps as quoted
 
 from engine.errors import RequestError
 from engine.prompt.chat import Chat
-from engine.prompt.grammar.arguments import ANY_ARGUMENTS, closest_rules, exact_rule
+from engine.prompt.grammar.arguments import JsonNotation, Notation, closest_rules, exact_rule
 from engine.prompt.grammar.formats import SchemaLimits, check_size, format_rule
 from engine.prompt.grammar.rules import MARKS, as_grammar, compile_rules
-from engine.tags import BEFORE_ARGUMENTS, BEFORE_NAME, CALL_BEGINS, CALL_ENDS, THINKING_ENDS
+from engine.prompt.grammar.xml_arguments import XmlNotation
+from engine.tags import CALL_BEGINS, THINKING_ENDS
 from engine.tokenizer import Tokenizer
+from engine.types import OutputShape
 
 
-def compile_grammars(chat: Chat, reasoning: bool, tokenizer: Tokenizer, limits: SchemaLimits) -> tuple[str, str | None]:
+def compile_grammars(
+    chat: Chat, shape: OutputShape, tokenizer: Tokenizer, limits: SchemaLimits
+) -> tuple[str, str | None]:
     """The grammar, and the fallback that allows any arguments for the tools that are not strict. This blocks."""
-    if reasoning:  # it may say anything. An answer of free text may be empty, and so end with the reasoning.
+    if shape.reasoning:  # it may say anything. An answer of free text may be empty, and so end with the reasoning.
         then = r"/\n\n?/? reply" if chat.has_fixed_form else "reply"
         start = _text_until("start", THINKING_ENDS, then, tokenizer, may_end=not chat.has_fixed_form)
     else:
@@ -23,18 +27,21 @@ def compile_grammars(chat: Chat, reasoning: bool, tokenizer: Tokenizer, limits: 
         assert chat.format
         return compile_rules("\n".join([*start, f"reply: {format_rule(chat.format, limits)}"]), chat.format.where), None
 
-    tools, frame = chat.callable_tools, [*start, *_reply_with_calls(chat, tokenizer, limits)]
+    tools = chat.callable_tools
+    notation: Notation = XmlNotation(tools, shape.xml_tools) if shape.xml_tools else JsonNotation()
+    frame = [*start, *_reply_with_calls(chat, notation, tokenizer, limits)]
     check_size([tool.parameters for tool in tools.values() if tool.strict], "tools", limits)
-    strict = {index: exact_rule(tool, index) for index, tool in tools.items() if tool.strict}
+    strict = {index: exact_rule(tool, index, notation) for index, tool in tools.items() if tool.strict}
 
     def with_arguments(rules: dict[int, str]) -> str:
-        return "\n".join([*frame, *(f"arguments_{index}: {rule}" for index, rule in (rules | strict).items())])
+        named = (f"arguments_{index}: {rule}" for index, rule in (rules | strict).items())
+        return "\n".join([*frame, *named]) + notation.shared_rules
 
-    loosest = with_arguments(dict.fromkeys(tools, ANY_ARGUMENTS))
+    loosest = with_arguments({index: notation.any_arguments(index) for index in tools})
     if others := {index: tool for index, tool in tools.items() if not tool.strict}:
         for outlines in (False, True):  # rules that compile one by one may take too long together
             with suppress(RequestError):
-                rules = with_arguments(closest_rules(others, limits, outlines))
+                rules = with_arguments(closest_rules(others, notation, limits, outlines))
                 return compile_rules(rules, "tools"), as_grammar(loosest)
     try:
         return compile_rules(loosest, "tools"), None
@@ -44,7 +51,7 @@ def compile_grammars(chat: Chat, reasoning: bool, tokenizer: Tokenizer, limits: 
         raise
 
 
-def _reply_with_calls(chat: Chat, tokenizer: Tokenizer, limits: SchemaLimits) -> list[str]:
+def _reply_with_calls(chat: Chat, notation: Notation, tokenizer: Tokenizer, limits: SchemaLimits) -> list[str]:
     """Every rule but those for the arguments. Once a call begins, it must name a tool and be well formed."""
     wanted, begin = chat.format, quoted(CALL_BEGINS)
     if wanted and wanted.kind in ("regex", "choice"):  # its answers could not be told from calls
@@ -56,8 +63,9 @@ def _reply_with_calls(chat: Chat, tokenizer: Tokenizer, limits: SchemaLimits) ->
     else:
         reply = _text_until("reply", CALL_BEGINS, "calls", tokenizer, may_end=True)
     more = f'("\\n" {begin} call)*' if chat.tool_choice.parallel else ""
-    names = [f"{quoted(BEFORE_NAME + t.name + BEFORE_ARGUMENTS)} arguments_{i}" for i, t in chat.callable_tools.items()]
-    return [*reply, f'calls: call {more} "\\n"?', f"call: ({' | '.join(names)}) {quoted(CALL_ENDS)}"]
+    before, after = notation.before_name, notation.after_name
+    names = [f"{quoted(before + tool.name + after)} arguments_{i}" for i, tool in chat.callable_tools.items()]
+    return [*reply, f'calls: call {more} "\\n"?', f"call: ({' | '.join(names)}) {quoted(notation.after_arguments)}"]
 
 
 def _text_until(name: str, tag: str, then: str, tokenizer: Tokenizer, may_end: bool) -> list[str]:

@@ -25,7 +25,7 @@ def tightened(schema: Schema, where: str) -> Schema:
     What fits the copy fits `schema`. Also refuses what llguidance would accept and then not keep to.
     """
     schema = copy.deepcopy(schema)
-    parts = list(_parts(schema))
+    parts = list(parts_of(schema))
     for part in parts:
         for problem in _inexact(part).values():
             raise RequestError(f"{where} cannot be enforced: {problem}.", where)
@@ -41,7 +41,7 @@ def tightened(schema: Schema, where: str) -> Schema:
 def without_unenforceable(schema: Schema) -> Schema:
     """A copy without what llguidance refuses even when it is lenient."""
     schema = copy.deepcopy(schema)
-    for part in list(_parts(schema)):
+    for part in list(parts_of(schema)):
         for keyword in _inexact(part):
             del part[keyword]
         if isinstance(pattern := part.get("pattern"), str) and _BEYOND_AUTOMATA.search(pattern):
@@ -78,21 +78,21 @@ def mixes_keys(schema: Schema) -> bool:
     """Whether some object has rules for certain keys, and also allows others."""
     return any(
         part.get("patternProperties") or (part.get("properties") and part.get("additionalProperties") is not False)
-        for part in _parts(schema)
+        for part in parts_of(schema)
     )
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
+def parts_of(schema: Any) -> Iterator[Schema]:
     if isinstance(schema, list):
         for item in schema:
-            yield from _parts(item)
+            yield from parts_of(item)
     elif isinstance(schema, dict):
         yield schema
         for keyword, value in schema.items():
             if keyword in _NAME_SCHEMAS and isinstance(value, dict):
-                yield from _parts(list(value.values()))
+                yield from parts_of(list(value.values()))
             elif keyword not in _HOLD_DATA:
-                yield from _parts(value)
+                yield from parts_of(value)
 
 
 def _combines(part: Schema) -> bool:

@@ -13,7 +13,7 @@ from deployments.api.openai.fields.media import media_sources
 from deployments.api.openai.fields.tools import ToolCallParam, ToolFields
 from engine.errors import RequestError
 from engine.media.source import MediaSource
-from engine.prompt.chat import Chat, Message, Part, PromptEnd, Tool
+from engine.prompt.chat import Chat, Message, Part, PromptEnd
 from engine.prompt.options import Options
 from engine.prompt.template import RESERVED_VARIABLES
 from engine.types import ToolCall
@@ -95,7 +95,6 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
     unsupported = FOREIGN_FIELDS | {
         "modalities": [["text"]],
         "function_call": ["none", "auto"],
-        "reasoning_effort": ["none"],
         "verbosity": ["medium"],
         "best_of": [1],
         "echo": [False],
@@ -115,8 +114,8 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
     """Whether the reply gives each token's log-probability."""
     top_logprobs: int | None = None
     """How many of the likeliest tokens it also lists at each step, up to 20."""
-    reasoning_effort: Literal["none"] | None = None
-    """none makes a thinking model skip its reasoning."""
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """none makes a thinking model skip its reasoning. The others need a chat template that has levels of effort."""
     include_reasoning: bool = True
     """false leaves a thinking model's reasoning out of the reply."""
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
@@ -156,13 +155,14 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
             raise RequestError("reasoning_effort is none, but enable_thinking is true.", "reasoning_effort")
         chat = Chat(
             [message.as_message(f"messages[{i}]", sources) for i, message in enumerate(self.messages)],
-            [Tool(**dict(tool.function)) for tool in self.tools],
+            [tool.as_tool() for tool in self.tools],
             self.chosen_tools(),
             self.tool_prompt,
             self.answer_format(),
             thinking=False if self.reasoning_effort == "none" else thinking,
             truncate=self.truncate_prompt_tokens,
             template_variables=variables,
+            reasoning_effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
         )
         return replace(chat, form=self._form(chat.has_fixed_form))
 

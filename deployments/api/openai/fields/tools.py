@@ -1,12 +1,12 @@
 """Tools, the choice among them, and past calls, as a request gives them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from deployments.api.http.body import ApiObject, Json
 from engine.errors import RequestError
-from engine.prompt.chat import ToolChoice
+from engine.prompt.chat import Tool, ToolChoice
 
 Mode = Literal["none", "auto", "required"]
 
@@ -34,6 +34,19 @@ class ToolParam(ApiObject):
     """The kind of tool."""
     function: FunctionParam
     """Its name and its arguments."""
+    _definition: dict[str, Any] | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_written(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A template that lists the tools shows them as they were sent, unless that was not in OpenAI's form."""
+        tool = validate(data)
+        if isinstance(data, dict) and data.get("type") and isinstance(function := data["function"], dict):
+            tool._definition = data if function.get("parameters") == tool.function.parameters else None
+        return tool
+
+    def as_tool(self) -> Tool:
+        return Tool(**dict(self.function), definition=self._definition)
 
 
 class CalledFunctionParam(ApiObject):

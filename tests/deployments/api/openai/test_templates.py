@@ -1,7 +1,6 @@
 """Every message reaches the model, with Qwen's published templates and with some that imitate their habits."""
 
 import json
-import shutil
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from tests.support.chats import data_url, image_part, png
 from tests.support.checkpoints import load
 from tests.support.steering import wanting
 from tests.support.tgi import events_of, http
+from tests.support.xml_templates import with_template, xml_template
 
 FOLDER = Path(__file__).parents[5] / "shared/data/checkpoints"
 PUBLISHED = {
@@ -30,6 +30,7 @@ PUBLISHED = {
     "3.5": "Qwen3.5-small/chat_template.jinja",
     "3.5 thinking": "templates/qwen3_5_think.jinja",
     "3.6": "templates/qwen3_6.jinja",
+    "3.8": "templates/qwen3_8.jinja",
 }
 LOOP = "{% for m in messages %}"
 LATE = "m.role == 'system' and not loop.first"
@@ -39,6 +40,7 @@ OURS = {
     ),
     "refuses": TEMPLATE.replace(LOOP, LOOP + "{% if " + LATE + " %}{{ raise_exception('Too late.') }}{% endif %}"),
     "has no system": TEMPLATE.replace(LOOP, "{% for m in messages if m.role != 'system' %}"),
+    "writes XML": xml_template("ours"),
     "reads only parts": TEMPLATE.replace("{{ m.content }}", ""),
     "thinks": TEMPLATE.replace("assistant\\n' }}", "assistant\\n<think>\\n' }}").replace(
         "{% if m.content is string %}{{ m.content }}",
@@ -58,12 +60,6 @@ def template_named(name):
     if not (path := FOLDER / PUBLISHED[name]).exists():
         pytest.skip(f"Qwen's published template is not at {path}")
     return json.loads(path.read_text())["chat_template"] if path.suffix == ".json" else path.read_text()
-
-
-def with_template(tiny, folder, template):
-    shutil.copytree(tiny, folder, dirs_exist_ok=True)
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-    return folder
 
 
 @pytest.fixture(scope="module")
