@@ -13,6 +13,7 @@ from engine.checkpoint.layout import PATCHES
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import SetupError
 from engine.kernels.contract import ImageAttention, Kernels, Rotation
+from engine.kernels.native.ops import tanh_gelu
 from engine.kernels.transfer import upload
 from engine.layers.linear import RowAdapters
 from engine.layers.loader import Loader
@@ -32,6 +33,10 @@ _ACTIVATIONS: dict[tuple[str, bool], Callable[[torch.Tensor, Kernels], torch.Ten
 }
 
 
+def _native_tanh_gelu(x: torch.Tensor, _: Kernels) -> torch.Tensor:
+    return tanh_gelu(x)
+
+
 class _Pass(NamedTuple):
     """What all blocks share in one pass."""
 
@@ -44,6 +49,8 @@ class VisionBlock:
     def __init__(self, load: Loader, name: str, spec: VisionSpec, shard: Slice) -> None:
         if not (activation := _ACTIVATIONS.get((spec.activation, len(spec.names.up) > 1))):
             raise SetupError(f"The vision encoder's activation {spec.activation!r} is not supported.")
+        if load.precision.native and spec.activation == "gelu_pytorch_tanh":
+            activation = _native_tanh_gelu
         self.heads, self.head_size, self.activation = len(shard.vision_heads), spec.head_size, activation
         q, k, v = (scaled(shard.vision_heads, spec.head_size, offset=i * spec.hidden_size) for i in range(3))
         self.attention_norm = load.norm(f"{name}.norm1", _NORM_EPS)

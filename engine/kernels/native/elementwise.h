@@ -65,12 +65,24 @@ inline void rotate(const float* x, const float* cos, const float* sin, Index siz
     }
 }
 
+// x / (1 + 2^exponent). A tiny result becomes zero, since denormals are slow.
+INLINE Vec damped(Vec x, Vec exponent) { return exponent > 60.0f ? x * 0.0f : x / (1.0f + two_to_the(exponent)); }
+
 // out = x * sigmoid(slope * x) * factor, where a null factor is 1.
 INLINE void gate(const float* x, float slope, const float* factor, Index width, float* out) {
     for (Index c = 0; c < width; c += LANES) {
-        Vec value = load_up_to(x + c, width - c), exponent = value * (-slope * LOG2_E);
-        value = exponent > 60.0f ? value * 0.0f : value / (1.0f + two_to_the(exponent));  // denormals are slow
+        Vec value = load_up_to(x + c, width - c);
+        value = damped(value, value * (-slope * LOG2_E));
         store_up_to(out + c, factor ? value * load_up_to(factor + c, width - c) : value, width - c);
+    }
+}
+
+// GELU's tanh form, in place. It uses (1 + tanh(y)) / 2 = sigmoid(2y).
+inline void tanh_gelu(float* x, Index width) {
+    constexpr float SLOPE = 1.5957691216f;  // twice the root of 2 / pi
+    for (Index c = 0; c < width; c += LANES) {
+        const Vec value = load_up_to(x + c, width - c);
+        store_up_to(x + c, damped(value, value * (value * value * 0.044715f + 1.0f) * (-SLOPE * LOG2_E)), width - c);
     }
 }
 

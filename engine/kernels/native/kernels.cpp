@@ -113,6 +113,10 @@ void silu_mul(const float* gate_up, Index rows, Index width, float* out, int thr
     });
 }
 
+void tanh_gelu(float* x, Index rows, Index width, int threads) {
+    for_each_row(rows, width, threads, [&](Index row) { elementwise::tanh_gelu(x + row * width, width); });
+}
+
 void quick_gelu(float* x, Index rows, Index width, int threads) {
     for_each_row(rows, width, threads, [&](Index row) {
         elementwise::gate(x + row * width, 1.702f, nullptr, width, x + row * width);

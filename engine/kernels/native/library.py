@@ -33,6 +33,7 @@ _SIGNATURES = {
     "rotate": "pnppnnnpt",
     "rope_and_cache": "pnppppppfnnnnnpt",
     "silu_mul": "pnnpt",
+    "tanh_gelu": "pnnt",
     "quick_gelu": "pnnt",
 }
 # As in formats.h.

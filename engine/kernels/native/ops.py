@@ -120,6 +120,12 @@ def quick_gelu(x: Tensor) -> Tensor:
     return x
 
 
+def tanh_gelu(x: Tensor) -> Tensor:
+    """Overwrites x. This is not a role, since only on a CPU is torch's own kernel slow."""
+    launch(library().tanh_gelu, _address(x), *x.shape, _threads())
+    return x
+
+
 def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     if tensor.dtype is not dtype or not tensor.is_contiguous():
         raise ValueError(f"A native kernel needs dense {dtype}, not {tensor.dtype} with strides {tensor.stride()}.")

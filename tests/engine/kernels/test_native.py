@@ -257,6 +257,12 @@ def test_queries_and_keys_are_rotated_together_and_attended_where_they_lie(targe
     require_close(actual, expected, 1e-5)
 
 
+def test_tanh_gelu(target):
+    x = torch.cat([torch.linspace(-12, 12, 197), torch.tensor([-1e30, -1e4, 1e-30, 1e4, 1e30])]).view(2, 101)
+    expected = F.gelu(x.double(), approximate="tanh")
+    torch.testing.assert_close(ops.tanh_gelu(x).double(), expected, rtol=1e-5, atol=1e-12)
+
+
 def test_extreme_values(target):
     x = torch.tensor([[-1e30, -1e4, -90, -20, -1e-30, 0, 20, 90, 1e4, 1e30]])
     expected = x * (1.702 * x).sigmoid()
