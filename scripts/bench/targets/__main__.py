@@ -11,6 +11,7 @@ from deployments.cli.local_ray import stop_on_signals
 from scripts.bench.targets import report, results
 from scripts.bench.targets.arena import Arena, note
 from scripts.bench.targets.chat import chat_rows
+from scripts.bench.targets.context import context_rows
 from scripts.bench.targets.growth import growth_rows
 from scripts.bench.targets.mixed import mixed_rows
 from scripts.bench.targets.plumbing import step_rows, streaming_rows
@@ -21,6 +22,7 @@ STAGES = {  # those that share the default server come first
     ("one", "eight", "peers", "memory"): default_rows,
     ("mixed",): mixed_rows,
     ("chat",): chat_rows,
+    ("context",): context_rows,
     ("int8",): int8_rows,
     ("growth",): growth_rows,
     ("step",): step_rows,

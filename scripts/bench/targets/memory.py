@@ -34,5 +34,10 @@ def _touched_cache_bytes(arena: Arena, ours: Ours) -> int:
     config = EngineConfig(str(arena.checkpoint), device="cpu")
     lengths = [t.prompt_tokens + t.output_tokens - (t.cached_tokens or 0) for t in ours.history]
     tokens = sum(pages_for(length, config.page_size) - 1 for length in lengths) * config.page_size
+    return tokens * cache_bytes_per_token(arena)
+
+
+def cache_bytes_per_token(arena: Arena) -> int:
+    config = EngineConfig(str(arena.checkpoint), device="cpu")
     itemsize = select_precision(config, torch.device("cpu")).dtype.itemsize
-    return tokens * kv_bytes_per_token(arena.spec, plan_shards(arena.spec, 1)[0], itemsize)
+    return kv_bytes_per_token(arena.spec, plan_shards(arena.spec, 1)[0], itemsize)

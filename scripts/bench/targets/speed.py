@@ -7,6 +7,7 @@ from statistics import median
 
 from deployments.cli.bench.measure import RequestTimes, rate_while_all_decode, summarize
 from scripts.bench.targets.arena import Arena, Rounds
+from scripts.bench.targets.costs import decoder_parameters
 from scripts.bench.targets.hardware import fastest_dtype, read_bandwidth
 from scripts.bench.targets.memory import peak_memory
 from scripts.bench.targets.results import TargetRow, compared
@@ -41,6 +42,7 @@ def default_rows(arena: Arena) -> Iterator[TargetRow]:
     bandwidth = read_bandwidth() if arena.wants("one") else 0
     ours, peers = arena.server(), arena.peers if arena.wants("peers") else []
     decoding = {}
+    hybrid = arena.spec.text.linear_attention is not None  # such models have higher targets
 
     def sides(row: str) -> list[Side]:
         return [ours, *([arena.baseline()] if arena.wants(row) else []), *peers]
@@ -52,13 +54,13 @@ def default_rows(arena: Arena) -> Iterator[TargetRow]:
             yield FIRST_TOKEN.row("First token, one new image", 1.3, alone, name)
             yield WHOLE.row("Whole request", 1.5, alone, name)
             decoding[1] = DECODING.row("Decode, one request", 2, alone, name)
-        yield from _peers_alone(alone, peers)
+        yield from _peers_alone(alone, peers, 1 if hybrid else LEVEL)
     if arena.wants("eight", "memory") or peers:
         together = arena.rounds(sides("eight"), lambda: arena.requests(8, WORDS, 224, TOKENS))
         if arena.wants("eight"):
             name = arena.baseline().name
             yield THROUGHPUT.row("Eight whole requests at once", 1.5, together, name)
-            decoding[8] = DECODING.row("Decode, eight requests", 2.5, together, name)
+            decoding[8] = DECODING.row("Decode, eight requests", 3 if hybrid else 2.5, together, name)
         yield from _peers_together(together, peers)
     if arena.wants("memory"):
         yield peak_memory(arena, ours)
@@ -80,17 +82,18 @@ def int8_rows(arena: Arena) -> Iterator[TargetRow]:
         yield from _peers_together(arena.rounds([ours, *peers], lambda: arena.requests(8, WORDS, 224, TOKENS)), peers)
 
 
-def _peers_alone(rounds: Rounds, peers: list[Remote]) -> Iterator[TargetRow]:
+def _peers_alone(rounds: Rounds, peers: list[Remote], decoding: float = LEVEL) -> Iterator[TargetRow]:
     for peer in peers:
         row = FIRST_TOKEN.row(f"{peer.name}: first token", 1, rounds, peer.name)
         ours, theirs = (rounds[name][0][0].prompt_tokens for name in (next(iter(rounds)), peer.name))
         yield replace(row, detail=f"{row.detail}; {ours} and {theirs} prompt tokens")
-        yield DECODING.row(f"{peer.name}: decode, one request", LEVEL, rounds, peer.name)
+        yield DECODING.row(f"{peer.name}: decode, one request", decoding, rounds, peer.name)
 
 
 def _peers_together(rounds: Rounds, peers: list[Remote]) -> Iterator[TargetRow]:
     for peer in peers:
         yield THROUGHPUT.row(f"{peer.name}: throughput at eight", 1, rounds, peer.name)
+        yield DECODING.row(f"{peer.name}: decode, eight requests", 1, rounds, peer.name)
 
 
 def _against_best_dtype(arena: Arena, count: int, row: TargetRow) -> TargetRow:
@@ -111,7 +114,7 @@ def _against_best_dtype(arena: Arena, count: int, row: TargetRow) -> TargetRow:
 
 def _bandwidth_share(arena: Arena, rates: list[float], bandwidth: float) -> TargetRow:
     text = arena.spec.text
-    token_bytes = 2 * (text.layer_matrix_parameters + text.vocab_size * text.hidden_size)
+    token_bytes = 2 * (decoder_parameters(arena.spec) + text.vocab_size * text.hidden_size)
     used = token_bytes * median(rates)
     detail = f"{used / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, at {token_bytes / 1e9:.2f} GB a token"
     target = 0.8 if arena.full_size else None
