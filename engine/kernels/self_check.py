@@ -84,9 +84,11 @@ def check_experts(
     kind: QuantType | None,
     device: torch.device,
     dtype: torch.dtype,
+    count: int = 12,
+    chosen: int = 3,
 ) -> None:
     """Compare with computing every expert for every token. Without a `kind`, the experts are not quantized."""
-    count, chosen, width, make = 12, 3, 128, Inputs(dtype, device, dtype)
+    width, make = 128, Inputs(dtype, device, dtype)
     if kind:
         given: list[Any] = [
             random_quantized_weight(kind, count * rows, torch.arange(width) // 128) for rows in (2 * width, width)
@@ -99,7 +101,8 @@ def check_experts(
     assert layer
     for tokens in (1, 37):
         x = make.values(tokens, width) / 64
-        logits = torch.stack([make.shuffled(count) for _ in range(tokens)]).to(dtype) / 4 - 2  # with no ties
+        ranks = torch.stack([make.shuffled(count) for _ in range(tokens)])
+        logits = (1 - (count - ranks) / 4).to(dtype)  # with no ties among the largest
         top, indices = logits.cpu().float().topk(chosen)
         shares = torch.zeros(tokens, count).scatter_(1, indices, top.softmax(dim=1))
         gate, up = torch.einsum("eoi,ti->teo", gate_up, x.cpu().float()).chunk(2, dim=2)

@@ -22,15 +22,14 @@ from scripts.gpu_check.isolation import run_apart
 
 _BYTES_FOR_A_CHECK = 5 * 2**30
 _CHECK_SECONDS, _BENCHMARK_SECONDS = 240, 420
+_TIMED = ["7b", "7b-awq", "30b-a3b", "3.5-27b"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
     parser.add_argument("--only", default="", help="run only the checks whose name contains this")
-    parser.add_argument(
-        "--bench", nargs="*", choices=checkpoints.BENCHMARKS, default=["7b", "7b-awq", "30b-a3b"], help="models to time"
-    )
+    parser.add_argument("--bench", nargs="*", choices=checkpoints.BENCHMARKS, default=_TIMED, help="models to time")
     parser.add_argument("--no-baseline", action="store_true", help="do not time transformers")
     parser.add_argument("--photo", type=Path, help="a picture to ask about, in place of a made-up one")
     args = parser.parse_args()

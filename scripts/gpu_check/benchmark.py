@@ -22,7 +22,7 @@ from engine.errors import DoesNotFit
 from engine.kernels.dtypes import select_dtype
 from engine.local import Engine, EngineConfig, Messages, Options
 from engine.types import Request
-from scripts.gpu_check import ceilings, checkpoints, watching
+from scripts.gpu_check import ceilings, checkpoints, delta, watching
 from scripts.gpu_check.random_weights import RandomWeights
 
 TOKENS = 64
@@ -52,6 +52,8 @@ def benchmark(name: str, folder: Path, device: str, baseline: bool, photo: bytes
     with closing(engine), watching.compilations() as compiled:
         _decoding(engine, ceilings.decode_bytes(engine.spec, dtype.itemsize) / bandwidth, on_gpu)
         _prefill(engine, peak, on_gpu)
+        for work, seconds, share in delta.timings(engine, bandwidth, peak):
+            _report(work, seconds, f"{share:.0%} of the ceiling")
         whole = _repeated(lambda: _run(engine, _requests(engine, [_SMALL], TOKENS)))
         _report(f"A 448x448 picture and {TOKENS} tokens", whole)
         if on_gpu:
@@ -80,7 +82,7 @@ def _decoding(engine: Engine, floor: float, on_gpu: bool) -> None:
     if not on_gpu:
         return
     _report("The same with top-p", step_seconds([chats.digits(200)], **_TOP_P))
-    for count in (8, 64):
+    for count in (min(wanted, engine.limits.max_batch_size) for wanted in (8, 64)):
         seconds = step_seconds([chats.digits(200 + i) for i in range(count)], **_TOP_P)
         _report(f"Decoding {count} with top-p, each step", seconds, f"{count / seconds:,.0f} tokens/s")
     if engine.limits.max_total_tokens > 31_000:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from scripts.models.standin import SHAPES, byte_tokenizer, write_checkpoint, write_standin
+from scripts.models.standin_qwen3_5 import TEXT, VISION
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -120,17 +121,44 @@ _30B_A3B = {
         **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 262144},
         **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     },
-    "vision_config": {"out_hidden_size": 2048},
+    "vision_config": {"out_hidden_size": 2048, "patch_size": 16},
 }
 _QWEN2_5 = {"model_type": "qwen2_5_vl", "vision_config": {"hidden_size": 1280, "out_hidden_size": 3584}}
+
+
+def _qwen3_5(model_type: str, layers: int, text: Config, vision: Config) -> Config:
+    """Qwen3.5's config, given how it differs from the 0.8B's."""
+    kinds = TEXT["layer_types"][:4] * (layers // 4)
+    text = TEXT | {"model_type": f"{model_type}_text", "num_hidden_layers": layers, "layer_types": kinds} | text
+    vision = VISION | {"model_type": model_type, "out_hidden_size": text["hidden_size"]} | vision
+    family = {"model_type": model_type, "rope_scaling": None, "tie_word_embeddings": text["tie_word_embeddings"]}
+    return family | {"text_config": text, "vision_config": vision}
+
+
+_27B_TEXT = {
+    **{"hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "num_key_value_heads": 4},
+    **{"linear_num_value_heads": 48, "tie_word_embeddings": False},
+}
+_35B_A3B_TEXT = {
+    **{"hidden_size": 2048, "num_attention_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": False},
+    **{"num_experts": 256, "num_experts_per_tok": 8},
+    **{"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+}
+_LARGE_VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_27B = _qwen3_5("qwen3_5", 64, _27B_TEXT, _LARGE_VISION)
+_FP8 = {"quant_method": "fp8", "ignored_layers": ["visual"]}
 # By name: a stand-in's shape, changes to its config, and settings of the engine.
 BENCHMARKS: dict[str, tuple[str, Config, Config]] = {
     **{shape: (shape, {}, {}) for shape in SHAPES},
     "7b-awq": ("7b", {"quantization_config": _AWQ}, {}),
     "7b-nf4": ("7b", {"quantization_config": _NF4 | {"llm_int8_skip_modules": ["visual"]}}, {}),
-    "7b-fp8": ("7b", {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["visual"]}}, {}),
+    "7b-fp8": ("7b", {"quantization_config": _FP8}, {}),
     "7b-qwen2.5": ("7b", _QWEN2_5, {}),
     "30b-a3b": ("7b", _30B_A3B, {}),
+    "3.5-0.8b": ("7b", _qwen3_5("qwen3_5", 24, {}, {}), {}),
+    "3.5-27b": ("7b", _27B, {}),
+    "3.5-27b-fp8": ("7b", _27B | {"quantization_config": _FP8}, {}),
+    "3.5-35b-a3b": ("7b", _qwen3_5("qwen3_5_moe", 40, _35B_A3B_TEXT, _LARGE_VISION), {}),
 }
 BENCHMARKS["7b-fp8-activations"] = (*BENCHMARKS["7b-fp8"][:2], {"fp8_activations": True})
 
@@ -140,8 +168,7 @@ def write_without_weights(name: str, out: Path) -> None:
     write_checkpoint(out, SHAPES[shape], {}, byte_tokenizer())
     _update_config(out, changes)
     images = json.loads((path := out / "preprocessor_config.json").read_text())
-    del images["patch_size"]  # the changes may make it a model of another family, whose patches are larger
-    path.write_text(json.dumps(images))
+    path.write_text(json.dumps(images | {"patch_size": changes.get("vision_config", {}).get("patch_size", 14)}))
 
 
 def _read(folder: Path) -> Tensors:

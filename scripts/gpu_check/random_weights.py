@@ -28,6 +28,8 @@ class RandomWeights(Weights):
     def read(self, name: str, part: range | None = None, dim: int = 0) -> torch.Tensor:
         whole = self._shapes[name]
         values = torch.empty(self._cut(whole, part, dim), dtype=torch.bfloat16, device=self._on)
+        if values.is_meta:  # it has no values, and pretending to fill thousands of experts takes seconds
+            return values
         if len(whole) == 1:
             return values.normal_(0 if name.endswith("bias") else 1, 0.1)
         return values.normal_(0, math.prod(whole[1:]) ** -0.5)

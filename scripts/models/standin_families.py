@@ -83,14 +83,14 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def write_family(family: str, out: Path, tiny: Path) -> None:
-    """With the tokenizer and the template of the `tiny` stand-in."""
+def write_family(family: str, out: Path, tiny: Path, **sizes: Any) -> None:
+    """With the tokenizer and the template of the `tiny` stand-in. `sizes` are changes to the text model's config."""
     shutil.copytree(tiny, out, ignore=shutil.ignore_patterns("model*", "config.json"), dirs_exist_ok=True)
     ids = {key: value for key, value in json.loads((tiny / "config.json").read_text()).items() if key.endswith("_id")}
     (text, vision), ends = FAMILIES[family], {key: ids.pop(key) for key in ("bos_token_id", "eos_token_id")}
     tied, hybrid = family in ("qwen3_vl", "qwen3_5"), family.startswith("qwen3_5")
     config = AutoConfig.for_model(
-        family, text_config=deepcopy(text) | ends, vision_config=dict(vision), tie_word_embeddings=tied, **ids
+        family, text_config=deepcopy(text | sizes) | ends, vision_config=dict(vision), tie_word_embeddings=tied, **ids
     )
     model, random = AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():  # the default zeros and ones would hide faults

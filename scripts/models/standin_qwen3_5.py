@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-_TEXT: dict[str, Any] = {
+TEXT: dict[str, Any] = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,
     "hidden_size": 1024,
@@ -42,7 +42,7 @@ _TEXT: dict[str, Any] = {
     "dtype": "bfloat16",
     "mamba_ssm_dtype": "float32",
 }
-_VISION: dict[str, Any] = {
+VISION: dict[str, Any] = {
     "model_type": "qwen3_5",
     "depth": 12,
     "hidden_size": 768,
@@ -104,7 +104,7 @@ def write_qwen3_5(out: Path, tokenizer: Tokenizer, seed: int) -> None:
             "unk_token": None,
             "eos_token": "<|im_end|>",
             "pad_token": "<|endoftext|>",
-            "model_max_length": _TEXT["max_position_embeddings"],
+            "model_max_length": TEXT["max_position_embeddings"],
         },
     }
     for name, content in files.items():
@@ -120,8 +120,8 @@ def model_config(ids: dict[str, int]) -> dict[str, Any]:
         "vision_start_token_id": ids["vision_start"],
         "vision_end_token_id": ids["vision_end"],
         "tie_word_embeddings": True,
-        "text_config": _TEXT | {"eos_token_id": ids["endoftext"]},
-        "vision_config": _VISION,
+        "text_config": TEXT | {"eos_token_id": ids["endoftext"]},
+        "vision_config": VISION,
     }
 
 
@@ -132,7 +132,7 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**deepcopy(config)))
     shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
-    hidden, attention_layer = _TEXT["hidden_size"], model.model.language_model.layers[-1]
+    hidden, attention_layer = TEXT["hidden_size"], model.model.language_model.layers[-1]
     shapes |= {f"mtp.layers.0.{name}": tuple(tensor.shape) for name, tensor in attention_layer.named_parameters()}
     shapes |= {f"mtp.{name}.weight": (hidden,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     return shapes | {"mtp.fc.weight": (hidden, 2 * hidden)}

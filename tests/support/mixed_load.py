@@ -20,9 +20,9 @@ def add_request(core, spec, name, text_tokens, grids=(), max_tokens=4, adapter=N
         length += rows * columns + 1
     token_ids = np.random.default_rng(list(name.encode())).integers(0, 1000, length + text_tokens, dtype=np.int32)
     positions = mrope_positions(len(token_ids), spans, [0] * len(spans))
-    core.add(
-        Request(name, token_ids, positions, tuple(spans), Sampling(max_tokens, **rules), adapter=adapter), NoText()
-    )
+    sampling, points = Sampling(max_tokens, **rules), (len(token_ids) - 1,)
+    request = Request(name, token_ids, positions, tuple(spans), sampling, adapter=adapter, branch_points=points)
+    core.add(request, NoText())
 
 
 def run_mixed_load(core, spec):

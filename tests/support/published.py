@@ -56,9 +56,20 @@ def write_config(name, folder, depth=None):
 def write_shallow(name, folder, blocks=2):
     """One of the models that `gpu-check` times, with two layers in its decoder and a few `blocks` in its encoder."""
     write_without_weights(name, folder)
+    return cut_short(folder, blocks)
+
+
+def cut_short(folder, blocks=2):
+    """A model with linear attention keeps one layer of each kind, and its index gains the name of an MTP head."""
     config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config)["num_hidden_layers"] = 2
-    config["vision_config"] |= {"depth": blocks, "deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
+    text, vision = config.get("text_config", config), config["vision_config"]
+    text["num_hidden_layers"], vision["depth"] = 2, blocks
+    if "linear_num_key_heads" in text:
+        text["layer_types"] = ["linear_attention", "full_attention"]
+        index = {"weight_map": {"mtp.layers.0.input_layernorm.weight": "absent.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    else:
+        vision |= {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 

@@ -8,8 +8,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
@@ -20,7 +18,7 @@ from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
 from engine.types import Image
 from tests.support.mixed_load import RULES, add_request
 from tests.support.published import META, SIZES, core_over, weightless_rank, write_config, write_shallow
-from tests.support.tape import WAITS
+from tests.support.waits import MadeOnTheDevice, Operators, noting_waits
 
 
 def gpu_config(folder, **settings):
@@ -51,47 +49,6 @@ def test_every_rank_issues_the_same_collectives(monkeypatch, tmp_path, name, num
     assert all(dtype == torch.bfloat16 for _, _, dtype in issued[0])
 
 
-class Operators(TorchDispatchMode):
-    """Passes each operator to `note`. Composite ones arrive whole in inference mode, so it decomposes them."""
-
-    def __init__(self, note):
-        super().__init__()
-        self.note = note
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op.overloadpacket is not torch.ops.aten.native_layer_norm:  # one kernel on a GPU
-            with self:
-                if (out := op.decompose(*args, **kwargs)) is not NotImplemented:
-                    return out
-        out = op(*args, **kwargs)
-        self.note(op, args, kwargs, [t for t in tree_leaves((args, kwargs, out)) if isinstance(t, torch.Tensor)])
-        return out
-
-
-def noting_waits(found):
-    """Lists the operators that would make the host wait for a GPU."""
-
-    def note(op, args, kwargs, tensors):
-        queued = kwargs.get("non_blocking") or (op == torch.ops.aten.copy_.default and args[2:] == (True,))
-        if op.overloadpacket in WAITS or (len({t.device for t in tensors if t.dim()}) > 1 and not queued):
-            found.append(op)
-
-    return Operators(note)
-
-
-class MadeOnTheDevice(torch.overrides.TorchFunctionMode):
-    """A tensor made from a Python list is copied with a wait, and the dispatcher does not see it."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        out = function(*args, **(kwargs or {}))
-        from_list = function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
-        by_list = function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[1], list)
-        assert not by_list
-        assert not (from_list and out.device == META)
-        return out
-
-
 def write_adapter(folder):
     folder.mkdir()
     factors = {"A": torch.zeros(4, 3584), "B": torch.zeros(3584, 4)}
@@ -104,7 +61,7 @@ def write_adapter(folder):
 
 
 @pytest.mark.parametrize(("num_shard", "rank", "static"), [(1, 0, True), (2, 0, False), (2, 1, True)])
-@pytest.mark.parametrize("model", ["7b", "30b-a3b", "7b-awq", "7b-fp8", "7b-qwen2.5", "adapter"])
+@pytest.mark.parametrize("model", ["7b", "30b-a3b", "7b-awq", "7b-fp8", "7b-qwen2.5", "3.5-27b", "adapter"])
 def test_no_step_waits_but_for_the_late_read_of_its_tokens(monkeypatch, tmp_path, model, num_shard, rank, static):
     adapters = write_adapter(tmp_path / "adapter") if model == "adapter" else ()
     config = gpu_config(
