@@ -24,6 +24,8 @@ _QUIETER = {
     "REPORTER_UPDATE_INTERVAL_MS": "60000",  # only the dashboard reads these too
     "RAY_event_stats": "0",  # timings of Ray's own event loops, for its debug files
     "RAY_num_workers_soft_limit": "0",  # keep no spare worker: each process here is an actor, and lives long
+    "RAY_prestart_worker_first_driver": "0",  # or Ray starts a worker for each core, only to stop them unused
+    "RAY_enable_worker_prestart": "0",
 }
 _UNDER_HOME = {
     "XDG_CACHE_HOME": "~/.cache",
