@@ -1,6 +1,11 @@
+import gc
 import os
 from functools import cache
+from pathlib import Path
 
+from tests.startup import sitecustomize  # first, since it speeds up the other imports
+
+# isort: split
 import pytest
 import torch
 from hypothesis import settings
@@ -18,6 +23,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    folders = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks through all the modules
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One worker gets all the tests of a file, or of the shared server. The engine's are short, so they go last.
@@ -28,6 +42,13 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
     items.sort(key=lambda item: ("engine" in item.path.parts[-3:], "server" in item.fixturenames))
     items.sort(key=lambda item: item.path.stem != "test_cluster")
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """The shared server stops after its last test, since even an idle Ray takes CPU time from the tests that follow."""
+    server = (getattr(item, "funcargs", None) or {}).get("server")
+    if server and nextitem and "server" not in nextitem.fixturenames:
+        server.process.terminate()
 
 
 @pytest.fixture(scope="session")

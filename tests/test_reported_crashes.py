@@ -31,10 +31,10 @@ def test_1_graph_warm_up_works_on_the_7b_layout_for_every_batch_size(make_engine
         assert_agrees(static, chat, references("tiny7"))
 
 
-def test_2_a_prompt_of_40000_tokens_is_served_with_a_warning(server, reference):
+def test_2_a_prompt_past_32768_tokens_is_served_with_a_warning(server, reference):
     assert "--max-total-tokens 40960 is past the trained length of 32768" in server.log
-    chat = user("".join(np.random.default_rng(0).choice(list("abcdefgh ijk!?"), 39_950)), A)
-    assert reference.inputs(chat)["input_ids"].shape[1] > 40_000
+    chat = user("".join(np.random.default_rng(0).choice(list("abcdefgh ijk!?"), 33_950)), A)
+    assert reference.inputs(chat)["input_ids"].shape[1] > 34_000
     assert_served_answer_agrees(server, chat, reference, max_tokens=3)
 
 

@@ -13,6 +13,7 @@ def planting(folder):
     # Python imports a module of this name as it starts.
     (folder / "sitecustomize.py").write_text(
         "import sys\n"
+        "import tests.startup.sitecustomize\n"
         "if any('default_worker' in argument for argument in sys.orig_argv):\n"
         "    from tests.support.faults import plant\n"
         f"    plant({str(folder)!r})\n"

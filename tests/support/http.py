@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import openai
 
+from deployments.cli.verify.reference import GREEDY
 from tests.support.agreement import TOLERANCE
 from tests.support.chats import CHATS, as_openai
 
@@ -54,9 +55,13 @@ def assert_served_answer_agrees(server, chat, reference, max_tokens=6):
     reply = client_of(server).chat.completions.create(
         model="m", messages=as_openai(chat), max_tokens=max_tokens, temperature=0, logprobs=True
     )
-    [ids] = reference.generate(chat, max_tokens=max_tokens)
-    expected = reference.logprobs(chat, ids)
-    assert reply.usage.prompt_tokens == reference.inputs(chat)["input_ids"].shape[1]
+    # One pass gives both the tokens and their logits, so a long prompt is read only once.
+    inputs, options = reference.inputs(chat), {"output_logits": True, "return_dict_in_generate": True}
+    generated = reference.model.generate(**inputs, **GREEDY, **options, max_new_tokens=max_tokens)
+    prompt_tokens = inputs["input_ids"].shape[1]
+    ids = generated.sequences[0, prompt_tokens:].tolist()
+    expected = [logits[0].log_softmax(-1) for logits in generated.logits]
+    assert reply.usage.prompt_tokens == prompt_tokens
     assert reply.choices[0].message.content == reference.tokenizer.decode(ids, skip_special_tokens=True)
     for entry, token_id, row in zip(reply.choices[0].logprobs.content, ids, expected, strict=True):
         assert abs(entry.logprob - row[token_id]) < TOLERANCE

@@ -7,7 +7,6 @@ import random
 import secrets
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,8 +18,10 @@ import pytest
 import yaml
 
 from deployments.cli.server_process import alive, free_port, qwen2vl_serve, running
+from engine.local import Engine, EngineConfig
 from scripts.models.standin import write_standin
 from tests.support.addresses import has_ipv6
+from tests.support.api import local_api
 from tests.support.chats import CHATS, A, image_part, user
 from tests.support.http import assert_served_answer_agrees, client_of, endless_stream, post, wait_for
 
@@ -133,6 +134,7 @@ class TestOneAtATime:
 
     def test_the_proxy_answers_in_json_for_an_ingress_that_freezes_and_dies(self, narrow):
         [ingress] = narrow.actors("Ingress")
+        wait_for(lambda: narrow.metrics()["tgi_batch_current_size"] == 0)  # it may still count the last test's request
         with ThreadPoolExecutor(1) as pool:
             whole = pool.submit(post, narrow, ignore_eos=True)
             wait_for(lambda: narrow.metrics()["tgi_batch_current_size"] == 1)
@@ -176,35 +178,42 @@ class TestOneAtATime:
         assert not alive(started)
 
 
-@pytest.mark.parametrize("flags", ["--num-shard 2", "--min-replicas 0"])
-def test_a_start_that_fails_inside_a_shard_exits_with_the_cause_and_leaves_nothing(tiny, flags):
-    with qwen2vl_serve("--model-id", tiny, *f"{flags} --device cpu --attention-backend torch-flash".split()) as server:
-        seen = set()
-        if "replicas" in flags:
-            server.wait_until_serving()
-            seen.update(server.descendants())
-            assert "The model failed to start" in post(server).json()["error"]["message"]
-        wait_for(lambda: seen.update(server.descendants()) or server.process.poll() is not None, 240)
-        assert server.process.returncode == 1
-        assert server.log.splitlines()[-1].startswith("qwen2vl: The torch-flash kernel for decode failed")
-        assert len(seen) > 5
-        assert not alive(seen)
+FAILS_IN_A_SHARD = ["--device", "cpu", "--attention-backend", "torch-flash"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--num-shard", "13"], "12 query heads"),
-        (["--device", "cuda", "--num-shard", "12"], "need as many GPUs"),
-        (["--max-input-tokens", "100", "--max-total-tokens", "100"], "must be less than"),
-        (["--max-total-tokens", str(10**12)], "It fits with a shorter context"),
-        (["--cpus-per-shard", "9999"], "Lower --cpus-per-shard"),
-    ],
-)
-def test_an_impossible_setup_exits_with_the_cause(tiny, flags, cause):
-    with qwen2vl_serve("--model-id", tiny, *flags) as server:
+def assert_exits_with_the_shards_cause_and_leaves_nothing(server, seen_before=()):
+    seen = set(seen_before)
+    wait_for(lambda: seen.update(server.descendants()) or server.process.poll() is not None, 240)
+    assert server.process.returncode == 1
+    assert server.log.splitlines()[-1].startswith("qwen2vl: The torch-flash kernel for decode failed")
+    assert len(seen) > 5
+    assert not alive(seen)
+
+
+def test_a_start_that_fails_inside_a_shard_exits_with_the_cause_and_leaves_nothing(tiny):
+    with qwen2vl_serve("--model-id", tiny, "--num-shard", 2, *FAILS_IN_A_SHARD) as server:
+        assert_exits_with_the_shards_cause_and_leaves_nothing(server)
+
+
+def test_the_command_listens_on_both_kinds_of_address_and_exits_if_the_first_start_from_zero_fails(tiny):
+    key = secrets.token_hex()  # one that no one else knows, since :: is every interface
+    flags = ["--model-id", tiny, "--hostname", "::", "--min-replicas", 0, *FAILS_IN_A_SHARD]
+    with qwen2vl_serve(*flags, variables={"API_KEY": key}) as server:
+        server.wait_until_serving()
+        wait_for(lambda: "qwen2vl -- Serving" in server.log)
+        for host in ["127.0.0.1", "[::1]"] if has_ipv6() else ["127.0.0.1"]:
+            assert httpx.get(server.url.replace("127.0.0.1", host) + "/health", timeout=30).status_code == 200
+        started = server.descendants()
+        with httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {key}"}, timeout=300) as client:
+            reply = client.post("/v1/chat/completions", json={"messages": CHATS["text"]})
+        assert "The model failed to start" in reply.json()["error"]["message"]
+        assert_exits_with_the_shards_cause_and_leaves_nothing(server, started)
+
+
+def test_reserving_more_cpus_than_ray_has_exits_with_the_cause(tiny):
+    with qwen2vl_serve("--model-id", tiny, "--cpus-per-shard", 9999) as server:
         assert server.process.wait(120) == 1
-        assert cause in server.log.splitlines()[-1]
+        assert "Lower --cpus-per-shard" in server.log.splitlines()[-1]
         assert "Traceback" not in server.log
 
 
@@ -222,27 +231,6 @@ def test_an_interrupt_while_ray_starts(tiny):
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(90) == 0
         assert not alive(started)
-
-
-def test_the_command_listens_on_both_kinds_of_address_and_ends_when_ray_does(tiny):
-    # With a key that no one knows, since :: is every interface.
-    with qwen2vl_serve("--model-id", tiny, "--hostname", "::", variables={"API_KEY": secrets.token_hex()}) as server:
-        wait_for(lambda: "qwen2vl -- Serving" in server.log, 300)
-        for host in ["127.0.0.1", "[::1]"] if has_ipv6() else ["127.0.0.1"]:
-            assert httpx.get(server.url.replace("127.0.0.1", host) + "/health", timeout=30).status_code == 200
-        started = server.descendants()
-        next(process for process in started if process.name() == "raylet").kill()
-        assert server.process.wait(90) == 1
-        assert not alive(started)
-
-
-def test_a_port_in_use(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        command = [sys.executable, "-m", "deployments", "serve", "--model-id", tiny, "--port", port]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ended.returncode == 1
-    assert f"Cannot listen on 127.0.0.1 port {port}" in ended.stderr
 
 
 def serve_run(folder, variables):
@@ -268,9 +256,8 @@ def test_trained_weights_chat_sensibly(tmp_path):
         write_standin("smollm", tmp_path / "smollm")
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
-    with serve_run(tmp_path, {"MODEL_ID": str(tmp_path / "smollm")}) as server:
-        server.wait_until_healthy()
+    with local_api(Engine(EngineConfig(str(tmp_path / "smollm"), max_batch_total_tokens=8192))) as api:
         for country, capital in [("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome")]:
             question = [{"role": "user", "content": f"What is the capital of {country}?"}]
-            stream = client_of(server).chat.completions.create(model="m", messages=question, stream=True, max_tokens=30)
+            stream = client_of(api).chat.completions.create(model="m", messages=question, stream=True, max_tokens=30)
             assert capital in "".join(chunk.choices[0].delta.content for chunk in stream)

@@ -8,6 +8,7 @@ import sys
 import tomllib
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from packaging.requirements import Requirement
@@ -15,8 +16,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from ray.exceptions import GetTimeoutError
 
-from deployments.cli import serve
+from deployments.cli import parser, serve
 from deployments.cli.local_ray import loopback_environment
+from deployments.cli.server_process import free_port
 from deployments.settings import Settings
 from engine.errors import SetupError
 from tests.support.addresses import has_ipv6
@@ -31,6 +33,40 @@ def test_python_m_imports_nothing_from_the_working_directory(tmp_path):
     command = [sys.executable, "-m", "deployments", "serve", "--config", "a.yaml"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert ended.stderr == "qwen2vl: Unknown YAML key 'num_shards'. Did you mean 'num_shard'?\n"
+
+
+@pytest.fixture
+def refusal(tiny, monkeypatch):
+    """Runs `qwen2vl serve` in this process, and returns the message with which it exits."""
+    monkeypatch.setattr(parser, "stop_on_signals", lambda: None)
+    monkeypatch.setattr(parser, "configure_logging", lambda: None)
+    monkeypatch.setattr(serve, "local_ray", lambda: pytest.fail("Ray would have started."))
+
+    def run(flags, port):
+        with patch.dict(os.environ), pytest.raises(SystemExit, match=r"^qwen2vl: ") as ended:
+            parser.main(["serve", "--model-id", str(tiny), "--port", str(port), *flags.split()])
+        return ended.value.code
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--num-shard 13", "12 query heads"),
+        ("--device cuda --num-shard 12", "need as many GPUs"),
+        ("--max-input-tokens 100 --max-total-tokens 100", "must be less than"),
+        (f"--max-total-tokens {10**12}", "It fits with a shorter context"),
+    ],
+)
+def test_an_impossible_setup_exits_with_the_cause(refusal, flags, cause):
+    assert cause in refusal(flags, free_port()).splitlines()[-1]
+
+
+def test_a_port_in_use(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Cannot listen on 127.0.0.1 port {port}" in refusal("", port)
 
 
 def test_paths_in_variables_lead_to_the_real_home(monkeypatch, tmp_path):

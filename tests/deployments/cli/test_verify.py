@@ -1,50 +1,60 @@
-import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 
+import pytest
 import torch
 
-from deployments.cli.verify import chats
+from deployments.app import engine_config
+from deployments.cli import parser
+from deployments.cli.verify import chats, command
 from deployments.cli.verify.judge import ask_engine, judge
 from deployments.cli.verify.reference import Reference
+from deployments.telemetry.status import ShardStarted
+from engine.local import Engine
 from engine.prompt import builder
+from tests.support.api import local_api
 
-# Python imports a module of this name as it starts, so the fault is in Ray's processes too.
-WRONG_POSITION = """
-import sys
-if any("default_worker" in argument for argument in sys.orig_argv):
-    from engine.prompt import builder
 
+def results(output):
+    return dict(re.findall(r"^(Kernels|Text|One image|Several images|Fault \d).*?  (pass|FAIL|not run)", output, re.M))
+
+
+def test_a_sound_server_passes(tiny):
+    flags = ["--model-id", tiny, "--dtype", "bfloat16", "--max-total-tokens", "8192"]
+    verify = [sys.executable, "-m", "deployments", "verify", *flags]
+    ended = subprocess.run(verify, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    rows = results(ended.stdout)
+    assert rows.pop("Fault 2") == "not run"
+    assert list(rows.values()) == ["pass"] * 8
+
+
+def test_a_planted_wrong_position_fails(tiny, monkeypatch, capsys):
     def wrong(length, spans, times, right=builder.mrope_positions):
         positions = right(length, spans, times)
         for span in spans[1:]:
             positions[span.start : span.end, 2] += 1
         return positions
 
-    builder.mrope_positions = wrong
-"""
+    @contextmanager
+    def faulty_server(*flags, variables):
+        """The server that the flags describe, but in this process. The test above starts the real one."""
+        settings = parser._settings(parser.build_parser().parse_args(["serve", *map(str, flags)]))
+        config = engine_config(settings, gpus=0)
+        shards = [ShardStarted(0, "any", config.graph_sizes(), kernel_fell_back=False, graph_fell_back=False)]
+        with monkeypatch.context() as planted, local_api(Engine(config), **settings.model_dump()) as api:
+            planted.setattr(builder, "mrope_positions", wrong)
+            yield SimpleNamespace(url=api.url, wait_until_healthy=lambda **_: None, reported=lambda kind: shards)
 
-
-def verify(*flags, **variables):
-    command = [sys.executable, "-m", "deployments", "verify", *map(str, flags)]
-    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
-    rows = re.findall(r"^(Kernels|Text|One image|Several images|Fault \d).*?  (pass|FAIL|not run)", ended.stdout, re.M)
-    return ended, dict(rows)
-
-
-def test_a_sound_server_passes(tiny):
-    ended, rows = verify("--model-id", tiny, "--dtype", "bfloat16", "--max-total-tokens", 8192)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert rows.pop("Fault 2") == "not run"
-    assert list(rows.values()) == ["pass"] * 8
-
-
-def test_a_planted_wrong_position_fails(tiny, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(WRONG_POSITION)
-    flags = ["--model-id", tiny, "--dtype", "float32", "--skip-long-context"]
-    ended, rows = verify(*flags, PYTHONPATH=os.pathsep.join([str(tmp_path), os.getcwd()]))
-    assert ended.returncode == 1
+    monkeypatch.setattr(command, "qwen2vl_serve", faulty_server)
+    monkeypatch.setattr(parser, "stop_on_signals", lambda: None)
+    monkeypatch.setattr(parser, "configure_logging", lambda: None)
+    with pytest.raises(SystemExit, match="qwen2vl: a check failed"):
+        parser.main(["verify", "--model-id", str(tiny), *"--device cpu --dtype float32 --skip-long-context".split()])
+    rows = results(capsys.readouterr().out)
     assert [check for check, result in rows.items() if result == "FAIL"] == ["Several images", "Fault 3", "Fault 5"]
 
 

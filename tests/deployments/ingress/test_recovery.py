@@ -76,3 +76,11 @@ def test_health_notices_a_shard_that_dies_while_idle(fragile):
     shard.kill()
     wait_for(lambda: not alive([shard]))
     assert httpx.get(f"{fragile.url}/health", timeout=30).status_code == 503
+
+
+def test_the_command_ends_when_ray_does(fragile):
+    fragile.wait_until_healthy()
+    started = fragile.descendants()
+    next(process for process in started if process.name() == "raylet").kill()
+    assert fragile.process.wait(90) == 1
+    assert not alive(started)
