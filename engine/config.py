@@ -1,5 +1,6 @@
 """`EngineConfig`: the choices that shape a running model, and the limits that follow from them."""
 
+import json
 import logging
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 from engine.checkpoint.families import read_spec, with_rope_scaling
 from engine.checkpoint.files import Checkpoint, parse_adapters
 from engine.checkpoint.names import as_stored, has_mtp_head
+from engine.checkpoint.pooling import TaskSetting
 from engine.checkpoint.quant.config import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from engine.errors import DoesNotFit, SetupError
@@ -55,6 +57,8 @@ class EngineConfig:
     fp8_activations: bool = False
     speculative_method: SpeculativeMethod = "auto"
     max_recurrent_states: int | None = None
+    task: TaskSetting = "auto"
+    hf_overrides: str | None = None  # a JSON object
 
     def __post_init__(self) -> None:
         required = self.required_length
@@ -122,7 +126,9 @@ class EngineConfig:
         if both and both[0] > both[1]:
             raise SetupError(f"--min-pixels ({both[0]}) must not exceed --max-pixels ({both[1]}).")
         folder, adapters = self.checkpoint.metadata_folder(), parse_adapters(self.lora_adapters)
-        spec = read_spec(folder, both)
+        spec = read_spec(folder, both, json.loads(self.hf_overrides or "{}"), self.task, self.checkpoint.tensor_names)
+        if spec.pooling and self.speculate:
+            raise SetupError(f"--speculate is for generating text, but this model's task is {spec.task}.")
         if spec.text.tied_embeddings or spec.quantization:  # only then can the tensor names change the spec
             spec = as_stored(spec, self.checkpoint.tensor_names())
         if (folder / "adapter_config.json").exists() and self.model_id not in (a.model_id for a in adapters.values()):
@@ -216,6 +222,7 @@ class EngineConfig:
             speculate=self.speculate,
             num_states=num_states,
             mtp_head=spec.text.mtp_head,
+            task=spec.task,
         )
 
     def warn_about(self, limits: Limits, spec: ModelSpec) -> None:

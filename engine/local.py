@@ -15,6 +15,7 @@ from engine.media.source import MediaSource
 from engine.output.detokenizer import Detokenizer
 from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
+from engine.output.readouts import Vectors, pooled
 from engine.prompt.builder import RequestBuilder
 from engine.prompt.chat import Chat, Format, Message, Tool, ToolChoice
 from engine.prompt.options import Options
@@ -102,7 +103,18 @@ class Engine:
         self.core = EngineCore(self.scheduler, self.ranks)
 
     def chat(self, messages: Chat | Messages, options: Options | None = None) -> Completion:
+        if self.spec.pooling:
+            raise RequestError(f"This model has the task {self.spec.task}, and generates no text. Call `pool`.")
         return self.generate([self.request(messages, options)])[0]
+
+    def pool(self, chats: Sequence[Chat], options: Options | None = None) -> list[Vectors]:
+        """A retrieval model's output for each prompt, as [rows, size]. `engine.prompt.retrieval` makes the prompts."""
+        if not self.spec.pooling:
+            raise RequestError("This model generates text. For vectors or scores, set `task` in its EngineConfig.")
+        last = [each.outputs[-1] for each in self.generate([self.request(chat, options) for chat in chats])]
+        if any(output.finish_reason == "error" for output in last):
+            raise RuntimeError("The model's output was not finite. With float16 that is overflow: use bfloat16.")
+        return [pooled(self.spec, output) for output in last]
 
     def stream(self, messages: Chat | Messages, options: Options | None = None) -> Iterator[Event]:
         """The answer's events as they come. Closing the iterator cancels the request."""

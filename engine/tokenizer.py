@@ -79,6 +79,14 @@ class Tokenizer:
         # The batch form releases the GIL.
         return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after a text when it is asked to add special tokens."""
+        encoding = self.backend.encode("a", add_special_tokens=True)
+        added = encoding.special_tokens_mask
+        first, end = added.index(0), len(added) - added[::-1].index(0)
+        return encoding.ids[:first], encoding.ids[end:]
+
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Also each token's start and stop, in characters. Tokens that share a character each cover all of it."""
         [encoding] = self.backend.encode_batch([text], add_special_tokens=False)

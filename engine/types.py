@@ -10,6 +10,8 @@ from engine.errors import ContextOverflow
 
 IntArray = NDArray[np.int32]
 FinishReason = Literal["stop", "length", "error"]
+PoolingTask = Literal["embed", "rerank", "token-embed"]
+Task = Literal["generate"] | PoolingTask
 
 SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
 SPECULATIVE_ROWS = 32  # draft tokens are added only while a step has at most this many tokens
@@ -42,6 +44,7 @@ class Sampling:
     no_repeat_ngram_size: int = 0  # no n-gram of this size may appear twice in the answer; 0 turns this off
     fallback_grammar: str | None = None  # a looser one, which takes over if `grammar` cannot be followed
     clip_max_tokens: bool = False  # whether a replica with too little room lowers `max_tokens` instead of refusing
+    prompt_logprobs: int | None = None  # like `top_logprobs`, but for the prompt's tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +144,17 @@ class NewPages(NamedTuple):
     pages: list[int]
 
 
+class Readout(NamedTuple):
+    """Rows of a step, all of one prompt, from whose hidden states something other than a next token is wanted."""
+
+    request_id: str
+    request_index: int
+    row: int
+    length: int
+    next_ids: list[int]  # for log-probabilities: the token after each row. It is empty for a pooling model.
+    top_logprobs: int
+
+
 # A chunk is a run of consecutive tokens of one sequence. These are its columns: the sequence's request index, the index
 # of the chunk's first token, its length, and whether a token is sampled after its last one.
 REQUEST_INDEX, START, LENGTH, SAMPLES = range(4)
@@ -165,6 +179,7 @@ class StepPlan:
     num_pending: int = 0
     # [S, 2]: the source and the target of each chunk's recurrent state. If it is empty, all are FRESH and DISCARDED.
     states: IntArray = field(default_factory=lambda: np.empty((0, 2), np.int32))
+    readouts: list[Readout] = field(default_factory=list)
     # The rest is for the MTP head. After this step it drafts `draft_length` tokens for each of these requests.
     to_draft: dict[str, int] = field(default_factory=dict)  # request indices by request id
     draft_length: int = 0
@@ -198,17 +213,20 @@ class StepResult(NamedTuple):
     problems: dict[str, str]  # errors that the request itself caused, such as a grammar that is too costly
     vision_seconds: float = 0.0
     drafts: dict[str, list[int]] | None = None  # the MTP head's guesses at the tokens after these
+    readouts: dict[str, bytes] | None = None  # the float32 rows of each of the plan's readouts
 
 
 class Output(NamedTuple):
     """One generated token, and the text that became final with it."""
 
-    token_id: int | None  # None only with the finish reason "error"
+    token_id: int | None  # None with the finish reason "error", and in a pooling model's only output
     text: str  # after an error, the problem with the request, or empty if the logits were not finite
     logprob: float | None
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None
     cached_tokens: int = 0  # on an answer's first token only: prompt tokens that came from the prefix cache
+    stop_string: str | None = None  # on the last token only: the stop string that ended the answer
+    readout: bytes = b""  # on the last token only: see `engine.output.readouts`
 
 
 @dataclass(frozen=True)
@@ -226,6 +244,7 @@ class Limits:
     speculate: int = 0
     num_states: int = 0  # slots in the pool of recurrent states; 0 if the model has no recurrent layers
     mtp_head: bool = False  # whether drafts come from the checkpoint's MTP head, and not from n-grams
+    task: Task = "generate"
 
     @property
     def longest_row(self) -> int:

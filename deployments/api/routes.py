@@ -15,6 +15,7 @@ from deployments.api import mixed
 from deployments.api.errors import handle_error
 from deployments.api.http.shapes import VERSION
 from deployments.api.openai import routes as openai
+from deployments.api.openai.retrieval import routes as retrieval
 from deployments.api.playground.routes import add_playground
 from deployments.api.tgi import routes as tgi
 from deployments.ingress.errors import ApiError
@@ -41,7 +42,7 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
         )
 
     described_key = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # `Service` checks it
-    for router in (openai.router, tgi.router, mixed.router):
+    for router in (openai.router, retrieval.router, tgi.router, mixed.router):
         app.include_router(router, dependencies=described_key)
 
     @app.get("/health", tags=["Operating"])

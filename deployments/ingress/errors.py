@@ -31,3 +31,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
+def wrong_task(task: str, advice: str) -> ApiError:
+    return ApiError(400, f"This server's model has the task {task}. {advice}", code="wrong_task")

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmana
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from deployments.ingress.errors import ApiError, as_api_error
+from deployments.ingress.errors import ApiError, as_api_error, wrong_task
 from deployments.ingress.prepare import Prepared
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES
 from deployments.telemetry.record import Record
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from deployments.ingress.service import Service
 
 QUIET_SECONDS = 10  # the longest that a stream goes without a batch, if only an empty one
+MAX_POOLED_TOKENS = 2**22  # in all the prompts of one retrieval request
+MAX_POOLED_VALUES = 2**24  # in their vectors, where each token gets one
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
 _BYTES_PER_TOKEN = 16  # an id and three positions
 
@@ -30,7 +32,10 @@ _Outputs = tuple[int, list[Output]]
 
 
 class Exchange:
-    """A wire format calls `prepare` for each prompt, and then `whole` or `stream`."""
+    """A wire format calls `prepare` for each prompt, and then `whole` or `stream`.
+
+    For a retrieval model, it calls `prepare_for_pooling` and then `pool`.
+    """
 
     def __init__(self, service: "Service", record: Record, held: AsyncExitStack) -> None:
         self.service, self.record, self.held = service, record, held
@@ -50,6 +55,10 @@ class Exchange:
     async def prepare(self, chat: Chat, options: Options) -> Prepared:
         """Keep no reference to the chat: its URLs may hold megabytes of base64, and the request may wait long."""
         settings = self.service.settings
+        if self.service.spec.pooling:
+            raise wrong_task(
+                self.service.spec.task, "It generates no text. Use /v1/embeddings, /v1/rerank or /pooling."
+            )
         if len(options.stops) > (most := settings.max_stop_sequences):
             raise RequestError(
                 f"stop has {len(options.stops)} strings; the limit is {most} (--max-stop-sequences).", "stop"
@@ -59,10 +68,41 @@ class Exchange:
         options.check(self.service.spec, chat.needs_grammar)
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
-        params, tokens = prepared.request.sampling, len(prepared.request.token_ids)
-        grammars = len(params.grammar or "") + len(params.fallback_grammar or "")
-        self._hold(self._bytes + prepared.file_bytes + _BYTES_PER_TOKEN * tokens + grammars)
+        self._hold(self._bytes + _held_bytes(prepared))
         return prepared
+
+    async def prepare_for_pooling(self, chats: Sequence[Chat], options: Options) -> list[Prepared]:
+        spec = self.service.spec
+        most = MAX_POOLED_VALUES // spec.pooled_size if spec.task == "token-embed" else MAX_POOLED_TOKENS
+
+        def check(record: Record) -> None:
+            if record.prompt_tokens > most:
+                raise RequestError(f"The inputs together have more than {most} tokens. Send them in several requests.")
+
+        options.check(spec)
+        self.record.enter("wait")
+        limits = await self.service.model.limits()
+        prompts = await self.service.preparer.prepare_all(chats, options, limits, self.record, check)
+        rows = self.record.prompt_tokens if spec.task == "token-embed" else len(prompts)
+        self._hold(self._bytes + sum(map(_held_bytes, prompts)) + 4 * rows * spec.pooled_size)
+        return prompts
+
+    async def pool(self, prompts: Sequence[Prepared]) -> list[Output]:
+        """Each prompt's only output. Each waits its own turn, so later images are decoded while earlier ones run."""
+        outputs: dict[int, Output] = {}
+        at_once = asyncio.Semaphore(self.service.admission.places.size)
+
+        async def one(index: int) -> AsyncGenerator[list[Output], None]:
+            async with at_once, aclosing(self._generate([prompts[index]], 1, False, index)) as batches:
+                async for _, new in batches:
+                    yield new
+
+        async with aclosing(_merged([one(index) for index in range(len(prompts))])) as batches:
+            async for index, new in batches:
+                if new:
+                    outputs[index] = new[-1]
+                self.record.status = 200 if len(outputs) == len(prompts) else None
+        return [outputs[index] for index in range(len(prompts))]
 
     async def whole(self, prompts: Sequence[Prepared], n: int) -> list[Answer]:
         """`n` answers to each prompt."""
@@ -85,8 +125,13 @@ class Exchange:
 
         return events()
 
-    async def _generate(self, prompts: Sequence[Prepared], n: int, stream: bool) -> AsyncGenerator[_Outputs, None]:
-        """While the request waits its turn, this yields empty batches, which keep a stream alive."""
+    async def _generate(
+        self, prompts: Sequence[Prepared], n: int, stream: bool, first: int = 0
+    ) -> AsyncGenerator[_Outputs, None]:
+        """While the request waits its turn, this yields empty batches, which keep a stream alive.
+
+        `first` numbers the answers apart from those of the exchange's other calls.
+        """
         admission = self.service.admission
         pixel_bytes = n * sum(each.pixel_bytes for each in prompts)  # Ray copies the pixels for each answer
         with noting_errors(self.record), ExitStack() as claims:  # a stream's errors never reach `accept`
@@ -97,7 +142,7 @@ class Exchange:
                         yield 0, []
                         await asyncio.wait([granted], timeout=QUIET_SECONDS + 0.1)
                     granted.result()
-            async with aclosing(self._answer(await self._decode(prompts, n), stream)) as batches:
+            async with aclosing(self._answer(await self._decode(prompts, n), stream, first)) as batches:
                 async for batch in batches:
                     yield batch
 
@@ -107,12 +152,12 @@ class Exchange:
         self._hold(self._bytes - sum(prompt.file_bytes for prompt in prompts))
         return [replace(request, sampling=params) for request in finished for params in choices(request.sampling, n)]
 
-    async def _answer(self, requests: Sequence[Request], stream: bool) -> AsyncGenerator[_Outputs, None]:
+    async def _answer(self, requests: Sequence[Request], stream: bool, first: int) -> AsyncGenerator[_Outputs, None]:
         record, unfinished, lengths = self.record, len(requests), [0] * len(requests)
         record.enter("queue")
         answers = [
             self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
-            for index, request in enumerate(requests)
+            for index, request in enumerate(requests, first)
         ]
         try:
             async with aclosing(_merged(answers)) as batches:
@@ -130,6 +175,13 @@ class Exchange:
             if error.status == 503 and error.retry:  # it is not about this request
                 self.service.admission.turn_away(str(error))
             raise
+
+
+def _held_bytes(prepared: Prepared) -> int:
+    params, tokens = prepared.request.sampling, len(prepared.request.token_ids)
+    return (
+        prepared.file_bytes + _BYTES_PER_TOKEN * tokens + len(params.grammar or "") + len(params.fallback_grammar or "")
+    )
 
 
 def _parsers(prompts: Sequence[Prepared], n: int) -> list[OutputParser]:

@@ -4,7 +4,7 @@ Nothing slow runs on the event loop.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import fields
@@ -58,17 +58,45 @@ class Preparer:
 
     async def prepare(self, chat: Chat, options: Options, limits: Limits, record: Record) -> Prepared:
         """Adds to `record`, which may be that of several prompts."""
-        # Each message takes at least its role and a special token on either side.
-        if chat.truncate is None and chat.form != "raw" and 3 * len(chat.messages) > (most := limits.max_input_tokens):
-            raise limits.overflow(f"The messages take more than {most} tokens (--max-input-tokens).")
-        async with self._opened(chat, record) as (opened, file_bytes):
-            prompt = await aside_if_large(_weight(opened), partial(self._builder.prompt, opened, options, limits))
+        return (await self.prepare_all([chat], options, limits, record))[0]
+
+    async def prepare_all(
+        self,
+        chats: Sequence[Chat],
+        options: Options,
+        limits: Limits,
+        record: Record,
+        check: Callable[[Record], None] = lambda _: None,
+    ) -> list[Prepared]:
+        """The limits on media hold for the chats together, and a file that several of them name is fetched once.
+
+        `check` may refuse the request after each prompt, before the others take any time.
+        """
+        for chat in chats:  # each message takes at least its role and a special token on either side
+            if (
+                chat.truncate is None
+                and chat.form != "raw"
+                and 3 * len(chat.messages) > (most := limits.max_input_tokens)
+            ):
+                raise limits.overflow(f"The messages take more than {most} tokens (--max-input-tokens).")
+        prepared = []
+        async with self._opened(chats, record) as (opened, file_bytes):
+            for chat in opened:
+                prompt = await aside_if_large(_weight(chat), partial(self._builder.prompt, chat, options, limits))
+                prepared.append(prompt)
+                record.prompt_tokens += len(prompt.request.token_ids)
+                check(record)
+                if len(opened) > 1:
+                    await asyncio.sleep(0)  # short prompts are built on the event loop, and there may be thousands
+        shares = [file_bytes] + [0] * (len(chats) - 1)
+        return [await self._checked(*each, record) for each in zip(chats, prepared, shares, strict=True)]
+
+    async def _checked(self, chat: Chat, prompt: Prompt, file_bytes: int, record: Record) -> Prepared:
         self.decoder.check(prompt.distinct_media)
         if chat.needs_grammar:  # after the prompt, so that one which is too long is refused quickly
             loop = asyncio.get_running_loop()
             prompt = await loop.run_in_executor(self._grammars, self._builder.constrain, prompt, chat)
         record.images += len(prompt.media)
-        record.prompt_tokens += len(prompt.request.token_ids)
         record.max_tokens = max(record.max_tokens, prompt.request.sampling.max_tokens)
         return Prepared(prompt, file_bytes)
 
@@ -84,15 +112,19 @@ class Preparer:
     async def tokenize(self, chat: Chat) -> Tokenized:
         """Only the files' headers are read, and no model is needed."""
         limit = max(_MIN_TOKENS_LISTED, 2 * self._policy.context_tokens)
-        async with self._opened(chat, Record("")) as (opened, _):
+        async with self._opened([chat], Record("")) as ([opened], _):
             return await asyncio.to_thread(self._builder.tokenize, opened, limit)
 
     @asynccontextmanager
-    async def _opened(self, chat: Chat, record: Record) -> AsyncIterator[tuple[Chat, int]]:
-        """The chat with its sources fetched and their headers read, and the size of their files."""
-        if not (sources := [part for part in chat.parts if isinstance(part, MediaSource)]):
+    async def _opened(self, chats: Sequence[Chat], record: Record) -> AsyncIterator[tuple[Sequence[Chat], int]]:
+        """The chats with their sources fetched and their headers read, and the size of their files."""
+        # A query that is paired with many documents is in each pair's chat, but counts once.
+        sources = [part for chat in chats for part in chat.parts if isinstance(part, MediaSource)]
+        if len(chats) > 1:
+            sources = list({source.where: source for source in sources}.values())
+        if not sources:
             record.enter("prepare")
-            yield chat, 0
+            yield chats, 0
             return
         record.enter("fetch")
         self._check_counts(sources)
@@ -103,7 +135,7 @@ class Preparer:
         async with nullcontext() if all(map(is_inline, urls)) else self._downloading:
             files = await self._fetcher.fetch_all(urls)
             record.enter("prepare")
-            opened = await asyncio.get_running_loop().run_in_executor(self._headers, self._open, chat, sources, files)
+            opened = await asyncio.get_running_loop().run_in_executor(self._headers, self._open, chats, sources, files)
             yield opened, sum(map(len, files.values()))
 
     def _check_counts(self, sources: list[MediaSource]) -> None:
@@ -117,12 +149,12 @@ class Preparer:
                 message = f"The video at {source.where} has more frames than the limit of {most} (--max-video-frames)."
                 raise RequestError(message, source.where)
 
-    def _open(self, chat: Chat, sources: list[MediaSource], files: dict[str, bytes]) -> Chat:
+    def _open(self, chats: Sequence[Chat], sources: list[MediaSource], files: dict[str, bytes]) -> list[Chat]:
         media = {
             source: source.open([files[url] for url in source.urls], self._spec.vision, self._policy)
             for source in dict.fromkeys(sources)
         }
-        return chat.with_media(lambda source, _: media[source])
+        return [chat.with_media(lambda source, _: media[source]) for chat in chats]
 
 
 def _weight(chat: Chat) -> float:
@@ -130,7 +162,11 @@ def _weight(chat: Chat) -> float:
     if chat.tools or chat.template_variables or any(message.tool_calls for message in chat.messages):
         return float("inf")
     parts = sum(len(part) if isinstance(part, str) else _MARKUP_CHARACTERS for part in chat.parts)
-    return parts + sum(_MARKUP_CHARACTERS + len(message.reasoning or "") for message in chat.messages)
+    return (
+        parts
+        + len(chat.token_ids or ())
+        + sum(_MARKUP_CHARACTERS + len(message.reasoning or "") for message in chat.messages)
+    )
 
 
 def _pixel_bytes(item: Media) -> int:

@@ -61,7 +61,7 @@ class _Attempt:
     def hear(self, event: relay.Update) -> None:
         if isinstance(event, Output):
             self.outputs.append(event)
-            self._record.output_tokens += 1
+            self._record.output_tokens += event.token_id is not None
             self._record.enter("generate")
         else:
             self.queued, self.running, self._record.replica = True, event.running, event.replica

@@ -10,6 +10,7 @@ from deployments.ingress.errors import ApiError, unavailable
 from deployments.proxy.turnstile import Turnstile
 
 _PROBES = ("/health", "/ping")
+_OTHER_PATHS = ("/metrics", "/version", "/detokenize", "/pooling", "/score", "/rerank", "/v2/rerank")
 # With no ingress, the proxy would hold a probe until one has started. An ingress gives up on the model sooner.
 _PROBE_TIMEOUT = (b"x-request-timeout-seconds", b"5")
 
@@ -51,7 +52,7 @@ class ProxyErrors:
 
 def _is_ours(path: str) -> bool:
     """The proxy also answers Serve's own routes, and those of any other application on the cluster."""
-    return path.startswith("/v1/") or path in _PROBES or path in TGI_PATHS or path == "/metrics"
+    return path.startswith("/v1/") or path in _PROBES or path in TGI_PATHS or path in _OTHER_PATHS
 
 
 def _is_plain_error(start: Message) -> bool:

@@ -32,6 +32,7 @@ from deployments.settings.types import (
     number_as_text,
 )
 from engine.checkpoint.files import parse_adapters
+from engine.checkpoint.pooling import TaskSetting
 from engine.config import (
     AttentionBackend,
     CacheDType,
@@ -63,6 +64,8 @@ class Settings(BaseModel):
     """A branch, tag or commit on the Hub."""
     served_model_name: Names = ()
     """The names by which clients know the model, such as a b or a,b. Replies give the first. Default: --model-id."""
+    task: TaskSetting = "auto"
+    """generate, embed, rerank or token-embed. auto is generate, unless the checkpoint's config says otherwise."""
     hostname: str = "127.0.0.1"
     """The address to listen on; 0.0.0.0 for every interface, or :: for IPv6 as well."""
     port: Annotated[Count, Field(le=65535)] = 3000
@@ -177,6 +180,8 @@ class Settings(BaseModel):
     """The largest n or best_of."""
     max_client_batch_size: Count = 32
     """Answers to one request to /v1/completions: its prompts times n."""
+    max_retrieval_inputs: Count = 2048
+    """The most inputs or documents in one request for embeddings or scores."""
     min_replicas: CountOrZero = 1
     """The fewest copies of the model. With 0, the first request waits for one to load."""
     max_replicas: Count | None = None

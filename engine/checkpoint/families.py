@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.checkpoint.files import read_json
 from engine.checkpoint.generation import read_generation
+from engine.checkpoint.pooling import TaskSetting, read_pooling
 from engine.checkpoint.processors import with_processors
 from engine.checkpoint.quant.config import read_quantization
 from engine.checkpoint.spec import Experts, LinearAttention, ModelSpec, RopeScaling, TextSpec, VisionNames, VisionSpec
@@ -15,15 +16,29 @@ from engine.errors import SetupError
 
 Config = dict[str, Any]
 
+_RETRIEVAL_PIXELS = (
+    4 * 32 * 32,
+    1800 * 32 * 32,
+)  # what Qwen's embedding and reranking code uses, whatever the files say
 
-def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> ModelSpec:
-    """`pixel_limits`, if given, replace the checkpoint's own limits for images."""
+
+def read_spec(
+    folder: Path,
+    pixel_limits: tuple[int, int] | None = None,
+    overrides: Config | None = None,
+    task: TaskSetting = "auto",
+    tensor_names: Callable[[], list[str]] = list,
+) -> ModelSpec:
+    """`pixel_limits` replace the checkpoint's own limits for images, and `overrides` replace keys of its config."""
     if not (folder / "config.json").exists() and (adapter := read_json(folder / "adapter_config.json", required=False)):
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise SetupError(
             f"{folder} is an adapter, not a model: give {base} as --model-id, and this in --lora-adapters."
         )
-    config = _without_nulls(read_json(folder / "config.json"))
+    config = _without_nulls(_merged(read_json(folder / "config.json"), overrides or {}))
+    pooling = read_pooling(folder, config, task, tensor_names)
+    if config.get("model_type") == "colqwen2":
+        config = config | {"model_type": "qwen2_vl"} | config.get("vlm_config", {})
     if (family := config.get("model_type")) not in (names := list(_FAMILIES)):
         known = " That is Qwen4's architecture, which is not supported yet." * str(family).startswith("qwen4")
         raise SetupError(f"The checkpoint's model_type is {family!r}.{known} These are supported: {', '.join(names)}.")
@@ -33,6 +48,8 @@ def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> Mode
     # transformers saves an MoE model's text config as tied, whether it is or not.
     tied = bool(config.get("tie_word_embeddings") or (text.get("tie_word_embeddings") and "moe" not in family))
     quantization = config.get("quantization_config") or text.get("quantization_config")
+    if pooling and pooling.task != "token-embed" and family.startswith("qwen3"):
+        pixel_limits = pixel_limits or _RETRIEVAL_PIXELS
     read_text, read_vision = _FAMILIES[family]
     try:
         generation, ends = read_generation(folder, config, text["vocab_size"])
@@ -45,6 +62,7 @@ def read_spec(folder: Path, pixel_limits: tuple[int, int] | None = None) -> Mode
             eos_token_ids=ends,
             stored_itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2,
             quantization=read_quantization(quantization) if quantization else None,
+            pooling=pooling,
         )
     except KeyError as key:
         raise SetupError(f"{folder / 'config.json'} does not give {key}.") from None
@@ -109,7 +127,7 @@ def _qwen3_moe_text(config: Config, tied: bool) -> TextSpec:
 
 def _qwen3_5_text(config: Config, tied: bool) -> TextSpec:
     rope: Config = {"mrope_section": [11, 11, 10]} | _rope(config)
-    rotary_share: float = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.25))
+    rotary_share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor", 0.25)
     defaults = {"head_dim": 256, "rope_theta": 1e4, "max_position_embeddings": 32768}
     spec = _qwen3_text(defaults | config | {"rope_scaling": rope}, tied, rotary_share)
     if (gate := config.get("output_gate_type", "silu")) not in ("silu", "swish"):
@@ -230,6 +248,11 @@ _FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config]
     "qwen3_5": (_qwen3_5_text, _qwen3_5_vision),
     "qwen3_5_moe": (_qwen3_5_moe_text, _qwen3_5_vision),
 }
+
+
+def _merged(config: Config, overrides: Config) -> Config:
+    both = {key for key, value in overrides.items() if isinstance(value, dict) and isinstance(config.get(key), dict)}
+    return config | overrides | {key: _merged(config[key], overrides[key]) for key in both}
 
 
 def _without_nulls(config: Config) -> Config:

@@ -25,8 +25,10 @@ class LayerLayout(NamedTuple):
 
 
 def published_name(stored: str) -> str:
-    """Newer transformers nest both towers under `model.`."""
-    for nested, published in (("model.visual.", "visual."), ("model.language_model.", "model.")):
+    """Newer transformers nest both towers under `model.`, and ColQwen2 nests the whole model under `vlm.`."""
+    stored = stored.removeprefix("vlm.")
+    renamed = {"model.visual.": "visual.", "model.language_model.": "model.", "language_model.": "model."}
+    for nested, published in renamed.items():
         if stored.startswith(nested):
             return published + stored.removeprefix(nested)
     return stored
@@ -35,6 +37,9 @@ def published_name(stored: str) -> str:
 def layers(spec: ModelSpec) -> Iterator[LayerLayout]:
     yield from _vision(spec.vision, spec.text.hidden_size)
     yield from _text(spec.text)
+    if (pooling := spec.pooling) and pooling.projection:
+        shape = (pooling.projection_size, spec.text.hidden_size)
+        yield LayerLayout(pooling.projection, shape, pooling.projection_bias, "exact")
 
 
 def expected_shapes(spec: ModelSpec) -> TensorShapes:
@@ -140,7 +145,7 @@ def _gated_delta(name: str, spec: LinearAttention, width: int) -> Iterator[Layer
 def check_layout(spec: ModelSpec, found: TensorShapes) -> None:
     """Refuse a checkpoint with a missing, left-over or misshapen tensor, naming it."""
     expected = expected_shapes(spec)
-    optional = {f"{OUTPUT_HEAD}.weight"} if spec.text.tied_embeddings else set()
+    optional = {f"{OUTPUT_HEAD}.weight"} if spec.text.tied_embeddings or spec.pooling else set()
     problems = {
         "lacks": sorted(expected.keys() - found.keys() - optional),
         "has weights that the model does not use:": sorted(found.keys() - expected.keys()),
@@ -151,6 +156,8 @@ def check_layout(spec: ModelSpec, found: TensorShapes) -> None:
         ],
     }
     sentences = [f"The checkpoint {what} {first_few(names)}." for what, names in problems.items() if names]
+    if problems["lacks"] == [f"{OUTPUT_HEAD}.weight"]:
+        sentences.append("If it is an embedding model, add --task embed.")
     if sentences:
         raise SetupError(" ".join(sentences))
 

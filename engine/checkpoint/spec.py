@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
+from engine.types import PoolingTask, Task
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -220,6 +222,19 @@ class GenerationDefaults:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How a retrieval model makes its output from the final hidden states."""
+
+    task: PoolingTask  # embed and rerank read the last token's state, and token-embed every token's
+    projection: str | None = None  # a linear layer over them. A reranker without one scores "yes" against "no".
+    projection_size: int = 0
+    projection_bias: bool = False
+    around_query: tuple[str, str] = ("", "")  # for token-embed: the text before and after a query
+    around_page: tuple[str, str] = ("", "")  # the same for a page's image
+    plain_positions: bool = False  # whether image tokens are numbered like text, and not by row and column
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     text: TextSpec
     vision: VisionSpec
@@ -230,6 +245,17 @@ class ModelSpec:
     stored_itemsize: int = 2  # bytes per weight, according to the config
     quantization: Quantization | None = None
     adapters: tuple[str, ...] = ()  # the names by which requests choose them
+    pooling: Pooling | None = None  # None for a model that generates text
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
+
+    @property
+    def pooled_size(self) -> int:
+        """The length of a pooling model's vectors. A reranker's score has one value."""
+        own = self.pooling and self.pooling.projection_size
+        return own or (1 if self.task == "rerank" else self.text.hidden_size)
 
     @property
     def feature_size(self) -> int:

@@ -46,7 +46,9 @@ class Weights:
             for name, stored in list_tensors(path).items()
             if not is_quantizer_leftover(name)
         }
-        in_use = (f"{MTP}.",) if spec.text.mtp_head else ()
+        in_use = tuple(
+            f"{head}." for head in (spec.text.mtp_head and MTP, spec.pooling and spec.pooling.projection) if head
+        )
         heads = [name for name in self._tensors if is_another_head(name) and not name.startswith(in_use)]
         for name in heads:
             del self._tensors[name]
@@ -59,7 +61,7 @@ class Weights:
         shapes = {name: stored.shape for name, stored in self._tensors.items()}
         check_layout(spec, shapes | {f"{name}.weight": self._expected[f"{name}.weight"] for name in self._quantized})
         if heads:
-            logger.info("The checkpoint also holds %s, which generating text does not use.", first_few(heads))
+            logger.info("The checkpoint also holds %s, which is not used.", first_few(heads))
         self._unread = {name for name in self._expected if name in self}
         self._count, self._progress = len(self._unread), ProgressLog()
 

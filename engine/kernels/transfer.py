@@ -27,9 +27,12 @@ class Download:
 
     def read(self) -> list[Any]:
         """Wait for the copy, but not for work that was queued after it. Any thread may call it."""
+        return self.wait().tolist()
+
+    def wait(self) -> torch.Tensor:
         if self._arrived:
             self._arrived.synchronize()
-        return self._host.tolist()
+        return self._host
 
 
 def _staged(values: ArrayLike, device: torch.device) -> torch.Tensor:

@@ -77,9 +77,12 @@ class Loader:
         linear = self.precision.linear(self.weights.matrix(embedding if tied else head, rows, exact=True))
         if tied and linear.plain_weight is not None:
             return linear.plain_weight, linear
-        stored = self.weights.matrix(embedding, rows, exact=True)
+        return self.embedding(embedding, rows), linear
+
+    def embedding(self, name: str, rows: range) -> torch.Tensor:
+        stored = self.weights.matrix(name, rows, exact=True)
         table = stored.dense() if isinstance(stored, QuantizedWeight) else stored
-        return table.clone() if self.precision.native else self.precision.placed(table), linear
+        return table.clone() if self.precision.native else self.precision.placed(table)
 
     def norm(self, name: str, eps: float, zero_centered: bool = False) -> Norm:
         if zero_centered:  # 1 + weight would lose most of the weight's bits in a 16-bit dtype

@@ -12,7 +12,7 @@ from engine.kernels.contract import Kernels, PagedLayout, StateLayout
 from engine.layers.attention import Attention
 from engine.layers.experts import MoE
 from engine.layers.gated_delta import GatedDeltaNet
-from engine.layers.linear import RowAdapters
+from engine.layers.linear import Layer, RowAdapters
 from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp
 from engine.layers.rope import Rope, frequencies, gain
@@ -71,13 +71,18 @@ class DecoderLayer:
 
 
 class TextDecoder:
-    def __init__(self, load: Loader, spec: TextSpec, plan: ShardPlan) -> None:
+    def __init__(self, load: Loader, spec: TextSpec, plan: ShardPlan, generates: bool = True) -> None:
         shard, scaling = plan[load.group.rank], spec.rope_scaling
         self.group, self.dtype = load.group, load.precision.dtype
         self.vocab, self.vocab_widths = shard.vocab, [len(other.vocab) for other in plan]
         turning = frequencies(spec.rotary_size // 2, spec.rope_theta, scaling)
         self.rope = Rope(turning, spec.rope_axes, load.precision.device, gain(scaling))
-        self.embedding, self.head = load.embedding_and_head(EMBEDDING, OUTPUT_HEAD, shard.vocab)
+        self.head: Layer | None
+        self.embedding, self.head = (
+            load.embedding_and_head(EMBEDDING, OUTPUT_HEAD, shard.vocab)
+            if generates
+            else (load.embedding(EMBEDDING, shard.vocab), None)
+        )
         self.layers = [
             DecoderLayer(load, f"model.layers.{i}", spec, shard, spec.linear_attention_in(i), spec.experts_in(i))
             for i in range(spec.num_layers)
@@ -104,6 +109,7 @@ class TextDecoder:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
         """[rows, vocab] on rank 0, None on the others."""
+        assert self.head
         return self.group.gather_columns(self.head(hidden), self.vocab_widths)
 
     def embed(self, batch: Batch) -> torch.Tensor:

@@ -12,7 +12,11 @@ class Detokenizer:
         self._tokenizer, self._stop, self._skip_special_tokens = tokenizer, stop, skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that was reached
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_id: int) -> str:
         data = self._tokenizer.token_bytes(token_id)
@@ -20,7 +24,7 @@ class Detokenizer:
             text = self._utf8.decode(data)
             return self._release(text) if self._stop else text
         if data.decode() in self._stop:  # a special token is not shown, but can be named as a stop
-            text, self.stopped = self.flush(), True
+            text, self.stop_string = self.flush(), data.decode()
             return text
         return ""
 
@@ -33,9 +37,9 @@ class Detokenizer:
 
     def _release(self, new: str) -> str:
         text = self._held + new
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]:
+            (end, self.stop_string), self._held = min(found), ""
+            return text[:end]
         safe = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)), len(text))
         self._held = text[safe:]
         return text[:safe]

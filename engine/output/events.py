@@ -48,6 +48,7 @@ class Usage(NamedTuple):
 class Finish:
     reason: Literal["stop", "length", "tool_calls", "error"]  # only "stop" and "tool_calls" promise a valid form
     usage: Usage
+    stop_string: str | None = None  # the one that ended the answer, even if the reason is not "stop"
 
 
 Event = Output | Text | Reasoning | ToolCallStart | ToolCallArguments | Finish

@@ -1,6 +1,7 @@
 """`OutputParser`: from one answer's outputs to its events."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from engine.output.events import Event, Finish, Reasoning, Text, Usage
 from engine.output.reasoning import ReasoningParser
@@ -35,7 +36,7 @@ class OutputParser:
             elif text:
                 events.append(Text(text))
             if last:
-                events.append(self._finish(output))
+                events.append(replace(self._finish(output), stop_string=output.stop_string))
         return events
 
     def _finish(self, output: Output) -> Finish:

@@ -64,6 +64,7 @@ def step_peaks(spec: ModelSpec, shard: Slice, rank: int, step: LargestStep, item
     # Rank 0 holds whole rows of logits, and float32 copies of them for log-probabilities, or to sort them for top-p.
     copies = 2 * _FLOAT if gpu else 5 * _FLOAT + 1
     per_sequence = spec.text.vocab_size * (itemsize + copies) if rank == 0 else 2 * len(shard.vocab) * itemsize
+    per_sequence *= not spec.pooling
     prefill = _prefill_peak(spec, shard, step.prefill_tokens + step.sequences - 1, itemsize, gpu)
     encode = _vision_peak(spec, shard, step.image_tokens, itemsize, gpu)
     return Peaks(encode, features + prefill, features + step.sequences * per_sequence)

@@ -26,7 +26,7 @@ def rank_bytes(spec: ModelSpec, shard: Slice, rank: int, storage: Storage, prefi
     wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
     wholes["linear_heads"] = text.linear_attention.key_heads if text.linear_attention else 0
     for layer in (layer for layer in layers(spec) if layer.name.startswith(prefix)):
-        if layer.name == OUTPUT_HEAD and text.tied_embeddings and not storage.copies_tied_head:
+        if layer.name == OUTPUT_HEAD and (spec.pooling or (text.tied_embeddings and not storage.copies_tied_head)):
             continue
         shape = [layer.shape[0], math.prod(layer.shape[1:])]
         if layer.share:

@@ -16,7 +16,7 @@ from engine.prompt.grammar.answer import compile_grammars
 from engine.prompt.grammar.formats import SchemaLimits
 from engine.prompt.grammar.value_types import argument_types
 from engine.prompt.options import Options
-from engine.prompt.positions import mrope_positions, span_times
+from engine.prompt.positions import mrope_positions, span_times, text_positions
 from engine.prompt.render import CUT, Placeholder, render, timestamp
 from engine.prompt.template import ChatTemplate
 from engine.tags import THINKING_BEGINS
@@ -58,6 +58,8 @@ class Prompt(NamedTuple):
                     image = replace(image, key=f"{image.key}:{adapter!r}:{request.cache_salt}", adapter=adapter)
                 spans.append(Span(start + i * image.num_tokens, image))
                 times.append(times_of[item][index])
+        if len(request.positions):  # the model numbers its image tokens like text
+            return replace(request, spans=tuple(spans))
         return replace(request, spans=tuple(spans), positions=mrope_positions(len(request.token_ids), spans, times))
 
 
@@ -77,21 +79,10 @@ class RequestBuilder:
 
     def prompt(self, chat: Chat, options: Options, limits: Limits) -> Prompt:
         options.check(self._spec, chat.needs_grammar)
-        truncate, (text, media) = chat.truncate, render(chat, self._template, self._spec.vision.timestamps)
-        if truncate is not None and truncate <= limits.max_input_tokens:
-            ids, whole = self._encode_tail(text, truncate)
-        else:
-            self._refuse_if_far_too_long(text, limits.max_input_tokens, "--max-input-tokens", limits.overflow)
-            ids, whole = self._encode(text), True
-        pads = self._pads(ids)
-        if not whole:
-            media = media[max(0, len(media) - len(pads)) :]
-        repeats = self._repeats(ids, media)
-        if truncate is not None:
-            first = self._past_a_cut_video(ids, media, self._first_kept(ids, repeats, truncate))
-            ids, repeats, media = ids[first:], repeats[first:], media[np.count_nonzero(pads < first) :]
+        text, media = render(chat, self._template, self._spec.vision.timestamps)
+        ids, repeats, media = self._tokens(chat, text, media, limits)
         if not (length := int(repeats.sum())):
-            cause = f" once it is truncated to {truncate} tokens, as no image or video is cut" if text else ""
+            cause = f" once it is truncated to {chat.truncate} tokens, as no image or video is cut" if text else ""
             raise RequestError(f"The prompt is empty{cause}.", "messages")
         sampling = options.resolve(self._spec, room=limits.max_total_tokens - length)
         limits.check(length, sampling.max_tokens)
@@ -100,7 +91,7 @@ class RequestBuilder:
         request = Request(
             uuid.uuid4().hex,
             ids.repeat(repeats),
-            _NO_POSITIONS,
+            text_positions(length) if self._spec.pooling and self._spec.pooling.plain_positions else _NO_POSITIONS,
             (),
             sampling,
             adapter=options.adapter_id,
@@ -141,13 +132,71 @@ class RequestBuilder:
         rows = np.arange(len(ids)).repeat(repeats).tolist()
         return Tokenized(text.replace(CUT, ""), [ids[row] for row in rows], [offsets[row] for row in rows])
 
+    def _tokens(
+        self, chat: Chat, text: str, media: list[Placeholder], limits: Limits
+    ) -> tuple[IntArray, np.ndarray, list[Placeholder]]:
+        """The prompt's tokens once it is truncated, how many each stands for, and the media that are left."""
+        before, after = self._tokenizer.added_around if chat.add_special_tokens else ([], [])
+        count = None if chat.truncate is None else chat.truncate - len(before) - len(after)
+        if count is not None and chat.kept_ending is not None:
+            ids = self._head(chat, text, media, count)
+        elif chat.token_ids is not None:
+            ids = self._checked(chat)[0 if count is None else max(0, len(chat.token_ids) - count) :]
+        else:
+            ids, media = self._tail(text, media, count, limits)
+        ids = np.concatenate([before, ids, after]).astype(np.int32)
+        return ids, self._repeats(ids, media), media
+
+    def _tail(
+        self, text: str, media: list[Placeholder], count: int | None, limits: Limits
+    ) -> tuple[IntArray, list[Placeholder]]:
+        """The last `count` tokens, or all. An image or video that would be cut is dropped."""
+        if count is not None and count <= limits.max_input_tokens:
+            ids, whole = self._encode_part(text, count, lambda size: text[-size:])
+        else:
+            self._refuse_if_far_too_long(text, limits.max_input_tokens, "--max-input-tokens", limits.overflow)
+            ids, whole = self._encode(text), True
+        if count is None:
+            return ids, media
+        pads = self._pads(ids)
+        if not whole:
+            media = media[max(0, len(media) - len(pads)) :]
+        first = self._past_a_cut_video(ids, media, self._first_kept(ids, self._repeats(ids, media), count))
+        return ids[first:], media[np.count_nonzero(pads < first) :]
+
+    def _head(self, chat: Chat, text: str, media: list[Placeholder], count: int) -> IntArray:
+        """The first tokens and then those of the chat's `kept_ending`, `count` in all. It must hold all the media."""
+        body, ending = text.removesuffix(chat.kept_ending or ""), self._encode(chat.kept_ending or "")
+        ids = (
+            self._encode_part(body, count, lambda size: body[:size])[0]
+            if chat.token_ids is None
+            else self._checked(chat)
+        )
+        room = count - len(ending) - sum(each.num_tokens - 1 for each in media)
+        kept = ids[: max(0, room)]
+        if room < 1 or len(self._pads(kept[:-1])) < len(media):
+            raise RequestError(
+                f"The prompt cannot be truncated to {chat.truncate} tokens, "
+                "since its images, videos and closing tokens are never cut.",
+                "truncate_prompt_tokens",
+            )
+        return np.concatenate([kept, ending])
+
+    def _checked(self, chat: Chat) -> IntArray:
+        token_ids, where, size = chat.token_ids or [], chat.messages[0].where, self._spec.text.vocab_size
+        if (wrong := next((each for each in token_ids if not 0 <= each < size), None)) is not None:
+            raise RequestError(f"{where} has the token id {wrong!s:.20}, but ids are from 0 to {size - 1}.", where)
+        if len(self._pads(ids := np.array(token_ids, np.int32))):
+            raise RequestError(f"{where} has the id of an image or video token, but ids cannot carry pictures.", where)
+        return ids
+
     def _encode(self, text: str) -> IntArray:
         return np.array([token for piece in text.split(CUT) for token in self._tokenizer.encode(piece)], np.int32)
 
-    def _encode_tail(self, text: str, count: int) -> tuple[IntArray, bool]:
-        """At least the last `count` tokens, without tokenizing megabytes; and whether they are the whole text's."""
-        size = 8 * count + _COUNTING_SLICE
-        while len(ids := self._encode(text[-size:])) < count + _TAIL_MARGIN and size < len(text):
+    def _encode_part(self, text: str, count: int, part: Callable[[int], str]) -> tuple[IntArray, bool]:
+        """At least `count` tokens from one end, without tokenizing megabytes; and whether they are the whole text's."""
+        size = 8 * max(0, count) + _COUNTING_SLICE
+        while len(ids := self._encode(part(size))) < count + _TAIL_MARGIN and size < len(text):
             size *= 2
         return ids, size >= len(text)
 

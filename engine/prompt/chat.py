@@ -67,6 +67,10 @@ class Chat:
     truncate: int | None = None  # keep only the prompt's last so many tokens
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None  # one of EFFORTS. The template gets the nearest that it takes.
+    # With this, `truncate` drops tokens from the end instead, but keeps this text, with which the prompt ends.
+    kept_ending: str | None = None
+    add_special_tokens: bool = False  # whether the tokenizer adds its own tokens, as an embedding model's may
+    token_ids: Sequence[int] | None = None  # a prompt that is already tokenized, in place of the messages' parts
 
     def __post_init__(self) -> None:
         if not self.messages:

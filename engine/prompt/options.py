@@ -17,6 +17,7 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "top_logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
     "no_repeat_ngram_size": (0, 256),  # each step compares so many tokens with every place in the answer
     "priority": (-(2**63), 2**63 - 1),
 }
@@ -45,6 +46,8 @@ class Options:
     no_repeat_ngram_size: int | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
 
     def check(self, spec: ModelSpec, constrained: bool = False) -> None:
         """`constrained` says that the chat has a format or tools."""
@@ -71,6 +74,8 @@ class Options:
 
     def resolve(self, spec: ModelSpec, room: int) -> Sampling:
         """`room` is the most tokens that fit after the prompt."""
+        if spec.pooling:
+            return Sampling(max_tokens=0)
         # The published defaults include top_k 1, which would silently defeat a caller's temperature.
         defaults = spec.generation if self.temperature is None else GenerationDefaults(self.temperature)
         own, ngram_size = spec.generation, self.no_repeat_ngram_size
@@ -91,6 +96,7 @@ class Options:
             skip_special_tokens=self.skip_special_tokens is not False,
             no_repeat_ngram_size=own.no_repeat_ngram_size if ngram_size is None else ngram_size,
             clip_max_tokens=self.max_tokens is None,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
     @property

@@ -35,3 +35,8 @@ def mrope_positions(length: int, spans: Sequence[Span], times: Sequence[int]) ->
         index, position = span.end, origin + max(time + 1, *span.image.grid)
     positions[index:] = np.arange(position, position + length - index)[:, None]
     return positions
+
+
+def text_positions(length: int) -> IntArray:
+    """Positions that count up on all three axes, whatever the tokens are."""
+    return np.arange(length, dtype=np.int32).repeat(3).reshape(-1, 3)

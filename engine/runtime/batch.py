@@ -9,7 +9,18 @@ import torch
 from engine.kernels.contract import PagedLayout, StateLayout
 from engine.kernels.transfer import upload
 from engine.model.text import Batch
-from engine.types import DISCARDED, FRESH, SCRATCH_PAGE, IntArray, Limits, NewPages, NewRequest, StepPlan, pages_for
+from engine.types import (
+    DISCARDED,
+    FRESH,
+    SCRATCH_PAGE,
+    IntArray,
+    Limits,
+    NewPages,
+    NewRequest,
+    Readout,
+    StepPlan,
+    pages_for,
+)
 
 _NOTHING = np.empty(0, np.int32)
 
@@ -65,6 +76,11 @@ class BatchBuilder:
 
     def uses_adapters(self, plan: StepPlan) -> bool:
         return len(self.adapter_numbers) > 1 and bool(self._adapters[plan.chunks[:, 0]].any())
+
+    def row_adapters(self, readouts: list[Readout]) -> torch.Tensor | None:
+        """The adapter of each row of the readouts, as a layer takes them."""
+        numbers = self._adapters[[each.request_index for each in readouts]].repeat([each.length for each in readouts])
+        return upload(numbers[:, None], self._device) if numbers.any() else None
 
     def pack(self, plan: StepPlan, padding: Padding | None = None) -> PackedBatch:
         # On a GPU a bad index surfaces later, as an error in some unrelated kernel.

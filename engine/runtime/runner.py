@@ -34,8 +34,9 @@ from engine.runtime.constraints import Constraints
 from engine.runtime.drafter import MtpDrafter
 from engine.runtime.features import ImageFeatures
 from engine.runtime.graphs import LONGEST_PREFILL, Graphs
+from engine.runtime.readouts import Pooler, prompt_logprobs
 from engine.runtime.sampler import Sampled, Sampler
-from engine.types import REQUEST_INDEX, SAMPLES, SPECULATIVE_ROWS, Limits, StepPlan, StepResult
+from engine.types import LENGTH, REQUEST_INDEX, SAMPLES, SPECULATIVE_ROWS, Limits, Readout, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +51,16 @@ class LaunchedStep(NamedTuple):
     sampled: Sampled | None  # only on rank 0
     vision_seconds: Callable[[], float] | None
     drafts: tuple[list[str], Download] | None = None  # request ids, and the MTP head's draft for each
+    readouts: dict[str, Download] | None = None
 
     def result(self) -> StepResult:
         """Waits for the device. Any thread may call it."""
         result = self.sampled.result() if self.sampled else StepResult({}, {}, {})
         if self.drafts:
             result = result._replace(drafts=dict(zip(self.drafts[0], self.drafts[1].read(), strict=True)))
+        if self.readouts:
+            readouts = {request_id: rows.wait().numpy().tobytes() for request_id, rows in self.readouts.items()}
+            result = result._replace(readouts=readouts)
         return result._replace(vision_seconds=self.vision_seconds()) if self.vision_seconds else result
 
 
@@ -95,7 +100,10 @@ class Runner:
             split, whole = VisionEncoder(load, spec.vision, self.slice), None
             if self.budget.vision_copy:
                 whole = VisionEncoder(replace(load, group=group.alone()), spec.vision, plan_shards(spec, 1)[0])
-            self.text = TextDecoder(load, spec.text, plan)
+            self.text = TextDecoder(load, spec.text, plan, generates=not spec.pooling)
+            self.pooler = None
+            if spec.pooling and group.rank == 0:
+                self.pooler = Pooler(load, spec, spec.pooling, config.checkpoint.metadata_folder())
             self.mtp = MtpHead(load, spec.text, self.slice, self.text) if spec.text.mtp_head else None
         logger.info("Loaded %.0f MiB of weights in %.1f s", self.budget.weights / 2**20, time.monotonic() - started)
         self.features = ImageFeatures(split, whole, group, spec.feature_size)
@@ -138,11 +146,15 @@ class Runner:
             timer = self.features.encode(plan.encode_images, self.kernels, self.builder.adapter_numbers)
         if plan.num_pending and self.synchronous:
             plan = self._without_ended(plan)
-        self._sampled = self._compute(plan) if len(plan.chunks) else None
-        drafts = None
-        if self.drafter and len(plan.chunks):
+        if not len(plan.chunks):
+            self._sampled = None
+            return LaunchedStep(None, timer)
+        hidden, to_read = self._hidden_states(plan)
+        readouts = self._read(plan.readouts, to_read) if plan.readouts else None
+        self._sampled, drafts = self._sample(plan, hidden), None
+        if self.drafter:
             drafts = self.drafter.follow(plan, self._sampled.tokens if self._sampled else None, self.features)
-        return LaunchedStep(self._sampled, timer, (list(plan.to_draft), drafts) if drafts else None)
+        return LaunchedStep(self._sampled, timer, (list(plan.to_draft), drafts) if drafts else None, readouts)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         if not self.drafter:
@@ -151,9 +163,33 @@ class Runner:
         self.drafter.remember(hidden)
         return hidden if batch.sampled_rows is None else hidden.index_select(0, batch.sampled_rows)
 
-    def _compute(self, plan: StepPlan) -> Sampled | None:
-        hidden = self.graphs.run(plan, self.features, partial(self._feed, plan) if plan.num_pending else None)
-        if not len(hidden) or (logits := self.text.logits(hidden)) is None:
+    def _hidden_states(self, plan: StepPlan) -> tuple[torch.Tensor, torch.Tensor]:
+        """Run the decoder. Returns the states of the chunks that sample, and those of the readouts' rows."""
+        feed = partial(self._feed, plan) if plan.num_pending else None
+        if not plan.readouts or self.spec.task in ("embed", "rerank"):  # those read just the rows that would sample
+            hidden = self.graphs.run(plan, self.features, feed)
+            return hidden, hidden
+        batch = self.builder.build(plan, self.features)
+        if feed:
+            feed(batch.token_ids)
+        every_row = self.forward(replace(batch, sampled_rows=None))
+        last_rows = plan.chunks[:, LENGTH].cumsum()[plan.chunks[:, SAMPLES] > 0] - 1
+        to_read = torch.cat([every_row.narrow(0, each.row, each.length) for each in plan.readouts])
+        return every_row.index_select(0, upload(last_rows, self.device)), to_read
+
+    def _read(self, readouts: list[Readout], hidden: torch.Tensor) -> dict[str, Download]:
+        """Only rank 0 has results."""
+        lengths, results = [readout.length for readout in readouts], []
+        if self.pooler:
+            results += self.pooler(hidden, self.builder.row_adapters(readouts)).split(lengths)
+        elif not self.spec.pooling:
+            for readout, rows in zip(readouts, hidden.split(lengths), strict=True):
+                if (found := prompt_logprobs(self.text, rows, readout, self.config.max_batch_size)) is not None:
+                    results.append(found)
+        return {readout.request_id: Download(rows) for readout, rows in zip(readouts, results, strict=False)}
+
+    def _sample(self, plan: StepPlan, hidden: torch.Tensor) -> Sampled | None:
+        if self.spec.pooling or not len(hidden) or (logits := self.text.logits(hidden)) is None:
             return None
         return self.sampler.sample(self.kernels.sample, logits, plan.chunks[plan.chunks[:, SAMPLES] > 0], plan.drafts)
 
@@ -180,7 +216,8 @@ class Runner:
             name: np.delete(getattr(plan, name), ended, 0) for name in ("chunks", "token_ids", "positions", "states")
         }
         placements = [place._replace(row=place.row - len(ended)) for place in plan.placements]
-        return replace(plan, placements=placements, **kept)
+        readouts = [readout._replace(row=readout.row - len(ended)) for readout in plan.readouts]
+        return replace(plan, placements=placements, readouts=readouts, **kept)
 
 
 def _rows_in(sampled: Sampled, plan: StepPlan) -> list[int]:

@@ -44,7 +44,8 @@ def start(runner: Runner) -> Limits:
         for graphs in _all_graphs(runner):
             graphs.prepare(shapes, everyone, _recordable(runner))
     if group.rank == 0:
-        runner.constraints.warm_up()
+        if not runner.spec.pooling:
+            runner.constraints.warm_up()
         config.warn_about(limits, runner.spec)
         if limits.num_states:
             counts = (limits.num_states, limits.max_batch_size)
@@ -128,7 +129,8 @@ def graph_shapes(runner: Runner) -> list[Padding]:
             return []
     # Only Triton's prefill kernels read the lengths on the device, which a graph needs.
     prefill = captures(runner.device) and back_ends["prefill"] == back_ends.get("delta_prefill", TRITON) == TRITON
-    return paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
+    shapes = paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
+    return [shape for shape in shapes if shape.prefills or not runner.spec.pooling]  # a pooling model never decodes
 
 
 def _all_graphs(runner: Runner) -> list[Graphs]:

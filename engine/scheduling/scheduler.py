@@ -96,7 +96,7 @@ class Scheduler:
             if params.max_tokens > room:
                 request = replace(request, sampling=replace(params, max_tokens=room))
         self.limits.check(prompt_length, request.sampling.max_tokens)
-        return self._enqueue(Sequence(request, detokenizer, self.limits.page_size))
+        return self._enqueue(Sequence(request, detokenizer, self.limits.page_size, self.limits.task))
 
     def cancel(self, request_id: str) -> None:
         """Drop a request and all that it holds. Does nothing if it has ended."""
@@ -141,6 +141,7 @@ class Scheduler:
         """Record the oldest step's tokens, and return them with their request ids. Cancelled ones are left out."""
         plan, _, ended = self._in_flight.popleft()
         drafts, outputs, size = plan.drafts, [], self.limits.page_size
+        pooled = self._read(plan, result, ended) if plan.readouts else []
         for request_id, token_ids in result.token_ids.items():
             if request_id in ended:
                 continue
@@ -163,6 +164,18 @@ class Scheduler:
             if output.finish_reason:
                 self._release(request_id)
         self.counts.generated_tokens += len(outputs)
+        return outputs + pooled
+
+    def _read(self, plan: StepPlan, result: StepResult, ended: set[str]) -> list[tuple[str, Output]]:
+        """Record the step's readouts. A pooling model's request ends with its last one."""
+        assert result.readouts
+        outputs = []
+        for request_id, length in ((each.request_id, each.length) for each in plan.readouts):
+            if request_id in ended:
+                continue
+            if output := self.running[request_id].add_readout(result.readouts[request_id], length):
+                outputs.append((request_id, output))
+                self._release(request_id)
         return outputs
 
     def abandon_steps(self) -> None:
@@ -266,10 +279,12 @@ class Scheduler:
         """Returns the pages that it can start after, and the number of cached pages, which may go past a snapshot.
 
         The last token is always recomputed for its logits. Its page is left out, as shared ones are read-only.
+        So are the tokens whose hidden states have yet to be read.
         """
         if not self.limits.prefix_caching:
             return [], 0
-        cached = self.pool.find(map(sequence.page_key, range((sequence.num_tokens - 1) // self.limits.page_size)))
+        reusable = sequence.unread.start if sequence.unread else sequence.num_tokens - 1
+        cached = self.pool.find(map(sequence.page_key, range(reusable // self.limits.page_size)))
         return cached[: self.states.usable_pages(sequence, len(cached))], len(cached)
 
     def _cache_full_pages(self, sequence: Sequence, tokens: int) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 
 from engine.scheduling import keys
 from engine.scheduling.drafts import Drafter
-from engine.types import DISCARDED, FRESH, FinishReason, IntArray, Logprobs, Output, Request, Span
+from engine.types import DISCARDED, FRESH, FinishReason, IntArray, Logprobs, Output, Request, Span, Task
 
 
 class DetokenizerLike(Protocol):
-    stopped: bool  # whether a stop string was reached
+    stop_string: str | None  # the one that was reached, if any
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that is now final."""
@@ -24,12 +24,14 @@ class DetokenizerLike(Protocol):
 class Sequence:
     """There are no prefill and decode phases: a step moves `num_computed_tokens` towards `num_tokens`."""
 
-    def __init__(self, request: Request, detokenizer: DetokenizerLike, page_size: int) -> None:
+    def __init__(self, request: Request, detokenizer: DetokenizerLike, page_size: int, task: Task) -> None:
         self.request, self.id = request, request.id
         self.output_ids = list(request.output_ids)
         self.prompt_length = len(request.token_ids)
         self.num_tokens = self.prompt_length + len(self.output_ids)
-        self.max_length = self.prompt_length + request.sampling.max_tokens
+        self.max_length = self.prompt_length + (request.sampling.max_tokens if task == "generate" else 0)
+        self.unread = _tokens_to_read(request, task)  # those whose readouts have yet to arrive
+        self._readouts: list[bytes] = []
         self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # position minus index
         self.cached_tokens: int | None = None  # prompt tokens found in the prefix cache at its first admission
         self._detokenizer, self._page_size = detokenizer, page_size
@@ -101,9 +103,29 @@ class Sequence:
         self.num_tokens += 1
         ends = token_id in self.request.sampling.stop_token_ids
         text = "" if ends else self._detokenizer.push(token_id)
-        reason: FinishReason | None = None
-        if ends or self._detokenizer.stopped or self.num_tokens >= self.max_length:
-            text += self._detokenizer.flush()
-            reason = "stop" if ends or self._detokenizer.stopped else "length"
         logprob, top_logprobs = logprobs or (None, ())
-        return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens)
+        if not (ends or self._detokenizer.stop_string or self.num_tokens >= self.max_length):
+            return Output(token_id, text, logprob, top_logprobs, None, cached_tokens)
+        text += self._detokenizer.flush()
+        stop_string = self._detokenizer.stop_string
+        reason: FinishReason = "stop" if ends or stop_string else "length"
+        readout = b"".join(self._readouts)
+        return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens, stop_string, readout)
+
+    def add_readout(self, rows: bytes, count: int) -> Output | None:
+        """Returns a pooling model's only output, once all its rows have arrived."""
+        self._readouts.append(rows)
+        self.unread = self.unread[count:]
+        if self.unread or self.max_length > self.prompt_length:
+            return None
+        readout = b"".join(self._readouts)
+        if not np.isfinite(np.frombuffer(readout, np.float32)).all():
+            return Output(None, "", None, (), "error")
+        return Output(None, "", None, (), "stop", self.cached_tokens or 0, None, readout)
+
+
+def _tokens_to_read(request: Request, task: Task) -> range:
+    prompt = range(len(request.token_ids))
+    if task == "generate":
+        return range(0) if request.sampling.prompt_logprobs is None else prompt[:-1]
+    return prompt if task == "token-embed" else prompt[-1:]

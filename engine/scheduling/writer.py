@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.scheduling.sequence import Sequence
-from engine.types import CONTINUED, DISCARDED, IntArray, NewPages, Placement, StepPlan
+from engine.types import CONTINUED, DISCARDED, IntArray, NewPages, Placement, Readout, StepPlan
 
 
 class PlanWriter:
@@ -49,6 +49,8 @@ class PlanWriter:
             first, last = max(start, span.start), min(end, span.end)
             row = self._rows + first - start
             self.plan.placements.append(Placement(span.image.key, first - span.start, row, last - first))
+        if read := range(max(start, sequence.unread.start), min(end, sequence.unread.stop)):
+            self._readout(sequence, read, self._rows + read.start - start)
         token_ids, positions = sequence.tokens_between(start, end)
         first, source = start, sequence.state_source
         for last, target in (snapshots | {end: snapshots.get(end, sequence.state_slot)}).items():
@@ -75,7 +77,13 @@ class PlanWriter:
             plan.token_ids = np.concatenate([plan.token_ids, *self._token_ids])
             plan.positions = np.concatenate([plan.positions, *self._positions])
             plan.placements = [place._replace(row=place.row + len(answers)) for place in plan.placements]
+            plan.readouts = [readout._replace(row=readout.row + len(answers)) for readout in plan.readouts]
         return plan
+
+    def _readout(self, sequence: Sequence, tokens: range, row: int) -> None:
+        top = sequence.request.sampling.prompt_logprobs
+        next_ids = [] if top is None else sequence.request.token_ids[tokens.start + 1 : tokens.stop + 1].tolist()
+        self.plan.readouts.append(Readout(sequence.id, sequence.request_index, row, len(tokens), next_ids, top or 0))
 
     def _send_pages(self, sequence: Sequence) -> None:
         if new := sequence.pages[sequence.pages_sent :]:

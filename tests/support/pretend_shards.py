@@ -12,7 +12,7 @@ END = 9
 
 
 class NoText:
-    stopped = False
+    stop_string = None
 
     def push(self, token_id):
         return ""

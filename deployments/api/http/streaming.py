@@ -16,9 +16,10 @@ from engine.errors import RequestError
 Dialect = Callable[[ApiError], tuple[int, dict[str, Any]]]  # a wire format's status and body for an error
 
 
-def sse(payload: Mapping[str, Any]) -> str:
+def sse(payload: Mapping[str, Any], event: str | None = None) -> str:
     """A server-sent event. It has ASCII escapes, since some clients also end a line at U+2028 and U+0085."""
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+    name = f"event: {event}\n" if event else ""
+    return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n"
 
 
 class EventStream(StreamingResponse):

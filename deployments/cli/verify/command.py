@@ -42,6 +42,8 @@ def verify(settings: Settings, long_context: bool) -> bool:
     """Prints the table, and returns True unless a check failed."""
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
+    if (task := config.read_spec().task) != "generate":
+        raise SetupError(f"`verify` checks models that generate text, and this one has the task {task}.")
     check_hardware(config, gpus)
     one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
     settings = _for_the_checks(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)

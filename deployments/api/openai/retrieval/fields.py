@@ -1,0 +1,91 @@
+"""What the bodies of all retrieval routes share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from deployments.api.http.body import ApiObject, Body, validate
+from deployments.api.openai.fields.content import ContentPart, MediaOptions, MediaPart, RefusalPart, TextPart
+from deployments.api.openai.fields.media import media_sources
+from deployments.settings import Settings
+from engine.errors import RequestError
+from engine.media.source import MediaSource
+from engine.prompt.chat import Chat, Part
+
+
+class Document(ApiObject):
+    content: Annotated[list[ContentPart], Field(fail_fast=True)]
+    """Text, images and video, as in a chat's message."""
+
+
+class RetrievalFields(ApiObject):
+    unsupported = {"padding": ["do_not_pad"], "chat_template": [], "media_io_kwargs": [{}]}
+    model: str | None = None
+    """Any name, unless the server has adapters. Then it chooses one, or the base model."""
+    instruction: str | None = None
+    """What the search is for, in a sentence. It replaces the default instruction of Qwen's models."""
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    """Each prompt is cut to so many tokens, or with -1 to the server's limit. Images are never cut."""
+    truncation_side: Literal["left", "right"] = "right"
+    """right cuts the end of the text, and keeps the tokens that close the prompt. left cuts the prompt's start."""
+    use_activation: bool = True
+    """false gives vectors that are not normalized, and a reranker's logit in place of its probability."""
+    mm_processor_kwargs: MediaOptions = MediaOptions()
+    """Sizes and frame rates for all images and videos."""
+    priority: int | None = None
+    """A lower number is served sooner."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached work."""
+
+    def parts(self, content: Sequence[ContentPart], where: str, settings: Settings) -> list[Part]:
+        sources = self.sources({where: content}, settings)
+        return [
+            part.text if isinstance(part, TextPart | RefusalPart) else sources[f"{where}.content[{i}]"]
+            for i, part in enumerate(content)
+        ]
+
+    def sources(self, contents: dict[str, Sequence[ContentPart]], settings: Settings) -> dict[str, MediaSource]:
+        media = {
+            f"{where}.content[{i}]": part
+            for where, content in contents.items()
+            for i, part in enumerate(content)
+            if isinstance(part, MediaPart)
+        }
+        return media_sources(media, self.mm_processor_kwargs, settings.max_video_frames)
+
+    def document(self, value: Any, where: str, settings: Settings) -> list[Part]:
+        if isinstance(value, str):
+            return [value]
+        if not isinstance(value, dict):
+            raise RequestError(f'{where} must be text, or an object such as {{"content": [parts]}}.', where)
+        return self.parts(validated(Document, value, where).content, where, settings)
+
+    def truncated(self, chat: Chat, limit: int) -> Chat:
+        """`limit` is the longest prompt that the server takes."""
+        if (count := self.truncate_prompt_tokens) is None:
+            return chat
+        ending = (chat.kept_ending or "") if self.truncation_side == "right" else None
+        return replace(chat, truncate=limit if count < 0 else min(count, limit), kept_ending=ending)
+
+
+def validated(kind: type[Body], value: Any, where: str) -> Body:
+    """For a field that has several forms. pydantic's errors for a union would name all that the value is not."""
+    try:
+        return validate(kind, value)
+    except RequestError as error:
+        path, _, problem = str(error).partition(": ")
+        path = f"{where}.{path}" if error.param else where
+        raise RequestError(f"{path}: {problem}", path) from None
+
+
+def each_of(value: Any, name: str, settings: Settings, single: bool | None = None) -> dict[str, Any]:
+    """A field that holds one input or a list of them, as the inputs by their places in the body."""
+    if not isinstance(value, list) or single:
+        return {name: value}
+    if not value:
+        raise RequestError(f"{name} is empty.", name)
+    if len(value) > (most := settings.max_retrieval_inputs):
+        raise RequestError(f"{name} has {len(value)} inputs; the limit is {most} (--max-retrieval-inputs).", name)
+    return {f"{name}[{i}]": item for i, item in enumerate(value)}
