@@ -43,4 +43,5 @@ def pooled(spec: ModelSpec, last: Output, dimensions: int | None = None, activat
 
 def similarity(query: Vectors, document: Vectors) -> float:
     """MaxSim: each of the query's vectors counts its best match. For two single vectors, that is their cosine."""
-    return float((query @ document.T).max(axis=1).sum())
+    blocks = np.array_split(query, len(query) // 256 + 1)  # so that memory grows only with the document's length
+    return sum(float((block @ document.T).max(axis=1).sum()) for block in blocks)
