@@ -66,6 +66,14 @@ def test_video(run, toy):
     assert "".join(answer)
 
 
+def test_searching_pages(run, make_engine, monkeypatch):
+    with local_api(make_engine(task="embed")) as api:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{api.url}/v1")
+        scores, pages = zip(*map(str.split, run("search_pages.py")), strict=True)
+    assert sorted(Path(page).name for page in pages) == ["one-shape.png", "three-shapes.png"]
+    assert 1 >= float(scores[0]) > float(scores[1]) >= -1
+
+
 def test_json_extraction(run):
     subjects = json.loads("\n".join(run("extract_json.py")))["subjects"]
     assert {tuple(subject) for subject in subjects} == {("name", "colour", "side")}
