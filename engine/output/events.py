@@ -42,6 +42,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int  # of the prompt
+    reasoning_tokens: int = 0  # of the output, with the tag that closes the reasoning
 
 
 @dataclass(slots=True)
