@@ -26,6 +26,11 @@ def _not_supported(harmless: list[Any]) -> str:
     return "Not supported" + (f", except as {' or '.join(map(json.dumps, harmless))}" if harmless else "")
 
 
+def refusal(field: str, why: str) -> PydanticCustomError:
+    """For an object's validator to raise. The error names this field of the object."""
+    return PydanticCustomError("unsupported", "{why}", {"why": why, "field": field})
+
+
 def _list_unsupported(schema: Json, model: Any) -> None:
     for name, harmless in model.unsupported.items():
         schema["properties"][name] = {"enum": [*harmless, None], "description": f"{_not_supported(harmless)}."}
@@ -36,6 +41,7 @@ class ApiObject(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True, json_schema_extra=_list_unsupported)
     unsupported: ClassVar[dict[str, list[Any]]] = {}  # each with its values that ask for nothing
+    tagged_lists: ClassVar[tuple[str, ...]] = ("content",)  # a body's lists, at any depth, of a discriminated union
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +51,7 @@ class ApiObject(BaseModel):
         data = {key: value for key, value in data.items() if value is not None}
         for name in cls.unsupported.keys() & data.keys():
             if data[name] not in (harmless := cls.unsupported[name]):
-                raise PydanticCustomError("unsupported", "{why}", {"why": _not_supported(harmless), "field": name})
+                raise refusal(name, _not_supported(harmless))
         return data
 
 
@@ -111,12 +117,21 @@ def validate(kind: type[Body], data: Any) -> Body:
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        where = _path((*first["loc"], first["ctx"]["field"]) if first["type"] == "unsupported" else first["loc"])
+        steps = _without_tags(first["loc"], getattr(kind, "tagged_lists", ()))
+        where = _path([*steps, first["ctx"]["field"]] if first["type"] == "unsupported" else steps)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise RequestError(f"{where or 'The request'}: {problem.removeprefix('Value error, '):.300}.", where) from None
 
 
-def _path(location: tuple[int | str, ...]) -> str | None:
-    """As a client would write it. After a content part's index, pydantic puts the part's type."""
-    steps = [step for i, step in enumerate(location) if not (i == 4 and location[2] == "content")]
+def _without_tags(location: tuple[int | str, ...], tagged_lists: tuple[str, ...]) -> list[int | str]:
+    """After an index into one of these lists, pydantic puts the item's type."""
+    return [
+        step
+        for i, step in enumerate(location)
+        if not (i > 1 and isinstance(location[i - 1], int) and location[i - 2] in tagged_lists)
+    ]
+
+
+def _path(steps: list[int | str]) -> str | None:
+    """As a client would write it."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in steps)[1:] or None

@@ -15,10 +15,24 @@ def check_counts(body: Any, settings: Settings) -> None:
 
     messages = _listed(body, "messages")
     check(len(messages), "messages", "max_messages", "messages")
-    parts = sum(len(_listed(message, "content")) + len(_listed(message, "tool_calls")) for message in messages)
-    check(parts, "content parts and tool calls", "max_content_parts", "messages")
+    parts = sum(_blocks(message) + len(_listed(message, "tool_calls")) for message in messages)
+    check(parts + len(_listed(body, "system")), "content parts and tool calls", "max_content_parts", "messages")
+
+    # The items of /v1/responses. The inputs of an embedding have neither of these fields, and a limit of their own.
+    items = [item for item in _listed(body, "input") if isinstance(item, dict) and ("type" in item or "role" in item)]
+    within_turns = sum(item.get("type") in ("function_call", "reasoning") for item in items)
+    check(len(items) - within_turns, "messages", "max_messages", "input")
+    parts = sum(len(_listed(item, name)) for item in items for name in ("content", "output", "summary"))
+    check(parts + within_turns, "content parts and tool calls", "max_content_parts", "input")
+
     check(len(_listed(body, "tools")), "tools", "max_tools", "tools")
-    check(len(_listed(body, "tool_choice", "allowed_tools", "tools")), "allowed tools", "max_tools", "tool_choice")
+    for path in (("allowed_tools", "tools"), ("tools",)):
+        check(len(_listed(body, "tool_choice", *path)), "allowed tools", "max_tools", "tool_choice")
+
+
+def _blocks(message: Any) -> int:
+    """Anthropic's `tool_result` is a part that holds more parts."""
+    return sum(1 + len(_listed(part, "content")) for part in _listed(message, "content"))
 
 
 def _listed(value: Any, *path: str) -> list[Any]:

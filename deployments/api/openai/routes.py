@@ -11,6 +11,8 @@ from deployments.api.openai.chat.route import chat_completions
 from deployments.api.openai.completions.replies import TextCompletion
 from deployments.api.openai.completions.route import completions
 from deployments.api.openai.errors import OpenAiError
+from deployments.api.openai.responses.replies import ResponseEvent, ResponseObject
+from deployments.api.openai.responses.route import responses
 
 _STARTED = int(time.time())
 
@@ -33,6 +35,7 @@ router.post("/v1/chat/completions", response_model=ChatCompletion, responses=str
     chat_completions
 )
 router.post("/v1/completions", response_model=TextCompletion, responses=streams(TextCompletion))(completions)
+router.post("/v1/responses", response_model=ResponseObject, responses=streams(ResponseEvent))(responses)
 
 
 @router.get("/v1/models")
