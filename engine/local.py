@@ -172,8 +172,7 @@ class Engine:
                 self.scheduler.cancel(request.id)
 
     def add(self, request: Request) -> None:
-        params = request.sampling
-        self.core.add(request, Detokenizer(self.tokenizer, params.stop, params.skip_special_tokens))
+        self.core.add(request, Detokenizer.of(self.tokenizer, request.sampling))
 
     def step(self, plan_ahead: bool = False) -> dict[str, Output]:
         """Run one step, unless the last has tokens left over. Returns at most one new token for each request id.

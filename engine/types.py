@@ -45,6 +45,14 @@ class Sampling:
     fallback_grammar: str | None = None  # a looser one, which takes over if `grammar` cannot be followed
     clip_max_tokens: bool = False  # whether a replica with too little room lowers `max_tokens` instead of refusing
     prompt_logprobs: int | None = None  # like `top_logprobs`, but for the prompt's tokens
+    min_p: float = 0.0  # tokens less likely than this share of the likeliest one are dropped
+    min_tokens: int = 0  # until the answer has so many, no token or stop string ends it
+    eos_token_ids: frozenset[int] = frozenset()  # the model's own end tokens, whether or not they stop this answer
+    allowed_token_ids: tuple[int, ...] = ()  # if there are any, no others are sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer may not hold
+    include_stop: bool = False  # whether the stop string or the stop token stays in the text
+    thinking_budget: int | None = None  # after so many tokens, a thought that is still open is closed
+    thinking_end_ids: tuple[int, ...] = ()  # the tokens that close it
 
 
 @dataclass(frozen=True, eq=False)

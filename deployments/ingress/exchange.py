@@ -15,6 +15,7 @@ from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.prompt.chat import Chat
 from engine.prompt.options import Options
+from engine.prompt.thinking import with_thinking_if_budgeted
 from engine.types import Output, Request, Sampling
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ MAX_POOLED_TOKENS = 2**22  # in all the prompts of one retrieval request
 MAX_POOLED_VALUES = 2**24  # in their vectors, where each token gets one
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
 _BYTES_PER_TOKEN = 16  # an id and three positions
+_BYTES_PER_LISTED_ID = 48  # a Python integer, in the body's list and in the request's
 
 # An answer's number and what it has gained, which may be nothing. Answers are numbered prompt by prompt.
 Events = tuple[int, list[Event]]
@@ -66,6 +68,7 @@ class Exchange:
         if max(map(len, options.stops), default=0) > (most := settings.max_stop_length):
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec, chat.needs_grammar)
+        chat = with_thinking_if_budgeted(chat, options.thinking_token_budget)  # before the server's defaults apply
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
         self._hold(self._bytes + _held_bytes(prepared))
@@ -179,9 +182,10 @@ class Exchange:
 
 def _held_bytes(prepared: Prepared) -> int:
     params, tokens = prepared.request.sampling, len(prepared.request.token_ids)
-    return (
-        prepared.file_bytes + _BYTES_PER_TOKEN * tokens + len(params.grammar or "") + len(params.fallback_grammar or "")
-    )
+    grammars = len(params.grammar or "") + len(params.fallback_grammar or "")
+    listed = len(params.allowed_token_ids) + len(params.stop_token_ids) + sum(map(len, params.bad_words))
+    readout = 0 if params.prompt_logprobs is None else 8 * (1 + params.prompt_logprobs) * tokens
+    return prepared.file_bytes + _BYTES_PER_TOKEN * tokens + grammars + _BYTES_PER_LISTED_ID * listed + readout
 
 
 def _parsers(prompts: Sequence[Prepared], n: int) -> list[OutputParser]:
@@ -189,8 +193,12 @@ def _parsers(prompts: Sequence[Prepared], n: int) -> list[OutputParser]:
 
 
 def choices(sampling: Sampling, count: int) -> list[Sampling]:
-    """Copies that sample differently. The first is what a request for one answer would have."""
-    return [replace(sampling, seed=sampling.seed + i * _SEED_STEP) for i in range(count)]
+    """Copies that sample differently. The first is what a request for one answer would have.
+
+    Only the first computes the prompt's log-probabilities, so the others can start from the prefix cache.
+    """
+    others = (replace(sampling, seed=sampling.seed + i * _SEED_STEP, prompt_logprobs=None) for i in range(1, count))
+    return [sampling, *others]
 
 
 def _failure(output: Output) -> ApiError:

@@ -71,8 +71,7 @@ class Replica:
         """
         self._require(model)
         await self._relay.connect(reply_to)
-        params = request.sampling
-        work = self._core.add(request, Detokenizer(self._tokenizer, params.stop, params.skip_special_tokens))
+        work = self._core.add(request, Detokenizer.of(self._tokenizer, request.sampling))
         call = self._calls[request.id] = _Call(reply_to)
         try:
             self.observer.arrived(request, work, pieces)

@@ -16,7 +16,6 @@ _BANNED = -100.0  # the lowest logit_bias
 # The engine implements none of these. Each changes the output of transformers' `generate` unless it has this value.
 _UNAPPLIED: Config = {
     "num_beams": 1,
-    "min_p": 0,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -70,6 +69,7 @@ def _defaults(given: Config, file: str, vocab_size: int) -> GenerationDefaults:
         top_p=number("top_p", 1.0),
         top_k=int(number("top_k", 50)),
         repetition_penalty=number("repetition_penalty", 1.0),
+        min_p=min(max(number("min_p", 0.0), 0.0), 1.0),
         no_repeat_ngram_size=int(number("no_repeat_ngram_size", 0)),
         max_tokens=int(number("max_new_tokens", 0)) or None,
         stop=tuple(filter(None, stops)),

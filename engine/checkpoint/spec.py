@@ -208,12 +208,13 @@ class Quantization:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    """Defaults for what a request leaves unset. The first four apply only if it leaves its temperature unset too."""
+    """Defaults for what a request leaves unset. The first five apply only if it leaves its temperature unset too."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
     no_repeat_ngram_size: int = 0
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()

@@ -84,8 +84,10 @@ GatedDelta = Callable[[Tensor, Tensor, DeltaWeights, Tensor, Tensor], Tensor]
 
 
 # The sampling parameters for one row of logits. A temperature of 0 is greedy, and a top_k of 0 keeps every token.
-# `position` is the index of the new token in its answer.
-SAMPLING_ROW = np.dtype([("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8"), ("seed", "i8"), ("position", "i8")])
+# `position` is the index of the new token in its answer. The order is vLLM's: temperature, min_p, top_k and top_p.
+SAMPLING_ROW = np.dtype(
+    [("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8"), ("seed", "i8"), ("position", "i8"), ("min_p", "f8")]
+)
 SamplingRows = NDArray[np.void]  # an array of SAMPLING_ROW, on the host
 
 

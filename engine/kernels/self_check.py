@@ -250,10 +250,11 @@ def _quick_gelu(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
 
 
 def _sample(kernel: Any, s: Shapes, make: Inputs) -> list[torch.Tensor]:
-    params = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (1.5, 0.8, 20), (2, 1, 5), (1, 1, 0)]
+    params = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (1.5, 0.8, 20), (2, 1, 5), (3, 0.9, 0), (1, 1, 0)]
+    min_p = [0, 0, 0, 0, 0, 0.8, 0]
     logits = make.values(len(params), 1300)
     logits[-1, 7:8] = torch.nan
-    tokens = kernel(logits, np.array([(*row, i - 2, 3 * i) for i, row in enumerate(params)], SAMPLING_ROW))
+    tokens = kernel(logits, np.array([(*row, i - 2, 3 * i, min_p[i]) for i, row in enumerate(params)], SAMPLING_ROW))
     return [F.one_hot(tokens.cpu() + 1, 1301)]  # one-hot, or an adjacent token id would pass as rounding
 
 

@@ -42,7 +42,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int  # of the prompt
-    reasoning_tokens: int = 0  # of the output, with the tag that closes the reasoning
+    reasoning_tokens: int = 0  # of the output: those before the tag that closes the reasoning
 
 
 @dataclass(slots=True)
@@ -50,6 +50,7 @@ class Finish:
     reason: Literal["stop", "length", "tool_calls", "error"]  # only "stop" and "tool_calls" promise a valid form
     usage: Usage
     stop_string: str | None = None  # the one that ended the answer, even if the reason is not "stop"
+    stop_token_id: int | None = None  # the same for one of the caller's `stop_token_ids`
 
 
 Event = Output | Text | Reasoning | ToolCallStart | ToolCallArguments | Finish

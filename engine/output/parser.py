@@ -12,7 +12,7 @@ from engine.types import Output, Request
 
 class OutputParser:
     def __init__(self, request: Request) -> None:
-        shape, self._stop_token_ids = request.output_shape, request.sampling.stop_token_ids
+        shape, self._params = request.output_shape, request.sampling
         self._reasoning = ReasoningParser() if shape.reasoning else None
         self._calls: ToolCallParser | XmlCallParser | None = None
         if shape.tool_calls:
@@ -36,14 +36,20 @@ class OutputParser:
             elif text:
                 events.append(Text(text))
             if last:
-                events.append(replace(self._finish(output), stop_string=output.stop_string))
+                named = output.token_id in self._params.stop_token_ids - self._params.eos_token_ids
+                stop_token_id = output.token_id if named else None
+                events.append(
+                    replace(self._finish(output), stop_string=output.stop_string, stop_token_id=stop_token_id)
+                )
         return events
 
     def _finish(self, output: Output) -> Finish:
-        """A stop string that leaves JSON or a call unfinished counts as `length`, so that `stop` means valid."""
-        usage, calls = Usage(self._prompt_tokens, self._output_tokens, self._cached_tokens), self._calls
+        """A caller's stop that leaves JSON or a call unfinished counts as `length`, so that `stop` means valid."""
+        thought = self._reasoning.num_tokens if self._reasoning else 0
+        usage, calls = Usage(self._prompt_tokens, self._output_tokens, self._cached_tokens, thought), self._calls
         if output.finish_reason != "stop":
             return Finish("error" if output.finish_reason == "error" else "length", usage)
         if calls and (calls.inside_call or calls.count):
             return Finish("length" if calls.inside_call else "tool_calls", usage)
-        return Finish("length" if self._fixed_form and output.token_id not in self._stop_token_ids else "stop", usage)
+        cut_short = self._fixed_form and output.token_id not in self._params.eos_token_ids
+        return Finish("length" if cut_short else "stop", usage)

@@ -10,6 +10,7 @@ import numpy as np
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.media.base import Media
+from engine.prompt.bad_words import bad_word_ids, require_a_first_token
 from engine.prompt.branches import branch_points
 from engine.prompt.chat import Chat
 from engine.prompt.grammar.answer import compile_grammars
@@ -19,9 +20,10 @@ from engine.prompt.options import Options
 from engine.prompt.positions import mrope_positions, span_times, text_positions
 from engine.prompt.render import CUT, Placeholder, render, timestamp
 from engine.prompt.template import ChatTemplate
-from engine.tags import THINKING_BEGINS
+from engine.prompt.thinking import ends_inside_a_thought, thinking_budget, with_thinking_if_budgeted
+from engine.tags import THINKING_BEGINS, THINKING_ENDS
 from engine.tokenizer import Tokenizer
-from engine.types import Image, IntArray, Limits, OutputShape, Request, Span
+from engine.types import Image, IntArray, Limits, OutputShape, Request, Sampling, Span
 
 _COUNTING_SLICE = 2**16  # characters
 _TAIL_MARGIN = 1024  # tokens after a cut in the text, which may differ from those of the whole text
@@ -79,6 +81,7 @@ class RequestBuilder:
 
     def prompt(self, chat: Chat, options: Options, limits: Limits) -> Prompt:
         options.check(self._spec, chat.needs_grammar)
+        chat = with_thinking_if_budgeted(chat, options.thinking_token_budget)
         text, media = render(chat, self._template, self._spec.vision.timestamps)
         ids, repeats, media = self._tokens(chat, text, media, limits)
         if not (length := int(repeats.sum())):
@@ -87,6 +90,12 @@ class RequestBuilder:
         sampling = options.resolve(self._spec, room=limits.max_total_tokens - length)
         limits.check(length, sampling.max_tokens)
         reasoning = chat.form == "generation" and text.endswith(THINKING_BEGINS) and options.grammar is None
+        if reasoning or not (chat.form == "generation" or chat.has_fixed_form or options.grammar):
+            sampling = self._with_budget(sampling, chat, options, ids)
+        if options.bad_words:
+            words = bad_word_ids(options.bad_words, self._tokenizer, self._spec.text.vocab_size)
+            sampling = replace(sampling, bad_words=words)
+        require_a_first_token(sampling)
         xml_tools = argument_types(chat.callable_tools.values()) if self._template.writes_xml_calls else None
         request = Request(
             uuid.uuid4().hex,
@@ -103,6 +112,14 @@ class RequestBuilder:
         placeholders = list(zip(starts, media, strict=True))
         points = branch_points(request.token_ids, placeholders, self._turn_id, chat.form == "generation")
         return Prompt(replace(request, branch_points=points), placeholders)
+
+    def _with_budget(self, sampling: Sampling, chat: Chat, options: Options, ids: IntArray) -> Sampling:
+        """A prompt that opens no new turn may leave a thought open too."""
+        if (budget := thinking_budget(chat, options, self._template.has_efforts)) is None:
+            return sampling
+        if chat.form != "generation" and not ends_inside_a_thought(self._tokenizer.backend.decode(ids.tolist(), False)):
+            return sampling
+        return replace(sampling, thinking_budget=budget, thinking_end_ids=tuple(self._tokenizer.encode(THINKING_ENDS)))
 
     def constrain(self, prompt: Prompt, chat: Chat) -> Prompt:
         """Adds the grammar for the chat's format and tools, if it has any. That waits for another process."""
@@ -126,6 +143,9 @@ class RequestBuilder:
             ids += piece_ids
             offsets += [(done + start, done + stop) for start, stop in piece_offsets]
             done += len(piece)
+        if chat.add_special_tokens:
+            before, after = self._tokenizer.added_around
+            ids, offsets = before + ids + after, [(0, 0)] * len(before) + offsets + [(done, done)] * len(after)
         repeats = self._repeats(np.array(ids, np.int32), media)
         if repeats.sum() > limit:
             raise RequestError(_too_long(limit, name), "messages")

@@ -50,8 +50,9 @@ class ToolChoice(NamedTuple):
 class Format(NamedTuple):
     """The form that an answer must have."""
 
-    kind: Literal["json_schema", "json_object", "regex", "choice"]
-    value: Any = None  # for those kinds in order: a schema or its JSON text, nothing, a pattern, a list of strings
+    kind: Literal["json_schema", "json_object", "regex", "choice", "grammar"]
+    # For those kinds in order: a schema or its JSON text, nothing, a pattern, a list of strings, and Lark or GBNF text.
+    value: Any = None
     where: str = "format"  # its place in the request, by which errors name it
 
 
@@ -66,7 +67,7 @@ class Chat:
     form: PromptEnd = "generation"
     truncate: int | None = None  # keep only the prompt's last so many tokens
     template_variables: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_effort: str | None = None  # one of EFFORTS. The template gets the nearest that it takes.
+    reasoning_effort: str | None = None  # one of EFFORTS. See `engine.prompt.thinking`.
     # With this, `truncate` drops tokens from the end instead, but keeps this text, with which the prompt ends.
     kept_ending: str | None = None
     add_special_tokens: bool = False  # whether the tokenizer adds its own tokens, as an embedding model's may
@@ -77,8 +78,9 @@ class Chat:
             raise RequestError("There must be at least one message.", "messages")
         if not isinstance(self.tool_choice, ToolChoice) or self.tool_choice.mode not in ("none", "auto", "required"):
             raise RequestError("tool_choice must be a ToolChoice whose mode is none, auto or required.", "tool_choice")
-        if self.format and self.format.kind not in ("json_schema", "json_object", "regex", "choice"):
-            raise RequestError("A format's kind must be json_schema, json_object, regex or choice.", self.format.where)
+        if self.format and self.format.kind not in ("json_schema", "json_object", "regex", "choice", "grammar"):
+            kinds = "json_schema, json_object, regex, choice or grammar"
+            raise RequestError(f"A format's kind must be {kinds}.", self.format.where)
         if self.reasoning_effort not in (None, *EFFORTS):
             raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
         if self.has_fixed_form and self.form == "continued":

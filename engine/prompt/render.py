@@ -66,7 +66,7 @@ def _templated(chat: Chat, messages: list[Message], template: ChatTemplate) -> s
     if continues and not isinstance(last := turns[-1]["content"], str) and "text" not in last[-1]:
         last.append({"type": "text", "text": ""})  # transformers drops whatever follows the last text
     variables, thinking = dict(chat.template_variables), chat.thinking
-    if chat.reasoning_effort:
+    if chat.reasoning_effort and template.has_efforts:
         variables.setdefault("reasoning_effort", template.nearest_effort(chat.reasoning_effort))
     if thinking is None and (chat.reasoning_effort or chat.has_fixed_form):
         thinking = bool(chat.reasoning_effort)

@@ -81,11 +81,13 @@ class ChatTemplate:
             return "described0" in text and written in text
         return False
 
+    @property
+    def has_efforts(self) -> bool:
+        """Whether the template has levels of effort."""
+        return bool(self._efforts)
+
     def nearest_effort(self, effort: str) -> str:
         """Of the efforts that the template takes. Between two that are as near, it is the greater."""
-        if not self._efforts:
-            message = "reasoning_effort can only be none, because the model's chat template has no levels of effort."
-            raise RequestError(message, "reasoning_effort")
         return min(reversed(self._efforts), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)))
 
     @cached_property

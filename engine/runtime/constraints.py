@@ -34,6 +34,9 @@ class Masks(NamedTuple):
     problems: dict[str, str]  # by request id
     matchers: list["_Matcher"]  # one for each of those rows
 
+    def allows(self, row: int, token_id: int) -> bool:
+        return row not in self.rows or bool(self.bits[self.rows.index(row)][token_id // 8] >> token_id % 8 & 1)
+
     def apply(self, logits: torch.Tensor) -> None:
         """Sets the logit of each token that is not allowed to minus infinity."""
         if not self.rows:
@@ -59,6 +62,12 @@ class Constraints:
     def warm_up(self) -> None:
         """Index the vocabulary now, because otherwise the first grammar would stall its step."""
         _ = self._tokenizer
+
+    def decode(self, token_ids: list[int]) -> bytes:
+        """The text of these tokens, as a grammar reads it."""
+        if isinstance(self._tokenizer, str):
+            return b"".join(map(self._plain_tokenizer.token_bytes, token_ids))
+        return self._tokenizer.decode_bytes(token_ids)
 
     def update(self, released: list[str], admitted: list[NewRequest]) -> None:
         for request_id in released:
@@ -106,6 +115,10 @@ class Constraints:
             for row, matcher in zip(masks.rows, masks.matchers, strict=True):
                 if tokens[row] != NOT_FINITE and tokens[row] not in self._spec.eos_token_ids:
                     matcher.advance([tokens[row]], self._threads)
+
+    @cached_property
+    def _plain_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._checkpoint.metadata_folder())
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer | str":

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.transfer import upload, upload_into
+from engine.kernels.transfer import Download, upload, upload_into
 from engine.types import Limits, Sampling
 
 _AT_ONCE = 2**22  # tokens of history processed in one go, which bounds the temporary memory
@@ -58,6 +58,16 @@ class Penalties:
             [[row.row for row in rows], [row.request_index * width + row.length for row in rows]], self._device
         )
         self._tokens.put_(places, tokens.index_select(0, index).clamp_(min=0).int())
+
+    def last_tokens(self, rows: list[PenalizedRow], count: int) -> Tensor:
+        """[rows, count]: the end of each sequence. A shorter one is padded at its start with its first token."""
+        requests, lengths = upload([(row.request_index, row.length) for row in rows], self._device).split(1, dim=1)
+        places = lengths - count + torch.arange(count, device=self._device)
+        return self._tokens.take(requests * self._tokens.shape[1] + places.clamp(min=0))
+
+    def read_answer(self, row: PenalizedRow) -> list[int]:
+        """Waits for the device."""
+        return Download(self._tokens[row.request_index, row.prompt_length : row.length]).read()
 
     def _apply(self, logits: Tensor, rows: list[PenalizedRow]) -> None:
         device, vocab, longest = self._device, logits.shape[1], max(row.length for row in rows)

@@ -1,4 +1,7 @@
-"""Applies each request's sampling parameters to its logits. It runs on rank 0, and never waits for the device."""
+"""Applies each request's sampling parameters to its logits. It runs on rank 0.
+
+It waits for the device only for a grammar's mask, and at the step where a thought reaches its budget.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -9,19 +12,23 @@ from torch import Tensor
 
 from engine.kernels.contract import NOT_FINITE, SAMPLING_ROW, SamplingRows
 from engine.kernels.transfer import Download, upload
+from engine.runtime.bans import Bans, apply_bans, bans_of
 from engine.runtime.constraints import Constraints
 from engine.runtime.penalties import PenalizedRow, Penalties, has_penalty
+from engine.runtime.thinking import ThinkingBudgets
 from engine.types import LENGTH, REQUEST_INDEX, START, IntArray, Limits, NewRequest, Sampling, StepResult
 
 _GREEDY_BELOW = 1e-5  # a lower temperature is as good as greedy, and could overflow
+_NO_TOKEN_LEFT = "No token is left to choose under allowed_token_ids, bad_words, min_tokens and any format together."
 
 
 class _RequestState(NamedTuple):
     request_id: str
     params: Sampling
     prompt_length: int
-    penalized: bool
+    penalized: bool  # whether its tokens are kept on the device, because its next token's logits depend on them
     plain: bool  # whether its params leave the logits as they are
+    bans: Bans | None
 
 
 class Sampled:
@@ -35,7 +42,10 @@ class Sampled:
         logprobs: list[Tensor],
         drafted: dict[int, int],
         problems: dict[str, str],
+        dead_ends: Tensor | None = None,
     ) -> None:
+        """`dead_ends` says for each row whether all of its tokens were banned."""
+        self._dead_ends = None if dead_ends is None else Download(dead_ends)
         self.request_indices, self.tokens = request_indices, tokens
         self._states, self._drafted, self._problems = states, drafted, problems
         self._tokens = Download(tokens)
@@ -48,7 +58,7 @@ class Sampled:
 
     def result(self) -> StepResult:
         """Waits for the device. Any thread may call it."""
-        result, drafted, previous = StepResult({}, {}, self._problems), self._drafted, None
+        result, drafted, previous = StepResult({}, {}, dict(self._problems)), self._drafted, None
         logprobs = self._logprobs.read() if self._logprobs else []
         for row, (state, token_id) in enumerate(zip(self._states, self._tokens.read(), strict=True)):
             if drafted and row in drafted and drafted[row] != previous:
@@ -57,6 +67,8 @@ class Sampled:
             name = state.request_id
             previous = None if token_id == NOT_FINITE or name in self._problems else token_id
             result.token_ids.setdefault(name, []).append(previous)
+            if token_id == NOT_FINITE and state.bans and self._dead_ends and self._dead_ends.read()[row]:
+                result.problems.setdefault(name, _NO_TOKEN_LEFT)
             if logprobs and previous is not None and (count := state.params.top_logprobs) is not None:
                 values = logprobs[row]
                 top = tuple(zip(map(int, values[1::2]), values[2::2], strict=True))
@@ -67,6 +79,7 @@ class Sampled:
 class Sampler:
     def __init__(self, constraints: Constraints, limits: Limits, device: torch.device) -> None:
         self._constraints, self._penalties = constraints, Penalties(limits, device)
+        self._budgets = ThinkingBudgets(self._penalties, constraints)
         self._index_of: dict[str, int] = {}
         self._states: dict[int, _RequestState] = {}
         # By request index. `position` holds minus the prompt's length, so adding a sequence's length gives the position
@@ -82,12 +95,15 @@ class Sampler:
         for new in admitted:
             params, request_index, prompt_length = new.sampling, new.request_index, len(new.prompt_ids)
             penalized = has_penalty(params) or params.no_repeat_ngram_size > 0
-            plain = not (penalized or params.logit_bias or params.grammar is not None)
+            penalized |= bool(params.bad_words) or params.thinking_budget is not None
+            bans = bans_of(params)
+            plain = not (penalized or bans or params.logit_bias or params.grammar is not None)
             self._index_of[new.request_id] = request_index
-            self._states[request_index] = _RequestState(new.request_id, params, prompt_length, penalized, plain)
+            self._states[request_index] = _RequestState(new.request_id, params, prompt_length, penalized, plain, bans)
+            self._budgets.admit(request_index)
             temperature = params.temperature if params.temperature >= _GREEDY_BELOW and params.top_k != 1 else 0
             seed = (params.seed + 2**63) % 2**64 - 2**63
-            self._params[request_index] = temperature, params.top_p, params.top_k, seed, -prompt_length
+            self._params[request_index] = temperature, params.top_p, params.top_k, seed, -prompt_length, params.min_p
             if penalized:
                 self._penalties.write(request_index, 0, np.concatenate([new.prompt_ids, new.output_ids]))
         self._constraints.update(released, admitted)
@@ -113,17 +129,22 @@ class Sampler:
             if states[first].penalized:
                 self._penalties.write(request_indices[first], lengths[first], draft)
 
-        logits, penalized, masks = raw, [], None
+        logits, penalized, masks, dead_ends = raw, [], None, None
         if not all(each.plain for each in states):  # processors run in the same order as in transformers
             logits = raw.to(torch.float32, copy=True)
             _add_biases(logits, states)
-            rows = enumerate(zip(request_indices, states, lengths.tolist(), strict=True))
-            penalized = [PenalizedRow(i, r, s.prompt_length, n, s.params) for i, (r, s, n) in rows if s.penalized]
-            if penalized:
+            columns = enumerate(zip(request_indices, states, lengths.tolist(), strict=True))
+            rows = [(PenalizedRow(i, r, s.prompt_length, n, s.params), s) for i, (r, s, n) in columns if not s.plain]
+            if penalized := [row for row, state in rows if state.penalized]:
                 self._penalties.apply(logits, penalized)
+            if banning := [(row, state.bans) for row, state in rows if state.bans]:
+                apply_bans(logits, banning, self._penalties)
             if self._constraints:
                 masks = self._constraints.masks([each.request_id for each in states])
                 masks.apply(logits)  # before top-k and top-p, which then choose among the allowed tokens
+            self._budgets.apply(logits, penalized, drafted, masks)
+            if banning:
+                dead_ends = logits.amax(dim=1) == -torch.inf
 
         params = self._params[chunks[:, REQUEST_INDEX]]
         params["position"] += lengths
@@ -131,9 +152,8 @@ class Sampler:
         del logits
         if penalized:
             self._penalties.record(tokens, penalized)
-        sampled = Sampled(
-            request_indices, states, tokens, _logprobs(raw, tokens, states), drafted, masks.problems if masks else {}
-        )
+        logprobs, problems = _logprobs(raw, tokens, states), masks.problems if masks else {}
+        sampled = Sampled(request_indices, states, tokens, logprobs, drafted, problems, dead_ends)
         if masks:
             self._constraints.expect(masks, sampled.next_inputs, at_hand=raw.device.type == "cpu")
         return sampled

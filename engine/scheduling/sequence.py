@@ -102,7 +102,7 @@ class Sequence:
         self.output_ids.append(token_id)
         self.num_tokens += 1
         ends = token_id in self.request.sampling.stop_token_ids
-        text = "" if ends else self._detokenizer.push(token_id)
+        text = "" if ends and not self.request.sampling.include_stop else self._detokenizer.push(token_id)
         logprob, top_logprobs = logprobs or (None, ())
         if not (ends or self._detokenizer.stop_string or self.num_tokens >= self.max_length):
             return Output(token_id, text, logprob, top_logprobs, None, cached_tokens)

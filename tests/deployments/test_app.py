@@ -155,7 +155,7 @@ BAD = {
     "token id": ({"logit_bias": {"5000": 1}}, "logit_bias", "0 to 1099"),
     "n": ({"n": 17}, "n", "16 (--max-best-of)"),
     "format": ({"guided_json": {"type": "text"}}, "guided_json", "Invalid type"),
-    "unsupported": ({"min_p": 0.1}, "min_p", "except as 0"),
+    "unsupported": ({"typical_p": 0.1}, "typical_p", "except as 1"),
     "pixels": ({"messages": with_image("x", max_pixels=0)}, "messages[0].content[1].max_pixels", "1"),
     "zero": ({"max_completion_tokens": 0}, "max_completion_tokens", "1"),
 }

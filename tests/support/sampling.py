@@ -11,9 +11,9 @@ from engine.runtime.sampler import Sampler
 from engine.types import Limits, NewRequest
 
 
-def sampling_rows(temperature, top_p, top_k, seed, position):
+def sampling_rows(temperature, top_p, top_k, seed, position, min_p=0):
     """Each is a value for every row, or one for all."""
-    return np.array(list(np.broadcast(temperature, top_p, top_k, seed, position)), SAMPLING_ROW)
+    return np.array(list(np.broadcast(temperature, top_p, top_k, seed, position, min_p)), SAMPLING_ROW)
 
 
 def sample_once(folder, spec, rules, logits):

@@ -5,13 +5,11 @@ from typing import Annotated
 
 from fastapi import Body, Response
 
-from deployments.api.http.raw_prompt import raw_chats
 from deployments.api.http.routing import Accepted, Authorized, api_router, streams
 from deployments.api.http.shapes import VERSION
 from deployments.api.tgi.generate import answer_generate
-from deployments.api.tgi.replies import GenerateResponse, Info, SimpleToken, StreamResponse, TgiError
-from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest, TokenizeRequest
-from deployments.api.tgi.tokenize import list_tokens
+from deployments.api.tgi.replies import GenerateResponse, Info, StreamResponse, TgiError
+from deployments.api.tgi.request import CompatGenerateRequest, GenerateRequest
 
 _EXAMPLES = [{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 16}}]
 
@@ -36,13 +34,6 @@ async def compat_generate(
 ) -> Response:
     """The same as /generate with its reply in a list, or as /generate_stream."""
     return await answer_generate(exchange, body, body.stream, in_a_list=True)
-
-
-@router.post("/tokenize", response_model=list[SimpleToken])
-async def tokenize(body: Annotated[TokenizeRequest, Body(examples=[{"inputs": "Hi"}])], exchange: Accepted) -> Response:
-    """A text's tokens, with their offsets in bytes."""
-    [chat] = raw_chats({"inputs": body.inputs}, exchange.service.settings.max_images)
-    return await list_tokens(exchange, chat, lambda text, tokens: tokens)
 
 
 @router.get("/info")

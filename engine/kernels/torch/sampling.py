@@ -39,6 +39,8 @@ def _gumbel_max(logits: Tensor, rows: SamplingRows) -> Tensor:
     """
     device = logits.device
     logits /= upload(rows["temperature"], device)[:, None]
+    if rows["min_p"].any():  # the highest logit is 0, so a logit is the logarithm of that token's share
+        logits.masked_fill_(logits < upload(rows["min_p"], device).log().float()[:, None], -torch.inf)
     if rows["top_k"].any() or (rows["top_p"] < 1).any():
         logits.masked_fill_(logits < _lowest_kept(logits, rows), -torch.inf)
     blocks = F.pad(logits, (0, -logits.shape[1] % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))

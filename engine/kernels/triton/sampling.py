@@ -18,7 +18,7 @@ _MOST_AT_ONCE = 8192
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     assert logits.is_contiguous()
     count, vocab = logits.shape
-    params = upload(rows.view(np.int64), logits.device)  # four integers a row, of which the first holds two floats
+    params = upload(rows.view(np.int64), logits.device)  # five integers a row, of which the first holds two floats
     at_once = max(_BLOCK.value, min(_MOST_AT_ONCE, next_power_of_2(vocab)))
     blocks = next_power_of_2(cdiv(vocab, at_once) * at_once // _BLOCK.value)
     tokens, scratch = params.new_empty(count), logits.new_empty((count, blocks), dtype=torch.float32)
@@ -41,7 +41,9 @@ def _sample_kernel(
     wait_for_inputs(PDL)
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
-    floats, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
+    settings += 5 * row
+    floats, top_k = tl.load(settings), tl.load(settings + 1)
+    min_p = tl.load(settings + 4).to(tl.float64, bitcast=True).to(tl.float32)
     temperature = floats.to(tl.int32).to(tl.float32, bitcast=True)
     top_p = (floats >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
@@ -49,6 +51,9 @@ def _sample_kernel(
     if tl.abs(highest) == float("inf"):
         token = _NOT_FINITE
     elif temperature > 0:
+        if min_p > 0:
+            pivot = tl.minimum(highest + temperature * tl.log(min_p), highest)
+            _, _, lowest, _ = _weigh(logits, pivot, highest, 0.0, False, VOCAB, AT_ONCE)
         if (top_k > 0) & (top_k < VOCAB):
             lowest = _threshold(logits, lowest, highest, top_k.to(tl.float32), highest, 0.0, VOCAB, AT_ONCE)
         if top_p < 1:
@@ -56,7 +61,7 @@ def _sample_kernel(
             if top_k > 0:  # ties with the last of the top k are kept, but add nothing to their mass
                 mass -= tl.maximum(count - top_k, 0) * tl.exp((lowest - highest) / temperature)
             lowest = _threshold(logits, lowest, highest, top_p * mass, highest, 1 / temperature, VOCAB, AT_ONCE)
-        key = _mix(_mix(tl.load(settings + 4 * row + 2).to(tl.uint64)) ^ tl.load(settings + 4 * row + 3).to(tl.uint64))
+        key = _mix(_mix(tl.load(settings + 2).to(tl.uint64)) ^ tl.load(settings + 3).to(tl.uint64))
         token = _gumbel_max(logits, scratch + row * BLOCKS, lowest, highest, temperature, key, VOCAB, AT_ONCE, BLOCKS)
     tl.store(tokens + row, token)
 

@@ -54,7 +54,7 @@ def compile_grammars(
 def _reply_with_calls(chat: Chat, notation: Notation, tokenizer: Tokenizer, limits: SchemaLimits) -> list[str]:
     """Every rule but those for the arguments. Once a call begins, it must name a tool and be well formed."""
     wanted, begin = chat.format, quoted(CALL_BEGINS)
-    if wanted and wanted.kind in ("regex", "choice"):  # its answers could not be told from calls
+    if wanted and wanted.kind in ("regex", "choice", "grammar"):  # its answers could not be told from calls
         raise RequestError(f"{wanted.where} cannot go with tools.", wanted.where)
     if chat.tool_choice.mode == "required":
         reply = [f"reply: {begin} calls"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from engine.errors import RequestError
 from engine.prompt.chat import Format
-from engine.prompt.grammar.rules import choice_rule, json_rule, regex_rule
+from engine.prompt.grammar.rules import choice_rule, grammar_rule, json_rule, regex_rule
 from engine.prompt.grammar.schema import Schema, tightened
 
 
@@ -24,6 +24,10 @@ def format_rule(wanted: Format, limits: SchemaLimits) -> str:
             schema = {"type": "object"} | schema
         return json_rule(tightened(schema, where))
     check_size(value, where, limits)
+    if kind == "grammar":
+        if not isinstance(value, str):
+            raise RequestError(f"{where} must be the text of a Lark or GBNF grammar.", where)
+        return grammar_rule(value, where)
     if kind == "regex":
         if not isinstance(value, str) or (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{where} must be a regular expression.", where)

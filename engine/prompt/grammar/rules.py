@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ MARKS = tuple(f"<|{kind}_{side}|>" for kind in ("object_ref", "box", "quad") for
 _TRIAL_CPU_SECONDS = 0.5
 _REMEMBERED_TRIALS = 1024
 _verdicts: dict[bytes, tuple[str, ...]] = {}  # by a hash of the grammars, which may be large
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # Otherwise fixed text must come as the tokenizer would split it, which fails for text that the tokenizer normalizes.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 # A space, or a new line and its indent. Without a bound a model can write whitespace until max_tokens.
@@ -51,6 +53,23 @@ def choice_rule(choices: Iterable[str]) -> str:
     return "CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices))
 
 
+def grammar_rule(text: str, where: str) -> str:
+    """A rule's body: a caller's grammar in Lark or GBNF, whose names are its own. This blocks."""
+    if _GBNF_RULE.search(text):
+        problem, *converted = _gbnf_as_lark(text)
+        if problem:
+            raise RequestError(f"{where} cannot be enforced: {problem}.", where)
+        text = converted[0]
+    return f"%lark {{\n{text}\n}}"
+
+
+@lru_cache(maxsize=64)
+def _gbnf_as_lark(text: str) -> tuple[str, ...]:
+    """What is wrong with it, or "" and then the Lark."""
+    lines, finished = _run_trial(json.dumps(text).encode())
+    return (lines[0][:300], *lines[1:]) if finished else ("it is too complex",)
+
+
 def as_grammar(rules: str) -> str:
     """For rules that are known to compile."""
     return _HEADER + rules
@@ -75,14 +94,20 @@ def try_rules(each: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _try(request: bytes) -> tuple[str, ...]:
+    lines, finished = _run_trial(request)
+    return (*map(_readable, lines), *([] if finished else ["it is too complex"]))
+
+
+def _run_trial(request: bytes) -> tuple[list[str], bool]:
+    """What the program printed, and whether it got to its end."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py")), str(_TRIAL_CPU_SECONDS), *MARKS]
     trial = subprocess.run(command, input=request, capture_output=True, timeout=60)
-    problems = tuple(_readable(json.loads(line)) for line in trial.stdout.split(b"\n")[:-1])
+    lines = [json.loads(line) for line in trial.stdout.split(b"\n")[:-1]]
     if -trial.returncode in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        return (*problems, "it is too complex")
+        return lines, False
     if trial.returncode:
         raise RuntimeError(f"Trying a grammar ended with status {trial.returncode}: {trial.stderr.decode()[-500:]}")
-    return problems
+    return lines, True
 
 
 def _readable(error: str) -> str:

@@ -2,6 +2,8 @@
 
 It is a process of its own because a few kilobytes of schema can keep llguidance busy for minutes, or overflow its
 stack. Its arguments are the CPU seconds that it may take, and the special tokens that the grammar may name.
+
+Given one text in place of the list, it converts that from GBNF, and prints what is wrong with it and then the Lark.
 """
 
 import json
@@ -33,11 +35,25 @@ def problem_of(grammar: str, tokenizer: LLTokenizer) -> str:
     return matcher.get_error()
 
 
+def from_gbnf(text: str) -> tuple[str, str]:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return "", gbnf_to_lark(text)
+    except RecursionError:
+        return "it is too complex", ""
+    except Exception as error:  # the converter raises bare Exceptions
+        return str(error) or "it is not valid GBNF", ""
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # its signal ends the process
+    if isinstance(given := json.load(sys.stdin.buffer), str):
+        print(*map(json.dumps, from_gbnf(given)), sep="\n")
+        sys.exit()
     threading.stack_size(_STACK_BYTES)
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(sys.argv[2:])))
     with ThreadPoolExecutor(1) as thread:
-        for grammar in json.load(sys.stdin.buffer):
+        for grammar in given:
             print(json.dumps(thread.submit(problem_of, grammar, tokenizer).result()), flush=True)

@@ -152,13 +152,16 @@ def test_a_row_of_nan_leaves_the_other_rows_of_the_experts_alone():
     torch.testing.assert_close(layer(x, logits)[1:], expected[1:])
 
 
-@pytest.mark.parametrize(("top_p", "top_k"), [(1, 0), (0.9, 0), (0, 0), (1, 7), (0.8, 30), (0.99, 5000)])
-def test_the_threshold_search_keeps_what_a_sort_keeps(top_p, top_k):
+@pytest.mark.parametrize(
+    ("top_p", "top_k", "min_p"),
+    [(1, 0, 0), (0.9, 0, 0), (0, 0, 0), (1, 7, 0), (0.8, 30, 0), (0.99, 5000, 0), (0.8, 30, 0.2), (1, 0, 1)],
+)
+def test_the_threshold_search_keeps_what_a_sort_keeps(top_p, top_k, min_p):
     logits = 2 * torch.randn(12, 1300, generator=torch.manual_seed(0))
     logits[::2] = logits[::2].round()  # with many ties
     logits[1, 5:] = logits[2, ::2] = -torch.inf
     logits[3], logits[4, 9], logits[5, 9] = -torch.inf, torch.inf, torch.nan
-    rows = sampling_rows(1.5, top_p, top_k, range(-6, 6), range(12))
+    rows = sampling_rows(1.5, top_p, top_k, range(-6, 6), range(12), min_p)
     assert sampling.sample(logits, rows).tolist() == sample(logits, rows).tolist()
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.errors import RequestError
 from engine.kernels.select import load_kernel
@@ -34,6 +34,14 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
     common = expected >= 20
     assert ((sampled - expected).abs() < 4.5 * expected.sqrt())[common].all()
     assert abs(sampled[~common].sum() - expected[~common].sum()) <= 4.5 * expected[~common].sum().sqrt()
+
+
+@pytest.mark.parametrize(("min_p", "top_p"), [(0.05, 1), (0.1, 0.7), (1, 1)])
+def test_min_p_keeps_what_transformers_keeps_and_comes_before_top_p(min_p, top_p):
+    logits = 3 * torch.randn(1, 300, generator=torch.manual_seed(0))
+    warped = TopPLogitsWarper(top_p)(None, MinPLogitsWarper(min_p)(None, logits / 2))
+    sampled = sample(logits.expand(3000, -1), sampling_rows(2, top_p, 0, range(3000), 0, min_p))
+    assert sampled.unique().tolist() == warped[0].isfinite().nonzero().flatten().tolist()
 
 
 # What commit e998932 answered. Users keep seeds, so these may never change.

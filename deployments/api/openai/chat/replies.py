@@ -7,6 +7,7 @@ from typing_extensions import TypedDict  # before Python 3.12, pydantic can desc
 
 from deployments.api.http.shapes import MediaSizes
 from deployments.api.openai.envelope import CompletionUsage
+from deployments.api.openai.prompt_logprobs import PromptLogprobs
 
 _FinishReason = Literal["stop", "length", "tool_calls"]
 _described = with_config(ConfigDict(use_attribute_docstrings=True))
@@ -57,6 +58,8 @@ class ChatChoice(TypedDict):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: _FinishReason
+    stop_reason: str | int | None
+    token_ids: NotRequired[list[int]]
 
 
 class _Head(TypedDict):
@@ -65,12 +68,14 @@ class _Head(TypedDict):
     model: str
     system_fingerprint: str
     media: NotRequired[MediaSizes]
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class ChatCompletion(_Head):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: CompletionUsage
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 @_described
@@ -91,6 +96,8 @@ class ChunkChoice(TypedDict):
     delta: Delta
     logprobs: ChatLogprobs | None
     finish_reason: _FinishReason | None
+    stop_reason: NotRequired[str | int | None]
+    token_ids: NotRequired[list[int]]
 
 
 class ChatCompletionChunk(_Head):

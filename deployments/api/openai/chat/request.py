@@ -6,16 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from deployments.api.http.body import ApiObject
-from deployments.api.openai.fields.content import ContentPart, RefusalPart, TextPart
+from deployments.api.openai.fields.content import ContentPart, MediaLoading, RefusalPart, TextPart
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import FOREIGN_FIELDS, GenerationFields
 from deployments.api.openai.fields.media import media_sources
 from deployments.api.openai.fields.tools import ToolCallParam, ToolFields
 from engine.errors import RequestError
 from engine.media.source import MediaSource
-from engine.prompt.chat import Chat, Message, Part, PromptEnd
+from engine.prompt.chat import EFFORTS, Chat, Message, Part, PromptEnd
 from engine.prompt.options import Options
 from engine.prompt.template import RESERVED_VARIABLES
+from engine.prompt.thinking import with_thinking_if_budgeted
 from engine.types import ToolCall
 
 
@@ -67,7 +68,7 @@ class ChatMessage(ApiObject):
 
 
 def _asks_for_thinking(value: Any) -> bool | None:
-    """From the fields of Ollama, OpenRouter, Anthropic and DeepSeek. Any effort or budget means only "on"."""
+    """From the fields of Ollama, OpenRouter, Anthropic and DeepSeek."""
     match value:
         case bool(asked) | {"enabled": bool(asked)}:
             return asked
@@ -76,6 +77,16 @@ def _asks_for_thinking(value: Any) -> bool | None:
         case {"max_tokens": int(budget)}:
             return budget != 0
     return None
+
+
+def _amount_of_thinking(value: Any) -> dict[str, Any]:
+    """An effort or a budget in those same fields, under our names."""
+    match value:
+        case str(level) | {"effort": str(level)} if level in EFFORTS:
+            return {"reasoning_effort": level}
+        case {"max_tokens": int(budget)} | {"budget_tokens": int(budget)} if budget > 0:
+            return {"thinking_token_budget": budget}
+    return {}
 
 
 class TemplateSwitches(ApiObject):
@@ -99,7 +110,6 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
         "best_of": [1],
         "echo": [False],
         **{name: [[]] for name in ("functions", "documents")},
-        "media_io_kwargs": [{}],
         **{name: [] for name in ("chat_template", "audio", "web_search_options")},
     }
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
@@ -115,19 +125,21 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
     top_logprobs: int | None = None
     """How many of the likeliest tokens it also lists at each step, up to 20."""
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    """none makes a thinking model skip its reasoning. The others need a chat template that has levels of effort."""
+    """none makes a thinking model skip its reasoning. The others turn it on, and say how long it may be."""
     include_reasoning: bool = True
     """false leaves a thinking model's reasoning out of the reply."""
+    media_io_kwargs: MediaLoading = MediaLoading()
+    """Which frames are taken from each video, as vLLM spells it."""
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
     """Variables for the chat template. They overrule those at the top level."""
 
     @model_validator(mode="before")
     @classmethod
     def _other_names_for_thinking(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("enable_thinking") is None:
-            for name in ("think", "thinking", "reasoning"):
-                if (asked := _asks_for_thinking(data.get(name))) is not None:
-                    return data | {"enable_thinking": asked}
+        for name in ("think", "thinking", "reasoning") if isinstance(data, dict) else ():
+            if (asked := _asks_for_thinking(data.get(name))) is not None:
+                meant = {"enable_thinking": asked} | _amount_of_thinking(data[name])
+                return data | {ours: value for ours, value in meant.items() if data.get(ours) is None}
         return data
 
     @field_validator("chat_template_kwargs")
@@ -147,7 +159,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
             for j, part in enumerate(message.content)
             if not isinstance(part, TextPart | RefusalPart)
         }
-        sources = media_sources(media, self.mm_processor_kwargs, max_video_frames)
+        sources = media_sources(media, self.mm_processor_kwargs, max_video_frames, self.media_io_kwargs)
         given = [*((name, getattr(self, name)) for name in TemplateSwitches.model_fields), *self.chat_template_kwargs]
         variables = {name: value for name, value in given if value is not None}
         thinking = variables.pop("enable_thinking", None)
@@ -164,7 +176,8 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
             template_variables=variables,
             reasoning_effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
         )
-        return replace(chat, form=self._form(chat.has_fixed_form))
+        chat = replace(chat, form=self._form(chat.has_fixed_form))
+        return with_thinking_if_budgeted(chat, self.thinking_token_budget)  # also for the routes that only tokenize
 
     def _form(self, fixed: bool) -> PromptEnd:
         if self.continue_final_message:

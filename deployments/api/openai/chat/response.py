@@ -7,10 +7,12 @@ from deployments.api.http.body import Json
 from deployments.api.http.shapes import finite
 from deployments.api.http.streaming import sse
 from deployments.api.openai.chat.request import ChatRequest
-from deployments.api.openai.envelope import stream_ending, total_usage
+from deployments.api.openai.envelope import stop_reason, stream_ending, total_usage
+from deployments.api.openai.prompt_logprobs import encode_prompt_logprobs
 from deployments.ingress.exchange import Events
 from deployments.ingress.prepare import Prepared
 from engine.output.events import Answer, Event, Finish, Reasoning, Text, ToolCallArguments, ToolCallStart, Usage
+from engine.output.readouts import prompt_logprobs
 from engine.tokenizer import Tokenizer
 from engine.types import Output, ToolCall
 
@@ -26,10 +28,14 @@ class ChatResponse:
             message: Json = {"role": "assistant", "content": answer.text} | self._reasoning(answer.reasoning)
             if answer.tool_calls:
                 message |= {"content": answer.text or None, "tool_calls": list(map(_call, answer.tool_calls))}
-            logprobs, reason = self._logprobs(answer.outputs), answer.finish.reason
-            choices.append({"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason})
+            choice = {"index": index, "message": message, "finish_reason": answer.finish.reason}
+            choices.append(choice | stop_reason(answer.finish) | self._of_tokens(answer.outputs))
         usage = total_usage([answer.finish.usage for answer in answers], self._body.n)
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage} | self._media()
+        reply = self._head | {"object": "chat.completion", "choices": choices, "usage": usage} | self._of_prompt()
+        if self._body.prompt_logprobs is not None:
+            found = prompt_logprobs(self._prepared.request, answers[0].outputs[-1])
+            reply["prompt_logprobs"] = encode_prompt_logprobs(found, self._tokenizer)
+        return reply
 
     async def chunks(self, batches: AsyncIterator[Events]) -> AsyncIterator[str]:
         with_usage = self._body.stream_options.include_usage
@@ -38,7 +44,7 @@ class ChatResponse:
 
         def chunk(choice: Json) -> str:
             delta = choice["delta"]
-            if len(delta) > 1 or choice["logprobs"] or choice["finish_reason"]:
+            if len(delta) > 1 or choice["logprobs"] or choice["finish_reason"] or "token_ids" in choice:
                 return sse(head | {"choices": [choice]})
             # Most chunks have only text, so only that is encoded.
             return delta["content"] and json.dumps(delta["content"]).join(frames[choice["index"]])
@@ -49,7 +55,7 @@ class ChatResponse:
             # time the first chunk that has a choice.
             if events and index not in frames:
                 role = _choice(index) | {"delta": {"role": "assistant", "content": ""}}
-                opening = sse(head | {"choices": [role]} | ({} if frames else self._media()))
+                opening = sse(head | {"choices": [role]} | ({} if frames else self._of_prompt()))
                 frames[index] = sse(head | {"choices": [_choice(index)]}).rsplit('""', 1)
             yield opening + "".join(map(chunk, self._choices(index, events)))  # one write for all of them
         yield stream_ending(head, self._usage if with_usage else None, self._body.n)
@@ -59,7 +65,7 @@ class ChatResponse:
         choices: list[Json] = []
         for event in events:
             if isinstance(event, Output):
-                choices.append(_choice(index) | {"logprobs": self._logprobs([event])})
+                choices.append(_choice(index) | self._of_tokens([event]))
                 continue
             delta = choices[-1]["delta"]
             match event:
@@ -72,11 +78,19 @@ class ChatResponse:
                 case ToolCallArguments(position, text):
                     delta.setdefault("tool_calls", []).append({"index": position, "function": {"arguments": text}})
                 case Finish(reason, usage):
-                    choices[-1]["finish_reason"], self._usage[index] = reason, usage
+                    choices[-1] |= {"finish_reason": reason} | stop_reason(event)
+                    self._usage[index] = usage
         return choices
 
-    def _media(self) -> Json:
-        return {"media": self._prepared.media} if self._prepared.media else {}
+    def _of_prompt(self) -> Json:
+        ids = {"prompt_token_ids": self._prepared.request.token_ids.tolist()} if self._body.return_token_ids else {}
+        return ids | ({"media": self._prepared.media} if self._prepared.media else {})
+
+    def _of_tokens(self, outputs: list[Output]) -> Json:
+        fields: Json = {"logprobs": self._logprobs(outputs)}
+        if self._body.return_token_ids:
+            fields["token_ids"] = [output.token_id for output in outputs]
+        return fields
 
     def _reasoning(self, text: str) -> Json:
         """vLLM's clients read the first name, and DeepSeek's the second."""

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import Body, Response
-from fastapi.responses import JSONResponse
 
 from deployments.api.http.routing import Accepted
 from deployments.api.http.streaming import EventStream
@@ -13,6 +12,7 @@ from deployments.api.openai.chat.request import ChatRequest
 from deployments.api.openai.chat.response import ChatResponse
 from deployments.api.openai.envelope import reply_head
 from deployments.api.openai.errors import in_openai_terms
+from deployments.api.openai.prompt_logprobs import check_count, json_response
 from deployments.ingress.threads import aside_if_large
 
 # A red square of 28 by 28 pixels. It is inline, so that the example also works on a server with no network.
@@ -31,9 +31,10 @@ async def chat_completions(body: Annotated[ChatRequest, Body(examples=[CHAT_EXAM
     head = reply_head(f"chatcmpl-{exchange.record.id}", body.resolve(service.spec.adapters, service.settings))
     translate = partial(body.as_chat, service.settings.max_video_frames)
     prepared = await exchange.prepare(await aside_if_large(exchange.body_bytes, translate), body.options())
+    check_count([prepared], 1)
     body.messages, body.tools = [], []  # they may hold megabytes, and the request may wait long
     response = ChatResponse(body, head, prepared, service.tokenizer)
     if body.stream:
         return EventStream(exchange, response.chunks(await exchange.stream([prepared], body.n)), in_openai_terms)
     answers = await exchange.whole([prepared], body.n)
-    return await asyncio.to_thread(lambda: JSONResponse(response.whole(answers)))
+    return await asyncio.to_thread(lambda: json_response(response.whole(answers)))

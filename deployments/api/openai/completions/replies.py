@@ -6,12 +6,13 @@ from typing_extensions import TypedDict  # before Python 3.12, pydantic can desc
 
 from deployments.api.http.shapes import MediaSizes
 from deployments.api.openai.envelope import CompletionUsage
+from deployments.api.openai.prompt_logprobs import PromptLogprobs
 
 
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -20,6 +21,10 @@ class CompletionChoice(TypedDict):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
+    stop_reason: NotRequired[str | int | None]
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class TextCompletion(TypedDict):

@@ -1,7 +1,6 @@
 """`POST /v1/completions`."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -15,10 +14,12 @@ from deployments.api.openai.completions.choice import ChoiceWriter
 from deployments.api.openai.completions.request import CompletionRequest
 from deployments.api.openai.envelope import reply_head, stream_ending, total_usage
 from deployments.api.openai.errors import in_openai_terms
+from deployments.api.openai.prompt_logprobs import check_count, encode_prompt_logprobs, json_response
 from deployments.ingress.exchange import Events, Exchange
 from deployments.ingress.prepare import Prepared
 from engine.errors import RequestError
 from engine.output.events import Answer, Finish, Usage
+from engine.output.readouts import prompt_logprobs
 from engine.tokenizer import Tokenizer
 from engine.types import Output
 
@@ -26,20 +27,30 @@ _EXAMPLE = {"prompt": "The capital of France is", "max_tokens": 16}
 
 
 async def completions(body: Annotated[CompletionRequest, Body(examples=[_EXAMPLE])], exchange: Accepted) -> Response:
-    """Continue one text or several, without the chat template."""
+    """Continue one prompt or several, without the chat template."""
     service = exchange.service
     head = reply_head(f"cmpl-{exchange.record.id}", body.resolve(service.spec.adapters, service.settings))
     prepared, characters = await _prepare(exchange, body), sum(map(len, body.prompt))
-    response = _CompletionResponse(body, head | {"object": "text_completion"}, prepared, service.tokenizer)
+    check_count(prepared, body.n)
+    echoed = await asyncio.to_thread(_texts, body, service.tokenizer) if body.echo else [""] * len(prepared)
+    response = _CompletionResponse(body, head | {"object": "text_completion"}, prepared, echoed, service.tokenizer)
     body.prompt = []  # they may hold megabytes of base64, and the request may wait long
     if body.stream:
         chunks = response.chunks(await exchange.stream(prepared, body.n))
         return EventStream(exchange, chunks, in_openai_terms, opening_headers(exchange, characters))
     answers = await exchange.whole(prepared, body.n)
     headers = closing_headers(exchange, characters, sum(len(answer.outputs) for answer in answers))
-    return Response(
-        await asyncio.to_thread(lambda: json.dumps(response.whole(answers))), 200, headers, "application/json"
-    )
+    whole = await asyncio.to_thread(lambda: json_response(response.whole(answers)))
+    whole.headers.update(headers)
+    return whole
+
+
+def _texts(body: CompletionRequest, tokenizer: Tokenizer) -> list[str]:
+    def decoded(token_ids: list[int]) -> str:
+        kept = token_ids[-(body.truncate_prompt_tokens or 0) :]
+        return b"".join(map(tokenizer.token_bytes, kept)).decode(errors="replace")
+
+    return [each if isinstance(each, str) else decoded(each) for each in body.prompt]
 
 
 async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared]:
@@ -53,16 +64,25 @@ async def _prepare(exchange: Exchange, body: CompletionRequest) -> list[Prepared
 
 
 class _CompletionResponse:
-    def __init__(self, body: CompletionRequest, head: Json, prepared: list[Prepared], tokenizer: Tokenizer) -> None:
-        self._body, self._head, self._undescribed, by_id = body, head, prepared, body.return_tokens_as_token_ids
+    def __init__(
+        self, body: CompletionRequest, head: Json, prepared: list[Prepared], echoed: list[str], tokenizer: Tokenizer
+    ) -> None:
+        self._body, self._head, self._undescribed, self._tokenizer = body, head, prepared, tokenizer
+        self._requests = [each.request for each in prepared]
         self._writers = [
-            ChoiceWriter(i * body.n + j, text if body.echo else "", each.request.sampling, tokenizer, by_id)
-            for i, (text, each) in enumerate(zip(body.prompt, prepared, strict=True))
+            ChoiceWriter(i * body.n + j, text, request, tokenizer, body)
+            for i, (text, request) in enumerate(zip(echoed, self._requests, strict=True))
             for j in range(body.n)
         ]
 
     def whole(self, answers: list[Answer]) -> Json:
-        choices = [writer.write(a.outputs, a.finish) for writer, a in zip(self._writers, answers, strict=True)]
+        choices, n = [], self._body.n
+        for request, first in zip(self._requests, range(0, len(answers), n), strict=True):
+            wanted = request.sampling.prompt_logprobs is not None
+            found = prompt_logprobs(request, answers[first].outputs[-1]) if wanted else []
+            listed = {"prompt_logprobs": encode_prompt_logprobs(found, self._tokenizer)} if wanted else {}
+            for writer, answer in zip(self._writers[first : first + n], answers[first : first + n], strict=True):
+                choices.append(writer.write(answer.outputs, answer.finish, found) | listed)
         return self._with(choices) | {"usage": total_usage([answer.finish.usage for answer in answers], self._body.n)}
 
     async def chunks(self, batches: AsyncIterator[Events]) -> AsyncIterator[str]:
@@ -73,7 +93,8 @@ class _CompletionResponse:
                 usage[index] = finish.usage
             outputs = (event for event in events if isinstance(event, Output))
             choices = [self._writers[index].write([o], finish if o.finish_reason else None) for o in outputs]
-            yield "".join(sse(self._with([c])) for c in choices if c["text"] or c["finish_reason"] or c["logprobs"])
+            said = (c for c in choices if c["text"] or c["finish_reason"] or c["logprobs"] or "token_ids" in c)
+            yield "".join(sse(self._with([choice])) for choice in said)
         yield stream_ending(self._head, usage if self._body.stream_options.include_usage else None, self._body.n)
 
     def _with(self, choices: list[Json]) -> Json:

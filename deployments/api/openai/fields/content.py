@@ -95,6 +95,36 @@ class MediaOptions(VideoOptions):
         return self
 
 
+def _unset_if_minus_one(value: Any) -> Any:
+    return None if value == -1 else value
+
+
+class VideoLoading(ApiObject):
+    model_config = ConfigDict(extra="forbid")
+    num_frames: Annotated[Frames | None, BeforeValidator(_unset_if_minus_one)] = None
+    """The most frames to take. Without a rate, so many are spread evenly over the video. -1 sets no limit."""
+    fps: Annotated[Rate | None, BeforeValidator(_unset_if_minus_one)] = None
+    """Frames to take from each second. -1 leaves the rate unset."""
+
+
+class ImageLoading(ApiObject):
+    model_config = ConfigDict(extra="forbid")
+    image_mode: Literal["RGB"] = "RGB"
+    """Pictures are always read as RGB."""
+    rgba_background_color: tuple[Literal[255], Literal[255], Literal[255]] = (255, 255, 255)
+    """What is transparent always becomes white."""
+
+
+class MediaLoading(ApiObject):
+    """vLLM's `media_io_kwargs`. `mm_processor_kwargs` and a part's own options overrule it."""
+
+    model_config = ConfigDict(extra="forbid")
+    video: VideoLoading = VideoLoading()
+    """Which frames are taken from each video."""
+    image: ImageLoading = ImageLoading()
+    """How pictures are read."""
+
+
 class TextPart(ApiObject):
     type: Literal["text"]
     """The kind of part."""

@@ -39,7 +39,7 @@ class ResponseFormat(ApiObject):
 
 class StructuredOutputs(ApiObject):
     unsupported = {
-        **{name: [] for name in ("grammar", "structural_tag", "whitespace_pattern")},
+        **{name: [] for name in ("structural_tag", "whitespace_pattern")},
         **{name: [False] for name in ("disable_any_whitespace", "disable_additional_properties")},
     }
     json_: Any = Field(None, alias="json")
@@ -48,11 +48,13 @@ class StructuredOutputs(ApiObject):
     """A pattern that the whole answer matches."""
     choice: Any = None
     """A list of strings, of which the answer is one."""
+    grammar: Any = None
+    """A grammar in Lark or GBNF that the whole answer follows."""
     json_object: bool = False
     """Whether the answer is any JSON object."""
 
     def formats(self) -> Iterator[Format]:
-        yield from _given("structured_outputs.", self.json_, self.regex, self.choice)
+        yield from _given("structured_outputs.", self.json_, self.regex, self.choice, self.grammar)
         if self.json_object:
             yield Format("json_object", None, "structured_outputs.json_object")
 
@@ -68,10 +70,12 @@ class FormatFields(ApiObject):
     """The older name of `structured_outputs.regex`."""
     guided_choice: Any = None
     """The older name of `structured_outputs.choice`."""
+    guided_grammar: Any = None
+    """The older name of `structured_outputs.grammar`."""
 
     def answer_format(self) -> Format | None:
         given = [c for field in (self.response_format, self.structured_outputs) if field for c in field.formats()]
-        given += _given("guided_", self.guided_json, self.guided_regex, self.guided_choice)
+        given += _given("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
         if len(given) > 1:  # a schema beside JSON mode only says more
             given = [c for c in given if c.kind != "json_object" or all(o.kind != "json_schema" for o in given)]
         if len(given) > 1:
@@ -79,10 +83,11 @@ class FormatFields(ApiObject):
         return given[0] if given else None
 
 
-def _given(prefix: str, schema: Any, regex: Any, choice: Any) -> list[Format]:
+def _given(prefix: str, schema: Any, regex: Any, choice: Any, grammar: Any) -> list[Format]:
     fields = (
         Format("json_schema", schema, f"{prefix}json"),
         Format("regex", regex, f"{prefix}regex"),
         Format("choice", choice, f"{prefix}choice"),
+        Format("grammar", grammar, f"{prefix}grammar"),
     )
     return [field for field in fields if field.value is not None]

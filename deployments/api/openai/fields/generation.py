@@ -20,16 +20,13 @@ OneOrMore = BeforeValidator(
 # What other servers and libraries take, that would change the answer. Each has its values that ask for nothing.
 FOREIGN_FIELDS: dict[str, list[Any]] = {
     **{name: [1] for name in ("typical_p", "length_penalty", "num_beams")},
-    **{name: [0] for name in ("min_p", "min_tokens", "min_new_tokens")},
+    "min_new_tokens": [0],
     "no_repeat_ngram_size": [0],  # transformers' counts the prompt. The one in vllm_xargs works.
     "truncation_side": ["left"],
-    **{
-        name: [[]]
-        for name in ("stop_token_ids", "stop_sequences", "bad_words", "logits_processors", "logprob_token_ids")
-    },
-    **{name: [False] for name in ("include_stop_str_in_output", "use_beam_search", "watermarking")},
-    **{name: [] for name in ("grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag")},
-    **{name: [] for name in ("allowed_token_ids", "prompt_logprobs", "max_new_tokens", "do_sample")},
+    **{name: [[]] for name in ("stop_sequences", "logits_processors", "logprob_token_ids")},
+    **{name: [False] for name in ("use_beam_search", "watermarking")},
+    **{name: [] for name in ("grammar", "guided_whitespace_pattern", "structural_tag")},
+    **{name: [] for name in ("max_new_tokens", "do_sample")},
     **{name: [] for name in ("min_pixels", "max_pixels", "fps")},  # these belong in mm_processor_kwargs
 }
 _OTHER_NAMES = {  # SGLang's and llama.cpp's. To the second, -1 means unset.
@@ -74,6 +71,8 @@ class GenerationFields(ApiObject):
     """Sample among the likeliest tokens whose probabilities add up to this."""
     top_k: int | None = None
     """Sample among so many of the likeliest tokens. 0 and -1 turn it off."""
+    min_p: float | None = None
+    """From 0 to 1. Tokens that are less likely than this share of the likeliest one are left out."""
     seed: int | None = None
     """The same seed gives the same sampling noise. Default: a random one."""
     repetition_penalty: float | None = None
@@ -86,6 +85,22 @@ class GenerationFields(ApiObject):
     """A number from -100 to 100 for each token id, which is added to its logit."""
     stop: Annotated[list[str], Field(fail_fast=True), OneOrMore] = []
     """Strings that end the answer, and are left out of it."""
+    stop_token_ids: list[int] | None = Field(None, fail_fast=True)
+    """Up to 1,024 tokens that end the answer, besides the model's own."""
+    include_stop_str_in_output: bool | None = None
+    """Whether the stop string or the stop token stays in the text."""
+    min_tokens: int | None = None
+    """Until the answer has so many tokens, no end token or stop string ends it."""
+    allowed_token_ids: list[int] | None = Field(None, fail_fast=True)
+    """The only tokens that the answer may have, up to 16,384."""
+    bad_words: list[str] | None = Field(None, fail_fast=True)
+    """Up to 128 words whose usual tokens the answer may not have."""
+    thinking_token_budget: int | None = None
+    """After so many tokens of reasoning, the thought is closed and the answer follows. -1 sets no limit."""
+    prompt_logprobs: int | None = None
+    """Report each prompt token's log-probability, with so many of the likeliest tokens, up to 20. Not in a stream."""
+    return_token_ids: bool = False
+    """Whether the reply has the token ids of the prompt and of the answer."""
     ignore_eos: bool | None = None
     """Whether to go on past the model's end token."""
     skip_special_tokens: bool | None = None
@@ -113,6 +128,8 @@ class GenerationFields(ApiObject):
         """Checks `n`, and sets `adapter_id` if `model` names an adapter. Returns the name for the reply."""
         if self.n > (most := settings.max_best_of):
             raise RequestError(f"n is {self.n}, but the limit is {most} (--max-best-of).", "n")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot go with stream.", "prompt_logprobs")
         if self.adapter_id is None:
             self.adapter_id = adapter_named(self.model, adapters, settings)
         elif self.model in adapters and self.model != self.adapter_id:

@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from deployments.api.openai.fields.content import (
     ImagePart,
+    MediaLoading,
     MediaOptions,
     MediaPart,
     PixelOptions,
     QwenImagePart,
+    VideoLoading,
     VideoOptions,
     VideoPart,
 )
@@ -24,7 +26,9 @@ _BASE64_HEADER = re.compile(r"data:([^,;]{0,100})[^,]{0,200}base64,", re.IGNOREC
 _FRAME_TYPES = ("video/jpeg", "video/jpg", "video/png")
 
 
-def media_sources(parts: dict[str, MediaPart], shared: MediaOptions, max_frames: int) -> dict[str, MediaSource]:
+def media_sources(
+    parts: dict[str, MediaPart], shared: MediaOptions, max_frames: int, loading: MediaLoading | None = None
+) -> dict[str, MediaSource]:
     """`parts` has all of a request's media in order, by their places in the body. So does the result."""
     videos = sum(isinstance(part, VideoOptions) for part in parts.values())
     rates, sources = iter(_rates(shared, videos, "mm_processor_kwargs")), {}
@@ -40,7 +44,8 @@ def media_sources(parts: dict[str, MediaPart], shared: MediaOptions, max_frames:
             given, own = (
                 (part.video_url.url, [part, part.video_url]) if isinstance(part, VideoPart) else (part.video, [part])
             )
-            timing = _timing([(shared, next(rates)), *((layer, _rates(layer, 1, where)[0]) for layer in own)])
+            layers = [(shared, next(rates)), *((layer, _rates(layer, 1, where)[0]) for layer in own)]
+            timing = _timing(layers, (loading or MediaLoading()).video)
             source = MediaSource(*_video_urls(given, max_frames), where, sizing([shared, *own]), timing)
         sources[where] = source
     return sources
@@ -80,12 +85,14 @@ def sizing(layers: list[PixelOptions], cap: int | None = None) -> Sizing:
     return Sizing(least, most, resized, total)
 
 
-def _timing(layers: list[tuple[VideoOptions, float | None]]) -> Timing:
-    values: dict[str, Any] = {}
+def _timing(layers: list[tuple[VideoOptions, float | None]], loading: VideoLoading) -> Timing:
+    values: dict[str, Any] = {"fps": loading.fps, "max_frames": loading.num_frames}
     for layer, fps in layers:
         given = {field.name: getattr(layer, field.name) for field in fields(Timing)}
         given |= {"fps": fps, "nframes": layer.nframes or layer.num_frames}
         if fps:
             values.pop("nframes", None)
         values |= {name: value for name, value in given.items() if value is not None}
+    if loading.num_frames and not values["fps"]:  # every frame, which `max_frames` then thins evenly
+        values.setdefault("do_sample_frames", False)
     return Timing(**values)

@@ -7,7 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deployments.api.http.body import ApiObject, Body, validate
-from deployments.api.openai.fields.content import ContentPart, MediaOptions, MediaPart, RefusalPart, TextPart
+from deployments.api.openai.fields.content import (
+    ContentPart,
+    MediaLoading,
+    MediaOptions,
+    MediaPart,
+    RefusalPart,
+    TextPart,
+)
 from deployments.api.openai.fields.media import media_sources
 from deployments.settings import Settings
 from engine.errors import RequestError
@@ -21,7 +28,7 @@ class Document(ApiObject):
 
 
 class RetrievalFields(ApiObject):
-    unsupported = {"padding": ["do_not_pad"], "chat_template": [], "media_io_kwargs": [{}]}
+    unsupported = {"padding": ["do_not_pad"], "chat_template": []}
     model: str | None = None
     """Any name, unless the server has adapters. Then it chooses one, or the base model."""
     instruction: str | None = None
@@ -34,6 +41,8 @@ class RetrievalFields(ApiObject):
     """false gives vectors that are not normalized, and a reranker's logit in place of its probability."""
     mm_processor_kwargs: MediaOptions = MediaOptions()
     """Sizes and frame rates for all images and videos."""
+    media_io_kwargs: MediaLoading = MediaLoading()
+    """Which frames are taken from each video, as vLLM spells it."""
     priority: int | None = None
     """A lower number is served sooner."""
     cache_salt: str | None = None
@@ -53,7 +62,7 @@ class RetrievalFields(ApiObject):
             for i, part in enumerate(content)
             if isinstance(part, MediaPart)
         }
-        return media_sources(media, self.mm_processor_kwargs, settings.max_video_frames)
+        return media_sources(media, self.mm_processor_kwargs, settings.max_video_frames, self.media_io_kwargs)
 
     def document(self, value: Any, where: str, settings: Settings) -> list[Part]:
         if isinstance(value, str):

@@ -117,7 +117,7 @@ def test_a_waiting_request_keeps_none_of_its_messages(engine):
         (CONTINUED | NEW_TURN, "continue_final_message", "both"),
         (CONTINUED | {"response_format": {"type": "json_object"}}, "continue_final_message", "format"),
         ({"functions": [{"name": "f"}]}, "functions", "Not supported"),
-        ({"allowed_token_ids": [1]}, "allowed_token_ids", "Not supported"),
+        ({"logprob_token_ids": [1]}, "logprob_token_ids", "Not supported"),
     ],
     ids=str,
 )
@@ -143,7 +143,7 @@ def test_tool_results_are_shown_in_the_order_of_their_calls(api):
     assert text.index("result a") < text.index("result b")
 
 
-@pytest.mark.parametrize("field", [{"stop_sequences": ["a"]}, {"min_p": 0.1}, {"no_repeat_ngram_size": 2}])
+@pytest.mark.parametrize("field", [{"stop_sequences": ["a"]}, {"typical_p": 0.1}, {"no_repeat_ngram_size": 2}])
 def test_another_servers_field_is_refused_on_every_route(api, field):
     assert post(api, **field).json()["error"]["param"] in field
     assert httpx.post(f"{api.url}/v1/completions", json={"prompt": "a", **field}).json()["error"]["param"] in field

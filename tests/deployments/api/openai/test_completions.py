@@ -96,16 +96,16 @@ def test_truncate_prompt_tokens(api, complete):
     ("fields", "named"),
     [
         ({"suffix": "end"}, "suffix"),
-        ({"echo": True, "logprobs": 0}, "echo"),
+        ({"echo": True, "logprobs": 0, "stream": True}, "echo"),
         ({"best_of": 3, "n": 2}, "best_of"),
         ({"n": 17}, "--max-best-of"),
         ({"prompt": ["a"] * 11, "n": 3}, "--max-client-batch-size"),
         ({"prompt": ["![](data:,)" * 33] * 2}, "--max-images"),
         ({"prompt": []}, "prompt"),
-        ({"prompt": [1, 2]}, "prompt[0]"),
+        ({"prompt": [1, -2]}, "prompt[0]"),
         ({"prompt": ["fine", ""]}, "prompt[1]"),
         ({"prompt": ["fine", "![](data:,nothing)"], "stream": True}, "prompt[1] (character 0)"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"extra_body": {"typical_p": 0.1}}, "typical_p"),
     ],
 )
 def test_refusals_come_before_the_model_sees_anything(api, complete, fields, named):

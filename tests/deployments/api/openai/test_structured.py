@@ -174,7 +174,7 @@ BAD = {
     "backslash": ("guided_regex", "a\\", "must be a regular expression"),
     "half a pair": ("guided_regex", "\ud83d", "surrogate"),
     "no choices": ("guided_choice", [], "one or more strings"),
-    "grammar": ("guided_grammar", 'root ::= "a"', "Not supported"),
+    "grammar": ("guided_grammar", "start: other", 'unknown name: "other"'),
 }
 
 

@@ -193,10 +193,7 @@ def test_the_template_gets_the_nearest_effort_that_it_takes(apis, reference, nam
     for asked, given in {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh"}.items():
         expected = theirs(reference, name, [HI], reasoning_effort=given, enable_thinking=True)
         assert prompt_of(apis(name), reference, reasoning_effort=asked) == expected
-
-
-def test_an_effort_is_refused_where_the_template_has_no_levels(api):
-    assert post(api, reasoning_effort="low").json()["error"]["param"] == "reasoning_effort"
+        assert apis(name).last_request.sampling.thinking_budget is None
 
 
 @pytest.mark.parametrize(

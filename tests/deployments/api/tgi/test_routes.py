@@ -378,6 +378,7 @@ def test_unclosed_openings_are_text():
 
 
 def test_the_key_guards_every_route_but_those_of_probes_and_pages(api):
+    tgi_paths = "/ /generate /generate_stream /invocations /tokenize /chat_tokenize /info".split()
     with local_api(api.engine, api_key="sesame") as server:
         for operation in ROUTES:
             is_open = operation.path in ("/health", "/ping", "/metrics")
@@ -385,7 +386,7 @@ def test_the_key_guards_every_route_but_those_of_probes_and_pages(api):
             for headers in ({}, {"Authorization": "Bearer wrong"}):
                 response = call(server, operation, headers=headers)
                 assert response.status_code == (200 if is_open else 401), operation.path
-                assert is_open or ("error_type" in response.json()) != operation.path.startswith("/v1/")
+                assert is_open or ("error_type" in response.json()) == (operation.path in tgi_paths)
         assert not server.service.model.requests
         for operation in ROUTES:
             call(server, operation, headers={"Authorization": "Bearer sesame"}).raise_for_status()
