@@ -6,12 +6,13 @@ from fastapi import FastAPI, Response, Security
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import PlainTextResponse
-from fastapi.security import HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api import mixed
+from deployments.api.anthropic import routes as anthropic
 from deployments.api.errors import handle_error
 from deployments.api.http.shapes import VERSION
 from deployments.api.openai import routes as openai
@@ -41,8 +42,9 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
 
-    described_key = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # `Service` checks it
-    for router in (openai.router, retrieval.router, tgi.router, mixed.router):
+    schemes = (HTTPBearer(auto_error=False), APIKeyHeader(name="x-api-key", auto_error=False))
+    described_key = [Security(scheme) for scheme in schemes if settings.api_key]  # `Service` checks it
+    for router in (openai.router, anthropic.router, retrieval.router, tgi.router, mixed.router):
         app.include_router(router, dependencies=described_key)
 
     @app.get("/health", tags=["Operating"])

@@ -65,7 +65,9 @@ class Service:
 
     def authorize(self, headers: Mapping[str, str]) -> None:
         if key := self.settings.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().encode())
-            if scheme.lower() != "bearer" or not right:
-                raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            secret = key.get_secret_value().encode()
+            if not any(each and hmac.compare_digest(each.strip().encode("latin-1"), secret) for each in given):
+                message = "Send the server's key as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+                raise ApiError(401, message, code="invalid_api_key")

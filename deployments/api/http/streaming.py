@@ -52,4 +52,5 @@ async def _kept_alive(texts: AsyncIterator[str], dialect: Dialect) -> AsyncItera
                 yield text or ": waiting\n\n"  # a comment, without which a load balancer may close the connection
                 written = time.monotonic()
     except (ApiError, RequestError) as error:  # the status has been sent, but clients raise on this event
-        yield sse(dialect(as_api_error(error))[1])
+        body = dialect(as_api_error(error))[1]
+        yield sse(body, body.get("type"))  # a format that names its events has the name in each body too

@@ -4,6 +4,7 @@ import asyncio
 
 import httpx
 import pytest
+from anthropic.types import ErrorResponse
 from ray.serve._private.http_util import convert_object_to_asgi_messages, parse_request_timeout_header
 
 from deployments.proxy.middleware import ProxyErrors
@@ -45,6 +46,16 @@ def test_serves_own_failures_become_the_apis_errors(path, given, expected):
 def test_tgis_routes_get_tgis_shape():
     reply, _ = ask("/generate")
     assert (reply.status_code, reply.json()["error_type"]) == (503, "healthcheck")
+
+
+@pytest.mark.parametrize(
+    ("given", "status", "kind"),
+    [(None, 503, "overloaded_error"), (429, 429, "rate_limit_error"), (408, 408, "timeout_error")],
+)
+def test_anthropics_routes_get_anthropics_shape(given, status, kind):
+    reply, _ = ask("/v1/messages/count_tokens", given)
+    error = ErrorResponse.model_validate(reply.json(), strict=True, extra="forbid").error
+    assert (reply.status_code, error.type) == (status, kind)
 
 
 @pytest.mark.parametrize(("path", "status"), [("/-/healthz", 503), ("/another/app", 404), ("/metrics", 200)])
