@@ -11,6 +11,7 @@ import pytest
 from engine.local import Engine, EngineConfig
 from scripts.demo_model.scenes import unseen_examples
 from tests.support.api import local_api
+from tests.support.responses import answering, json_call
 
 ROOT = Path(__file__).parents[1]
 
@@ -85,3 +86,15 @@ def test_tools(run, toy):
     assert list(arguments) == ["corner"]
     assert "<|image_pad|>" in prompt_of(toy).rpartition("<tool_response>")[2]
     assert len(toy.last_request.spans) == 2
+
+
+def test_screenshot_agent(run, toy):
+    assert run("screenshot_agent.py", "--max-output-tokens", 64)[1] == "screenshot({})"
+    assert "<|image_pad|>" in prompt_of(toy).rpartition("<tool_response>")[2]
+
+
+def test_the_screenshot_agent_sees_what_its_click_did(run, toy):
+    with answering(toy, json_call("screenshot", {}), json_call("click", {"x": 750, "y": 270}), "Done."):
+        assert run("screenshot_agent.py")[1:] == ["screenshot({})", 'click({"x": 750, "y": 270})', "Done."]
+    before, after = (span.image.key for span in toy.last_request.spans)
+    assert before != after

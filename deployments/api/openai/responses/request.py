@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from deployments.api.http.body import ApiObject, Json, refusal
 from deployments.api.openai.chat.request import ChatRequest, TemplateSwitches
+from deployments.api.openai.fields.content import MediaLoading
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import GenerationFields
 from deployments.api.openai.fields.media import media_sources
@@ -64,7 +65,7 @@ class TextOptions(ApiObject):
 class ReasoningOptions(ApiObject):
     unsupported = {"mode": ["standard"], "experimental": [{}]}
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    """The same as a chat completion's `reasoning_effort`. none makes a thinking model skip its reasoning."""
+    """none makes a thinking model skip its reasoning. The others turn it on, and say how long it may be."""
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     """Whose reasoning stays in the prompt, where the chat template has the switch `preserve_thinking`."""
 
@@ -83,8 +84,8 @@ class ResponseRequest(FormatFields, GenerationFields):
     tagged_lists = ("input", "content", "output")
     unsupported = ChatRequest.unsupported | {
         "truncation": ["disabled"],
-        "enable_response_messages": [False],
-        "moderation": [],
+        **{name: [False] for name in ("enable_response_messages", "return_token_ids")},
+        **{name: [] for name in ("moderation", "prompt_logprobs")},
         **{name: [[]] for name in ("context_management", "previous_input_messages")},
     }
     input: Annotated[
@@ -105,10 +106,10 @@ class ResponseRequest(FormatFields, GenerationFields):
     """Options for the answer's text."""
     reasoning: ReasoningOptions = ReasoningOptions()
     """Options for a thinking model. No summary is written, since the reply has the whole reasoning."""
-    thinking_token_budget: int | None = None
-    """After so many tokens the reasoning is closed, and the answer follows."""
     include_reasoning: bool = True
     """false leaves a thinking model's reasoning out of the reply."""
+    media_io_kwargs: MediaLoading = MediaLoading()
+    """Which frames are taken from each video, as vLLM spells it."""
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
     """Variables for the chat template."""
     max_output_tokens: int | None = Field(None, ge=1, le=2**31)
@@ -157,7 +158,9 @@ class ResponseRequest(FormatFields, GenerationFields):
         return self.sampling_options(max_tokens=self.max_output_tokens or self.max_tokens, logprobs=self.wants_logprobs)
 
     def as_chat(self, max_video_frames: int) -> Chat:
-        sources = media_sources(media_parts(self.input), self.mm_processor_kwargs, max_video_frames)
+        sources = media_sources(
+            media_parts(self.input), self.mm_processor_kwargs, max_video_frames, self.media_io_kwargs
+        )
         system = [Message("system", [self.instructions], where="instructions")] if self.instructions else []
         variables = {name: value for name, value in self.chat_template_kwargs if value is not None}
         if self.reasoning.context != "auto":
