@@ -17,8 +17,7 @@ from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import ReplicaDeployment
 from deployments.replica.watchdog import silence_limit
 from deployments.settings.definition import Settings, to_engine_config
-from deployments.settings.sources import check_serve_args, load_settings
-from deployments.settings.tgi_flags import translate
+from deployments.settings.sources import check_serve_args, read_launch
 from deployments.telemetry.collector import Metrics
 from deployments.telemetry.logs import configure_logging
 from engine.config import EngineConfig
@@ -32,10 +31,9 @@ _HEAD_NODE = "node:__internal_head__"
 def build(args: dict[str, Any]) -> Application:
     """What `import_path` names in a Serve config. `args` holds the settings; the environment overrides them."""
     check_serve_args(args)
-    given = translate({}, os.environ)
-    settings = load_settings({}, given.environ, args)
+    settings, notices, _ = read_launch({}, os.environ, args)
     configure_logging(settings.json_output)
-    for notice in given.notices:
+    for notice in notices:
         logger.warning("%s", notice)
     gpus = 0 if settings.device == "cpu" else visible_gpus()
     config = engine_config(settings, gpus)

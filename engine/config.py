@@ -3,11 +3,12 @@
 import json
 import logging
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from engine.checkpoint.families import read_spec, with_rope_scaling
 from engine.checkpoint.files import Checkpoint, parse_adapters
 from engine.checkpoint.names import as_stored, has_mtp_head
+from engine.checkpoint.overrides import processor_kwargs, with_generation_overrides, with_video_kwargs
 from engine.checkpoint.pooling import TaskSetting
 from engine.checkpoint.quant.config import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
@@ -25,6 +26,10 @@ RopeKind = Literal["yarn", "linear"]
 SpeculativeMethod = Literal["auto", "ngram", "mtp"]
 
 FLASH_PAGE_SIZE = 256  # FlashAttention takes only multiples of this
+
+
+def json_object(text: str | None) -> dict[str, Any]:
+    return json.loads(text or "{}")
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,13 @@ class EngineConfig:
     speculative_method: SpeculativeMethod = "auto"
     max_recurrent_states: int | None = None
     task: TaskSetting = "auto"
-    hf_overrides: str | None = None  # a JSON object
+    # The next four are the text of a JSON object, so that a config stays hashable.
+    hf_overrides: str | None = None
+    mm_processor_kwargs: str | None = None
+    override_generation_config: str | None = None
+    default_chat_template_kwargs: str | None = None
+    chat_template: str | None = None  # its text
+    language_model_only: bool = False
 
     def __post_init__(self) -> None:
         required = self.required_length
@@ -122,11 +133,19 @@ class EngineConfig:
 
     def read_spec(self) -> ModelSpec:
         """The checkpoint's spec, as this config changes it."""
-        both = (self.min_pixels, self.max_pixels) if self.min_pixels and self.max_pixels else None
+        for_images, for_videos = processor_kwargs(json_object(self.mm_processor_kwargs))
+        for name, value in for_images.items():
+            if getattr(self, name) not in (None, value):
+                raise SetupError(
+                    f"--mm-processor-kwargs contradicts --{name.replace('_', '-')}. Give only one of them."
+                )
+        least, most = for_images.get("min_pixels", self.min_pixels), for_images.get("max_pixels", self.max_pixels)
+        both = (least, most) if least and most else None
         if both and both[0] > both[1]:
             raise SetupError(f"--min-pixels ({both[0]}) must not exceed --max-pixels ({both[1]}).")
         folder, adapters = self.checkpoint.metadata_folder(), parse_adapters(self.lora_adapters)
-        spec = read_spec(folder, both, json.loads(self.hf_overrides or "{}"), self.task, self.checkpoint.tensor_names)
+        overrides = json_object(self.hf_overrides)
+        spec = read_spec(folder, both, overrides, self.task, self.checkpoint.tensor_names, self.chat_template)
         if spec.pooling and self.speculate:
             raise SetupError(f"--speculate is for generating text, but this model's task is {spec.task}.")
         if spec.text.tied_embeddings or spec.quantization:  # only then can the tensor names change the spec
@@ -138,9 +157,9 @@ class EngineConfig:
                 "model both with and without the adapter."
             )
         # If only one pixel limit is given, the checkpoint's other limit moves so that min <= max still holds.
-        max_pixels = self.max_pixels or max(spec.vision.max_pixels, self.min_pixels or 0)
-        min_pixels = self.min_pixels or min(spec.vision.min_pixels, max_pixels)
-        vision = replace(spec.vision, min_pixels=min_pixels, max_pixels=max_pixels)
+        max_pixels = most or max(spec.vision.max_pixels, least or 0)
+        min_pixels = least or min(spec.vision.min_pixels, max_pixels)
+        vision = replace(with_video_kwargs(spec.vision, for_videos), min_pixels=min_pixels, max_pixels=max_pixels)
         quantization = with_flag(spec.quantization, self.quantize)
         if self.fp8_activations and not (quantization and quantization.name == "fp8" and not quantization.group_size):
             raise SetupError(
@@ -152,6 +171,8 @@ class EngineConfig:
             vision=vision.within(self.max_pixels) if self.max_pixels else vision,
             quantization=quantization,
             adapters=tuple(adapters),
+            generation=with_generation_overrides(spec.generation, json_object(self.override_generation_config)),
+            language_model_only=self.language_model_only,
         )
 
     def cache_itemsize(self, activations: int) -> int:
@@ -237,6 +258,11 @@ class EngineConfig:
                 "The checkpoint's generation settings have %s, which this server does not apply. Its answers may "
                 "differ from those of transformers' generate.",
                 ", ".join(unapplied),
+            )
+        if self.chat_template and spec.pooling:
+            logger.warning(
+                "--chat-template does not change a plain request for vectors or scores, which gets the prompt of the "
+                "model's own code."
             )
         if scaling := spec.text.rope_scaling:
             logger.info(

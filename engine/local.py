@@ -19,6 +19,7 @@ from engine.output.readouts import Vectors, pooled
 from engine.prompt.builder import RequestBuilder
 from engine.prompt.chat import Chat, Format, Message, Tool, ToolChoice
 from engine.prompt.options import Options
+from engine.prompt.template import with_template_defaults
 from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.runtime.runner import OpenWeights, open_files
 from engine.scheduling.scheduler import Scheduler
@@ -94,7 +95,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, weights: OpenWeights = open_files) -> None:
         self.spec = config.read_spec()
-        self.tokenizer = Tokenizer(config.checkpoint.metadata_folder())
+        self.tokenizer = Tokenizer.from_config(config)
         self._builder = RequestBuilder(self.spec, self.tokenizer)
         several_gpus = config.device == "cuda" and config.num_shard > 1
         self.ranks = ProcessRanks(config, weights) if several_gpus else ThreadRanks(config, weights)
@@ -130,9 +131,11 @@ class Engine:
     def request(self, messages: Chat | Messages, options: Options | None = None) -> Request:
         chat = messages if isinstance(messages, Chat) else Chat(cast(Sequence[Message], messages))
         placed = [_message(each)._replace(where=f"messages[{i}]") for i, each in enumerate(chat.messages)]
-        return self._builder.build(
-            replace(chat, messages=placed).with_media(self._open), options or Options(), self.limits
-        )
+        options, defaults = options or Options(), self.tokenizer.template_defaults
+        chat = with_template_defaults(replace(chat, messages=placed), defaults, options.thinking_token_budget)
+        if self.spec.language_model_only and not all(isinstance(part, str) for part in chat.parts):
+            raise RequestError("This engine takes no images or videos, since language_model_only is set.", "messages")
+        return self._builder.build(chat.with_media(self._open), options, self.limits)
 
     def _open(self, part: Any, where: str) -> Media:
         policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)

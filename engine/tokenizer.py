@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import jinja2
 
 from engine.checkpoint.template import read_template
 from engine.checkpoint.vocabulary import tokenizer_class
+from engine.config import EngineConfig, json_object
 from engine.errors import RequestError, SetupError
 
 # These are text even where a fine-tune lists them as special tokens, or calls and reasoning could not be found.
@@ -27,7 +29,10 @@ class TemplateRefusal(RequestError):
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, template: str | None = None, template_defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        """`template` replaces the checkpoint's. `template_defaults` are its variables, where a chat sets none."""
         # Imported here because it takes seconds, and many processes need only this module's types.
         import transformers
 
@@ -44,9 +49,19 @@ class Tokenizer:
         self.backend.no_padding()
         self._bytes: dict[int, bytes] = {}  # of the tokens seen so far
         self._added = self.backend.get_added_tokens_decoder()
-        if not (template := read_template(folder)):
-            raise SetupError(f"{folder} has no chat template.")
-        self.template = template
+        self._folder, self._given_template, self.template_defaults = folder, template, template_defaults or {}
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> "Tokenizer":
+        defaults = json_object(config.default_chat_template_kwargs)
+        return cls(config.checkpoint.metadata_folder(), config.chat_template, defaults)
+
+    @cached_property
+    def template(self) -> str:
+        """It is read when first needed, since the shards use only the vocabulary and may not have been given one."""
+        if not (template := self._given_template or read_template(self._folder)):
+            raise SetupError(f"{self._folder} has no chat template. Give one as --chat-template.")
+        return template
 
     @cached_property
     def default_system(self) -> str:
@@ -70,6 +85,10 @@ class Tokenizer:
                 **variables,
             )
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            if self._given_template and isinstance(error, jinja2.TemplateSyntaxError):
+                raise SetupError(
+                    f"--chat-template is not valid Jinja at line {error.lineno}: {error.message}"
+                ) from None
             reason = "Its JSON nests too deeply." if isinstance(error, RecursionError) else f"{error!s:.300}"
             refusal = TemplateRefusal(f"The model's chat template refused the messages: {reason}", "messages")
             refusal.reason = reason

@@ -15,10 +15,11 @@ from deployments.cli.bench.command import add_bench_arguments, run_bench
 from deployments.cli.bench.measure import BenchError
 from deployments.cli.local_ray import loopback_environment, stop_on_signals
 from deployments.settings import Settings
-from deployments.settings.definition import flag_name
+from deployments.settings.definition import JSON_SETTINGS, flag_name
 from deployments.settings.redaction import name_only, without_secrets
-from deployments.settings.sources import load_settings, read_config_file, variable_name
-from deployments.settings.tgi_flags import add_tgi_flags, translate, use_hub_cache
+from deployments.settings.sources import read_config_file, read_launch, variable_name
+from deployments.settings.tgi_flags import add_tgi_flags, use_hub_cache
+from deployments.settings.vllm_syntax import add_vllm_flags, plain_flags
 from deployments.telemetry.logs import configure_logging, write_only_json
 from engine.errors import SetupError
 
@@ -41,14 +42,22 @@ def main(argv: list[str] | None = None) -> None:
 class _Parser(argparse.ArgumentParser):
     """Its errors never quote a value that has no flag before it, since that value may be an API key."""
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if "--model" in (known := self._option_string_actions) and "--model-id" in known:  # a command with settings
+            try:
+                args = plain_flags(args, known)
+            except ValueError as error:
+                self.error(str(error))
+        return super().parse_known_args(args, namespace)
+
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, left = self.parse_known_args(args, namespace)
         if flags := [name_only(word) for word in left if word.startswith("--")]:
             self.error(f"unrecognized arguments: {', '.join(flags)}")
         if left:
             self.error(
-                f"{len(left)} argument(s) belong to no flag. Give the model as --model-id, and put a value that has "
-                "spaces in quotes."
+                f"{len(left)} argument(s) belong to no flag. Give the model first or as --model-id, and put a value "
+                "that has spaces in quotes."
             )
         return parsed
 
@@ -78,12 +87,15 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
     group = parser.add_argument_group("settings")
     group.add_argument("--config", type=Path, help="A YAML file of settings. Variables and flags override it.")
     for name, field in Settings.model_fields.items():
         default = "" if field.default in (None, (), False) else f" Default: {field.default}."
         variable = f" [{variable_name(name)}]" if variable_name(name) else ""
         how: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"} if field.annotation is bool else {}
+        if name in JSON_SETTINGS:
+            how = {"metavar": "JSON"}
         if name == "cors_allow_origin":
             how = {"action": _Repeatable}
         if name == "served_model_name":
@@ -91,6 +103,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         spellings = [*_SHORT_FLAGS.get(name, []), flag_name(name)]
         group.add_argument(*spellings, help=f"{field.description}{default}{variable}", **how)
     add_tgi_flags(parser)
+    add_vllm_flags(parser)
 
 
 class _Repeatable(argparse.Action):
@@ -102,14 +115,14 @@ class _Repeatable(argparse.Action):
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    given = translate(vars(args), os.environ)
-    settings = load_settings(given.flags, given.environ, read_config_file(args.config) if args.config else {})
+    file = read_config_file(args.config) if args.config else {}
+    settings, notices, hub_cache = read_launch(vars(args), os.environ, file)
     if settings.json_output and args.run is _serve:
         write_only_json()
-    for notice in given.notices:
+    for notice in notices:
         logger.warning(notice)
-    if given.hub_cache:
-        use_hub_cache(given.hub_cache)
+    if hub_cache:
+        use_hub_cache(hub_cache)
     return settings
 
 

@@ -86,6 +86,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
     batch_size = config.batch_size_with(rank.num_states)
     pages = pages_for(cache_tokens, config.page_size) if fitting else 0
     full_length = pages // pages_for(length, config.page_size)
+    takes_images = fitting and not spec.language_model_only
     return {
         "fits": fitting,
         "model_id": config.model_id,
@@ -119,7 +120,7 @@ def make_plan(settings: Settings, memory: int) -> dict[str, Any]:
         "longest_context": advice.longest_context(config, spec, hardware),
         "full_length_requests": min(full_length, batch_size) if rank.num_states else full_length,
         "tokens_per_1080p_image": rows * columns,
-        "images_1080p": cache_tokens // (rows * columns + 2) if fitting else 0,  # with its two markers
+        "images_1080p": cache_tokens // (rows * columns + 2) if takes_images else 0,  # with its two markers
         "problem": None if fitting else advice.shortfall(config, spec, hardware),
         "advice": [] if fitting else advice.changes(config, spec, hardware),
     }

@@ -25,7 +25,9 @@ from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.planning.advice import require_fit
+from engine.prompt.template import ChatTemplate
 from engine.runtime.memory import find_hardware
+from engine.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ def run_server(settings: Settings) -> None:
     config = engine_config(settings, gpus)
     check_hardware(config, gpus, settings.replicas[1])
     spec = config.read_spec()
+    if config.chat_template or config.default_chat_template_kwargs:
+        ChatTemplate(Tokenizer.from_config(config))
     read_adapters(config.lora_adapters, spec)
     Weights(config.checkpoint.weight_files(), spec)
 

@@ -39,7 +39,7 @@ class Ingress:
     ) -> None:
         configure_logging(settings.json_output)
         settings = settings.model_copy(update={"device": config.device})  # no longer auto
-        spec, tokenizer = config.read_spec(), Tokenizer(config.checkpoint.metadata_folder())
+        spec, tokenizer = config.read_spec(), Tokenizer.from_config(config)
         self._model = model = RemoteModel(scheduler, settings, config)
         await model.listen(ray.util.get_node_ip_address())
         if settings.otlp_endpoint:

@@ -23,6 +23,7 @@ from engine.prompt.builder import Prompt, RequestBuilder, Tokenized
 from engine.prompt.chat import Chat
 from engine.prompt.grammar.formats import SchemaLimits
 from engine.prompt.options import Options
+from engine.prompt.template import with_template_defaults
 from engine.tokenizer import Tokenizer
 from engine.types import Limits, Request
 
@@ -43,7 +44,7 @@ class Prepared:
 
 class Preparer:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, settings: Settings) -> None:
-        self._spec, self._settings = spec, settings
+        self._spec, self._settings, self._template_defaults = spec, settings, tokenizer.template_defaults
         schema_limits = SchemaLimits(settings.max_schema_bytes, settings.max_schema_depth)
         self._builder = RequestBuilder(spec, tokenizer, schema_limits)
         # A video's share of the context comes from the settings, so that its size never depends on free memory.
@@ -79,6 +80,7 @@ class Preparer:
                 and 3 * len(chat.messages) > (most := limits.max_input_tokens)
             ):
                 raise limits.overflow(f"The messages take more than {most} tokens (--max-input-tokens).")
+        chats = [with_template_defaults(chat, self._template_defaults, options.thinking_token_budget) for chat in chats]
         prepared = []
         async with self._opened(chats, record) as (opened, file_bytes):
             for chat in opened:
@@ -112,6 +114,7 @@ class Preparer:
     async def tokenize(self, chat: Chat) -> Tokenized:
         """Only the files' headers are read, and no model is needed."""
         limit = max(_MIN_TOKENS_LISTED, 2 * self._policy.context_tokens)
+        chat = with_template_defaults(chat, self._template_defaults)
         async with self._opened([chat], Record("")) as ([opened], _):
             return await asyncio.to_thread(self._builder.tokenize, opened, limit)
 
@@ -139,6 +142,9 @@ class Preparer:
             yield opened, sum(map(len, files.values()))
 
     def _check_counts(self, sources: list[MediaSource]) -> None:
+        if self._spec.language_model_only:
+            where = sources[0].where
+            raise RequestError(f"This server takes only text (--language-model-only), but {where} is not text.", where)
         settings, images = self._settings, sum(source.kind == "image" for source in sources)
         counts = {"images": (images, settings.max_images), "videos": (len(sources) - images, settings.max_videos)}
         for kind, (count, most) in counts.items():

@@ -34,7 +34,7 @@ class ReplicaDeployment:
         self._shards = shards = ShardGroup(config, settings.json_output)
         limits, tokenizer = await asyncio.gather(
             shards.start(max(context.world_size, settings.replicas[1]), settings.cpus_per_shard),
-            asyncio.to_thread(lambda: Tokenizer(config.checkpoint.metadata_folder())),
+            asyncio.to_thread(Tokenizer.from_config, config),
         )
         name, load_seconds = context.replica_id.unique_id, time.monotonic() - started
         self._replica = replica = Replica(name, model_name(config), Scheduler(limits), tokenizer, shards, load_seconds)

@@ -22,7 +22,9 @@ class OtherModel(Exception):
 
 
 def model_name(config: EngineConfig) -> str:
-    return ",".join([f"{config.model_id}@{config.revision}", *config.lora_adapters])
+    """It covers what an ingress and a replica must agree on, for the one's requests to mean the same to the other."""
+    changes = [config.hf_overrides, config.task != "auto" and config.task, config.language_model_only and "text only"]
+    return ",".join([f"{config.model_id}@{config.revision}", *config.lora_adapters, *map(str, filter(None, changes))])
 
 
 class Shards(Protocol):

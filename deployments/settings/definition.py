@@ -22,9 +22,11 @@ from deployments.settings.types import (
     Count,
     CountOrZero,
     Folder,
+    JsonObject,
     Names,
     Number,
     Seconds,
+    Template,
     Words,
     absolute,
     as_list,
@@ -66,6 +68,16 @@ class Settings(BaseModel):
     """The names by which clients know the model, such as a b or a,b. Replies give the first. Default: --model-id."""
     task: TaskSetting = "auto"
     """generate, embed, rerank or token-embed. auto is generate, unless the checkpoint's config says otherwise."""
+    language_model_only: bool = False
+    """Leave the vision encoder out, and refuse images and videos."""
+    chat_template: Template | None = None
+    """A Jinja template to use in place of the checkpoint's, as a file or as text."""
+    default_chat_template_kwargs: JsonObject | None = None
+    """The template's variables where a request sets none, as JSON such as {"enable_thinking": false}."""
+    hf_overrides: JsonObject | None = None
+    """JSON to merge into the checkpoint's config.json."""
+    override_generation_config: JsonObject | None = None
+    """Sampling defaults in place of the checkpoint's, as JSON such as {"temperature": 0.7}."""
     hostname: str = "127.0.0.1"
     """The address to listen on; 0.0.0.0 for every interface, or :: for IPv6 as well."""
     port: Annotated[Count, Field(le=65535)] = 3000
@@ -124,6 +136,8 @@ class Settings(BaseModel):
     """Smaller images are enlarged to this area. Default: the checkpoint's."""
     max_pixels: Count | None = None
     """Larger images shrink to this area. A token is 784 pixels (1,024 in Qwen3-VL). Default: the checkpoint's."""
+    mm_processor_kwargs: JsonObject | None = None
+    """Sizes and frame counts in place of those of the checkpoint's image and video processors, as JSON."""
     allowed_media_hosts: Words = ()
     """Hosts, each a name or an address with an optional port, that may serve images from private addresses."""
     trust_remote_code: bool = False
@@ -148,7 +162,7 @@ class Settings(BaseModel):
     """Content parts and past tool calls in one chat, over all its messages."""
     max_tools: CountOrZero = 1024
     """Tools in one chat."""
-    max_images: Count = 64
+    max_images: CountOrZero = 64
     """Images in one request."""
     max_file_pixels: Count = 256_000_000
     """Pixels in one image file, or in one frame of a video."""
@@ -308,7 +322,12 @@ def _takes_text(annotation: Any) -> bool:
     return annotation in (str, SecretStr) or any(map(_takes_text, get_args(annotation)))
 
 
-TEXT_SETTINGS = frozenset(name for name, field in Settings.model_fields.items() if _takes_text(field.annotation))
+JSON_SETTINGS = frozenset(
+    name for name, field in Settings.model_fields.items() if field.annotation == JsonObject | None
+)
+TEXT_SETTINGS = (
+    frozenset(name for name, field in Settings.model_fields.items() if _takes_text(field.annotation)) - JSON_SETTINGS
+)
 
 
 def _may_be_auto(name: str) -> bool:
@@ -319,6 +338,7 @@ def _may_be_auto(name: str) -> bool:
 def to_engine_config(settings: Settings, device: Device, num_shard: int) -> EngineConfig:
     given = settings.model_dump(include={field.name for field in fields(EngineConfig)})
     given.update(device=device, num_shard=num_shard, max_batch_size=settings.batch_size)
+    given["language_model_only"] |= settings.max_images == settings.max_videos == 0
     return EngineConfig(**given)
 
 

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from deployments.settings.definition import TEXT_SETTINGS, Settings, flag_name
+from deployments.settings.definition import JSON_SETTINGS, TEXT_SETTINGS, Settings, flag_name
 from deployments.settings.redaction import name_only, without_secrets
+from deployments.settings.tgi_flags import translate
+from deployments.settings.vllm_translation import VllmTranslation
 from deployments.settings.yaml_file import read_yaml
 from engine.errors import SetupError
 
@@ -22,16 +24,43 @@ SERVE_VARIABLES = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.set_up",
 }
 _SET_ANYWAY = SERVE_VARIABLES | {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}  # by `qwen2vl serve`
+# Other programs use such names for variables of their own. Containers set HOSTNAME, for one.
+_WITHOUT_VARIABLES = JSON_SETTINGS | {"hostname", "task", "language_model_only", "chat_template"}
+_TEXT_KEYS = TEXT_SETTINGS | {name.replace("_", "-") for name in TEXT_SETTINGS} | {"model", "host"}
+
+
+class Launch(NamedTuple):
+    settings: Settings
+    notices: list[str]  # for the log
+    hub_cache: str | None
 
 
 def variable_name(name: str) -> str | None:
-    return None if name == "hostname" else name.upper()  # containers set HOSTNAME to their own name
+    return None if name in _WITHOUT_VARIABLES else name.upper()
 
 
-def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
-    """A null or an empty string leaves a setting to the next source."""
+def read_launch(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Launch:
+    """As `load_settings`, for sources that may also have TGI's and vLLM's spellings."""
+    tgi = translate(flags, environ)
+    line, keys = VllmTranslation(tgi.flags), VllmTranslation(file, is_file=True)
+    if tgi.hub_cache and line.hub_cache not in (None, tgi.hub_cache):
+        raise SetupError("--download-dir contradicts --huggingface-hub-cache. Give only one of them.")
+    settings = load_settings(line.values, tgi.environ, keys.values, line.defaults or keys.defaults)
+    notices = [*tgi.notices, *line.notices, *keys.notices]
+    if environ.get("VLLM_API_KEY") and not settings.api_key:
+        notices.append("The environment variable VLLM_API_KEY has no effect here, so clients need no key. Set API_KEY.")
+    return Launch(settings, notices, tgi.hub_cache or line.hub_cache or keys.hub_cache)
+
+
+def load_settings(
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    file: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """A null or an empty string leaves a setting to the next source. `defaults` replace those of `Settings`."""
     _refuse_unknown(file, Settings.model_fields)
-    values, origins = {}, {}
+    values, origins = dict(defaults or {}), {}
     for name in Settings.model_fields:
         variable = variable_name(name)
         sources = {
@@ -62,7 +91,7 @@ def _shown(name: str, value: Any) -> str:
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """The settings in a YAML file: either a plain mapping of them, or a Serve config such as those in configs/."""
-    content = read_yaml(Path(os.path.expanduser(path)), TEXT_SETTINGS)
+    content = read_yaml(Path(os.path.expanduser(path)), _TEXT_KEYS)
     if not (content := _mapping(content, str(path))):
         raise SetupError(f"{path} holds no settings.")
     if "applications" not in content:
@@ -85,10 +114,12 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def check_serve_args(args: Mapping[str, Any]) -> None:
-    for name, option in (("hostname", "host"), ("port", "port")):
+    for name, option in (("hostname", "host"), ("host", "host"), ("port", "port")):
         if name in args:
             raise SetupError(f"In a Serve config, {name} is set by http_options.{option}, not under args.")
-    if args.get("api_key") not in (None, ""):
+    if "download_dir" in args or "download-dir" in args:
+        raise SetupError("In a Serve config, the Hub's cache is set by the variable HF_HUB_CACHE, on every node.")
+    if any(args.get(key) not in (None, "") for key in ("api_key", "api-key")):
         raise SetupError("Ray logs a Serve config's args in clear. Give the key in the variable API_KEY.")
 
 

@@ -49,7 +49,7 @@ TGI_FLAGS = {
     "ngrok_edge": TgiFlag("notice", _NO_TUNNEL),
     "usage_stats": TgiFlag("notice", "This server sends no usage statistics."),
     "env": TgiFlag("notice", "To check a machine, run qwen2vl verify.", switch=True, variable=False),
-    "enable_prefill_logprobs": TgiFlag("refused", "The prompt's log-probabilities are not computed.", switch=True),
+    "enable_prefill_logprobs": TgiFlag("refused", "A request to /v1 can set prompt_logprobs instead.", switch=True),
     "weights_cache_override": TgiFlag("refused", "Give the checkpoint's folder as --model-id."),
     "tokenizer_config_path": TgiFlag("refused", "The tokenizer and the template are read from the checkpoint."),
     "ngrok": TgiFlag("refused", "Run ngrok's own agent in front of --port.", switch=True),

@@ -1,10 +1,12 @@
 """The kinds of value that settings take, and the ways in which people spell each."""
 
+import json
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StringConstraints, TypeAdapter
 
 _SIZE_WITH_UNIT = re.compile(r"\s*\d+(\.\d+)?\s*([kmgt]i?)?b\s*", re.IGNORECASE)
 
@@ -61,6 +63,29 @@ def _in_bytes(value: Any) -> Any:
     return value
 
 
+def as_object(value: Any) -> dict[str, Any]:
+    """A flag gives a JSON object as text, and YAML may give it as a mapping."""
+    try:
+        value = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError('should be a JSON object, such as {"key": 1}')
+    return value
+
+
+def _template_text(value: str) -> str:
+    """A file is read here, once, so that no other node needs it."""
+    if os.path.isfile(path := os.path.expanduser(value)):
+        try:
+            value = Path(path).read_text("utf-8-sig")
+        except (OSError, UnicodeError):
+            raise ValueError("the file cannot be read as UTF-8 text") from None
+    if "{{" not in value and "{%" not in value:
+        raise ValueError("should be a Jinja template, or the path of a file that holds one")
+    return value
+
+
 def absolute(path: str) -> str:
     """Ray's processes may have another working directory and another HOME."""
     return os.path.abspath(os.path.expanduser(path))
@@ -75,4 +100,6 @@ BytesOrZero = Annotated[CountOrZero, BeforeValidator(_in_bytes)]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 Adapters = Annotated[tuple[str, ...], BeforeValidator(_as_adapters)]
+JsonObject = Annotated[str, BeforeValidator(lambda value: json.dumps(as_object(value)))]
+Template = Annotated[str, StringConstraints(strip_whitespace=False), AfterValidator(_template_text)]
 Folder = Annotated[str, AfterValidator(lambda path: path and absolute(path))]  # an empty one is not the working one

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from engine.checkpoint.files import Checkpoint, parse_adapters, read_json
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, first_few, layers, published_name
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, first_few, is_left_out, layers, published_name
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.tensors import Stored, list_tensors
 from engine.errors import SetupError
@@ -59,7 +59,7 @@ def _read(name: str, place: Checkpoint, spec: ModelSpec) -> Adapter:
     for tensor, stored in list_tensors(path).items():
         if (match := _TENSOR.fullmatch(tensor)) and published_name(match[1]) in matrices:
             halves.setdefault(match[1], {})[match[2]] = stored
-        else:
+        elif not (match and is_left_out(match[1], spec)):
             others.append(tensor)
     if others or not halves:
         raise refusal(f"it holds {first_few(others) or 'nothing'}, which cannot be applied; merge it into the weights")

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.checkpoint.files import read_json
 from engine.checkpoint.generation import read_generation
+from engine.checkpoint.overrides import with_hf_overrides
 from engine.checkpoint.pooling import TaskSetting, read_pooling
 from engine.checkpoint.processors import with_processors
 from engine.checkpoint.quant.config import read_quantization
@@ -28,14 +29,15 @@ def read_spec(
     overrides: Config | None = None,
     task: TaskSetting = "auto",
     tensor_names: Callable[[], list[str]] = list,
+    template: str | None = None,
 ) -> ModelSpec:
-    """`pixel_limits` replace the checkpoint's own limits for images, and `overrides` replace keys of its config."""
+    """`pixel_limits` (for images) and `template` replace the checkpoint's own, and `overrides` keys of its config."""
     if not (folder / "config.json").exists() and (adapter := read_json(folder / "adapter_config.json", required=False)):
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise SetupError(
             f"{folder} is an adapter, not a model: give {base} as --model-id, and this in --lora-adapters."
         )
-    config = _without_nulls(_merged(read_json(folder / "config.json"), overrides or {}))
+    config = _without_nulls(with_hf_overrides(read_json(folder / "config.json"), overrides or {}))
     pooling = read_pooling(folder, config, task, tensor_names)
     if config.get("model_type") == "colqwen2":
         config = config | {"model_type": "qwen2_vl"} | config.get("vlm_config", {})
@@ -52,7 +54,7 @@ def read_spec(
         pixel_limits = pixel_limits or _RETRIEVAL_PIXELS
     read_text, read_vision = _FAMILIES[family]
     try:
-        generation, ends = read_generation(folder, config, text["vocab_size"])
+        generation, ends = read_generation(folder, config, text["vocab_size"], template)
         spec = ModelSpec(
             text=read_text(text, tied),
             vision=with_processors(read_vision(config.get("vision_config", {})), folder, pixel_limits),
@@ -248,11 +250,6 @@ _FAMILIES: dict[str, tuple[Callable[[Config, bool], TextSpec], Callable[[Config]
     "qwen3_5": (_qwen3_5_text, _qwen3_5_vision),
     "qwen3_5_moe": (_qwen3_5_moe_text, _qwen3_5_vision),
 }
-
-
-def _merged(config: Config, overrides: Config) -> Config:
-    both = {key for key, value in overrides.items() if isinstance(value, dict) and isinstance(config.get(key), dict)}
-    return config | overrides | {key: _merged(config[key], overrides[key]) for key in both}
 
 
 def _without_nulls(config: Config) -> Config:

@@ -30,7 +30,9 @@ _UNAPPLIED: Config = {
 }
 
 
-def read_generation(folder: Path, config: Config, vocab_size: int) -> tuple[GenerationDefaults, frozenset[int]]:
+def read_generation(
+    folder: Path, config: Config, vocab_size: int, template: str | None = None
+) -> tuple[GenerationDefaults, frozenset[int]]:
     """The defaults, and the tokens that end an answer. `config` is the model's, without its nulls."""
     file, inherited = "generation_config.json", config.get("text_config", {}) | config
     if (folder / file).exists():
@@ -38,14 +40,14 @@ def read_generation(folder: Path, config: Config, vocab_size: int) -> tuple[Gene
     else:
         file, given = "config.json", inherited
     listed = _token_list(given.get("eos_token_id", inherited.get("eos_token_id", [])), "eos_token_id")
-    ends = frozenset(token for token in (*listed, *_ends_of_a_turn(folder)) if 0 <= token < vocab_size)
+    ends = frozenset(token for token in (*listed, *_ends_of_a_turn(folder, template)) if 0 <= token < vocab_size)
     return _defaults(given, file, vocab_size), ends
 
 
-def _ends_of_a_turn(folder: Path) -> list[int]:
+def _ends_of_a_turn(folder: Path, template: str | None) -> list[int]:
     """A fine-tune learns to emit its template's end-of-turn token, even if its configs list only another one."""
     names = {eos_token_name(folder)}
-    if _END_OF_TURN in (read_template(folder) or ""):
+    if _END_OF_TURN in (template or read_template(folder) or ""):
         names.add(_END_OF_TURN)
     return token_ids(folder, {name for name in names if name})
 

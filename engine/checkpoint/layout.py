@@ -9,6 +9,7 @@ from engine.errors import SetupError
 TensorShapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, OUTPUT_HEAD, PATCHES = "model.embed_tokens", "lm_head", "visual.patch_embed.proj"
+VISION = "visual."  # how the names of the vision encoder's layers begin
 MTP = "mtp"  # the module that holds the multi-token prediction head
 
 
@@ -34,8 +35,14 @@ def published_name(stored: str) -> str:
     return stored
 
 
+def is_left_out(stored: str, spec: ModelSpec) -> bool:
+    """Whether this tensor or layer belongs to a vision encoder that is not loaded."""
+    return spec.language_model_only and published_name(stored).startswith(VISION)
+
+
 def layers(spec: ModelSpec) -> Iterator[LayerLayout]:
-    yield from _vision(spec.vision, spec.text.hidden_size)
+    if not spec.language_model_only:
+        yield from _vision(spec.vision, spec.text.hidden_size)
     yield from _text(spec.text)
     if (pooling := spec.pooling) and pooling.projection:
         shape = (pooling.projection_size, spec.text.hidden_size)

@@ -247,6 +247,7 @@ class ModelSpec:
     quantization: Quantization | None = None
     adapters: tuple[str, ...] = ()  # the names by which requests choose them
     pooling: Pooling | None = None  # None for a model that generates text
+    language_model_only: bool = False  # whether the vision encoder is left out
 
     @property
     def task(self) -> Task:

@@ -15,6 +15,7 @@ from engine.checkpoint.layout import (
     check_layout,
     expected_shapes,
     first_few,
+    is_left_out,
     published_name,
 )
 from engine.checkpoint.names import QUANTIZED_PARTS
@@ -44,7 +45,7 @@ class Weights:
             published_name(name): stored
             for path in files
             for name, stored in list_tensors(path).items()
-            if not is_quantizer_leftover(name)
+            if not is_quantizer_leftover(name) and not is_left_out(name, spec)
         }
         in_use = tuple(
             f"{head}." for head in (spec.text.mtp_head and MTP, spec.pooling and spec.pooling.projection) if head

@@ -81,7 +81,8 @@ def _smaller_steps(config: EngineConfig, spec: ModelSpec, hardware: Hardware) ->
         )
 
     tokens = _highest(_LEAST_USEFUL_TOKENS, max(budget, spec.vision.largest_area // token_pixels), fits_with)
-    flags = [f"--max-pixels {tokens * token_pixels}"] if tokens * token_pixels < spec.vision.largest_area else []
+    smaller_images = tokens * token_pixels < spec.vision.largest_area and not spec.language_model_only
+    flags = [f"--max-pixels {tokens * token_pixels}"] if smaller_images else []
     flags += [f"--max-batch-prefill-tokens {tokens}"] if tokens < budget else []
     return " ".join(flags) if tokens else None
 

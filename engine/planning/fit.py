@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from engine.checkpoint.layout import VISION
 from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice, plan_shards
@@ -61,7 +62,7 @@ class RankPlan:
 
 def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: Slice, rank: int) -> RankPlan:
     size, largest, stored = hardware.itemsize, sizes.largest_step(config, spec), storage(spec, hardware)
-    summed = picture_embedding_bytes(spec.vision, size)
+    summed = 0 if spec.language_model_only else picture_embedding_bytes(spec.vision, size)
     weights = rank_bytes(spec, shard, rank, stored) + summed
     peaks = sizes.step_peaks(spec, shard, rank, largest, size, hardware.gpu)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
@@ -78,7 +79,7 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: 
     room = hardware.memory - weights - overhead - step - image_cache - config.page_size * token_bytes
     plan = RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, state, room)
     plan = plan.with_states(_num_states(config, spec, plan, room))
-    copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, "visual.") + summed if config.num_shard > 1 else 0
+    copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, VISION) + summed if config.num_shard > 1 else 0
     if copy > _VISION_COPY_SHARE * plan.room or plan.room - copy < config.wanted_length(spec) * token_bytes:
         return plan
     return replace(plan, weights=weights + copy, room=plan.room - copy, vision_copy=copy)

@@ -32,7 +32,8 @@ def largest_step(config: EngineConfig, spec: ModelSpec) -> LargestStep:
     largest_image = min(spec.vision.largest_area // spec.vision.token_side**2, length)
     prefill = min(config.max_batch_prefill_tokens, config.wanted_length(spec) * config.max_batch_size)
     drafts = SPECULATIVE_ROWS if config.speculate else 0  # each has a row of logits, like a sequence
-    return LargestStep(max(largest_image, prefill), prefill, config.max_batch_size + drafts)
+    image_tokens = 0 if spec.language_model_only else max(largest_image, prefill)
+    return LargestStep(image_tokens, prefill, config.max_batch_size + drafts)
 
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Slice, itemsize: int) -> int:
@@ -55,7 +56,7 @@ def feature_bytes(spec: ModelSpec, step: LargestStep, itemsize: int) -> int:
 
 
 def image_cache_bytes(config: EngineConfig, spec: ModelSpec, itemsize: int) -> int:
-    return config.max_cached_image_tokens * spec.feature_size * itemsize
+    return 0 if spec.language_model_only else config.max_cached_image_tokens * spec.feature_size * itemsize
 
 
 def step_peaks(spec: ModelSpec, shard: Slice, rank: int, step: LargestStep, itemsize: int, gpu: bool = True) -> Peaks:

@@ -4,12 +4,14 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from engine.errors import RequestError
-from engine.prompt.chat import EFFORTS
+from engine.errors import RequestError, SetupError
+from engine.prompt.chat import EFFORTS, Chat
 from engine.prompt.refusals import QUESTION, Turn, blame
+from engine.prompt.thinking import with_thinking_if_budgeted
 from engine.tags import FUNCTION_BEGINS, NAME_ENDS, PARAMETER_BEGINS, THINKING_ENDS
 from engine.tokenizer import TemplateRefusal, Tokenizer
 
@@ -31,12 +33,38 @@ def verbatim(text: str) -> str:
     return text.replace(THINKING_ENDS, f"<{_HIDDEN}{THINKING_ENDS[1:]}")
 
 
+def with_template_defaults(chat: Chat, defaults: Mapping[str, Any], thinking_budget: int | None = None) -> Chat:
+    """Fills in the variables that the chat leaves open. An effort or a budget asks for thinking, whatever they say."""
+    if not defaults or chat.form == "raw":
+        return chat
+    chat, variables = with_thinking_if_budgeted(chat, thinking_budget), dict(defaults)
+    thinking = variables.pop("enable_thinking", None)
+    if chat.reasoning_effort:
+        variables.pop("reasoning_effort", None)
+    if chat.thinking is not None or chat.reasoning_effort or "enable_thinking" in chat.template_variables:
+        thinking = chat.thinking
+    return replace(chat, thinking=thinking, template_variables=variables | dict(chat.template_variables))
+
+
 class ChatTemplate:
     """Some templates skip a system message that is not the first, and some refuse it. It gets a turn of its own."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.default_system = tokenizer, tokenizer.default_system
         self._verdicts: dict[tuple[tuple[str, ...], int], bool] = {}
+        if defaults := tokenizer.template_defaults:
+            self._check_defaults(defaults)
+
+    def _check_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """A mistake in them would otherwise be reported to every client, as a fault of its request."""
+        if reserved := sorted(RESERVED_VARIABLES & defaults.keys()):
+            raise SetupError(f"--default-chat-template-kwargs may not set {reserved[0]}, which the server sets.")
+        if not isinstance(defaults.get("enable_thinking"), bool | None):
+            raise SetupError("In --default-chat-template-kwargs, enable_thinking must be true or false.")
+        try:
+            self._try([QUESTION], defaults)
+        except TemplateRefusal as refusal:
+            raise SetupError(f"The chat template refused --default-chat-template-kwargs: {refusal.reason}") from None
 
     def render(
         self,

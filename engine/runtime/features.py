@@ -18,13 +18,16 @@ _SPLIT_COST = 2
 class ImageFeatures(dict[str, torch.Tensor]):
     """The encoder cache: each image's features [tokens, feature size], by image key."""
 
-    def __init__(self, split: VisionEncoder, whole: VisionEncoder | None, group: Group, feature_size: int) -> None:
+    def __init__(
+        self, split: VisionEncoder | None, whole: VisionEncoder | None, group: Group, feature_size: int
+    ) -> None:
         """`split` is this rank's tensor-parallel slice. Given a `whole` encoder too, ranks can each take an image."""
         super().__init__()
         self.split, self.whole, self._group, self._feature_size = split, whole, group, feature_size
 
     def encode(self, images: list[Image], kernels: Kernels, adapters: Mapping[str | None, int]) -> Callable[[], float]:
         """Encode and store the images. Returns a function that waits for the device and gives the seconds taken."""
+        assert self.split, "without an encoder, requests with media are refused before they are scheduled"
         stop = _stopwatch(self.split.device)
         owners = _owners(images, self._group.size) if self.whole else None
         if self.whole and owners:

@@ -97,7 +97,7 @@ class Runner:
         load = Loader(weights(config, spec, device), group, self.precision, read_adapters(config.lora_adapters, spec))
         started = time.monotonic()
         with memory.explaining_out_of_memory("loading the weights"):
-            split, whole = VisionEncoder(load, spec.vision, self.slice), None
+            split, whole = None if spec.language_model_only else VisionEncoder(load, spec.vision, self.slice), None
             if self.budget.vision_copy:
                 whole = VisionEncoder(replace(load, group=group.alone()), spec.vision, plan_shards(spec, 1)[0])
             self.text = TextDecoder(load, spec.text, plan, generates=not spec.pooling)

@@ -70,7 +70,8 @@ def in_use(runner: Runner) -> InUse:
 def warm_up(runner: Runner) -> None:
     """On a GPU, run every variant of every Triton kernel now, so that none is tuned or compiled in a request."""
     if runner.device.type == "cpu" or not runner.precision.triton:
-        dummy_run(runner, LargestStep(image_tokens=4, prefill_tokens=min(8, runner.limits.longest_row), sequences=2))
+        image_tokens = 0 if runner.spec.language_model_only else 4
+        dummy_run(runner, LargestStep(image_tokens, prefill_tokens=min(8, runner.limits.longest_row), sequences=2))
         return
     from engine.kernels.triton.tuning import tuning
 

@@ -19,7 +19,7 @@ from deployments.cli.verify.widened import plain_checkpoint
 from deployments.settings import Settings
 from deployments.settings.definition import as_flags
 from deployments.telemetry.status import ShardStarted
-from engine.config import EngineConfig
+from engine.config import EngineConfig, json_object
 from engine.errors import DoesNotFit, RequestError, SetupError
 from engine.kernels.dtypes import CACHE_DTYPES, select_dtype
 from engine.local import Engine
@@ -46,8 +46,12 @@ def verify(settings: Settings, long_context: bool) -> bool:
         raise SetupError(f"`verify` checks models that generate text, and this one has the task {task}.")
     check_hardware(config, gpus)
     one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
-    settings = _for_the_checks(settings.model_copy(update=one_replica | {"json_output": False}), gpus, long_context)
-    run = _Run(engine_config(settings, gpus))
+    plain = {
+        "json_output": False,
+        "default_chat_template_kwargs": None,
+    }  # the reference writes its prompts without them
+    settings = _for_the_checks(settings.model_copy(update=one_replica | plain), gpus, long_context)
+    run = _Run(engine_config(settings, gpus), settings.max_images)
 
     with hosting(chats.WIDE) as host:
         size = run.config.max_batch_size
@@ -86,24 +90,28 @@ def _for_the_checks(settings: Settings, gpus: int, long_context: bool) -> Settin
 class _Run:
     """Each check ends up either with answers to judge, or with a row that says why there are none."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, max_images: int = 64) -> None:
         self.config, self.spec = config, config.read_spec()
+        # Graphs and shards can be checked with text, if the settings allow too few images.
+        max_images *= not config.language_model_only
+        self._batch = chats.BATCH if max_images else chats.AGREEMENT["Text"]
+        self._sharded = chats.AGREEMENT["Several images" if max_images >= 3 else "Text"]
         self.answers: dict[str, list[ScoredAnswer]] = {}
         self.rows: dict[str, Row] = {}
         self.notes: dict[str, str] = {}
 
     def ask_server(self, server: Server, image_url: str, long_context: bool) -> None:
         config = self.config
-        client = Client(server.url, Tokenizer(config.checkpoint.metadata_folder()), self.spec.text.vocab_size)
+        client = Client(server.url, Tokenizer.from_config(config), self.spec.text.vocab_size)
         longest = min(config.max_input_tokens or _LONG_CONTEXT, client.longest_request() - ANSWER_TOKENS)
         for check, group in (chats.AGREEMENT | {EXCLAMATIONS: chats.EXCLAMATIONS}).items():
             self._try(check, lambda: client.ask(group))  # noqa: B023 (called at once)
         # The longest answers live through every size of batch, so those are the ones to judge.
-        batch = list(islice(cycle(chats.BATCH), max(config.graph_sizes(), default=1)))
+        batch = list(islice(cycle(self._batch), max(config.graph_sizes(), default=1)))
         self._try(GRAPHS, lambda: client.ask(batch, tokens=3 * ANSWER_TOKENS)[-3:])
         self._try(TWICE, lambda: client.ask([chats.ONE_IMAGE_TWICE], image_url, **NULLS))
         if config.num_shard > self.spec.text.num_kv_heads:
-            self._try(SHARDS, lambda: client.ask(chats.AGREEMENT["Several images"]))
+            self._try(SHARDS, lambda: client.ask(self._sharded))
             self.notes[SHARDS] = f"the server's {config.num_shard} shards"
 
         length = min(_LONG_PROMPT, longest - 100)  # with room for the template
@@ -132,7 +140,7 @@ class _Run:
 
         def ask() -> list[ScoredAnswer]:
             with closing(Engine(config)) as engine:
-                return ask_engine(engine, chats.AGREEMENT["Several images"])
+                return ask_engine(engine, self._sharded)
 
         self._try(SHARDS, ask)
         self.notes[SHARDS] = f"{count} shards, without Ray"
@@ -150,6 +158,8 @@ class _Run:
                 config.device,
                 CACHE_DTYPES.get(config.kv_cache_dtype),
                 config.fp8_activations,
+                hf_overrides=json_object(config.hf_overrides),
+                chat_template=config.chat_template,
             )
         for row in rows:
             if row.check not in self.rows or row.result == "FAIL":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -59,17 +59,19 @@ def judge(
     device: str,
     cache_dtype: torch.dtype | None = None,
     fp8_activations: bool = False,
+    **changes: Any,
 ) -> list[Row]:
     """Returns a row for each group. transformers is fed our tokens, so that a near-tie cannot make the two diverge.
 
     In float32 the largest gap is judged. Otherwise the mean gap may be twice what transformers loses by rounding alike.
+    `changes` are what the settings change in the checkpoint, as `Reference` takes them.
     """
 
     quantize = bool(spec.quantization and spec.quantization.name == "int8")
 
     def run(dtype: torch.dtype, lossy: bool = False) -> dict[str, np.ndarray | Row]:
-        limits = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
-        reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **limits)
+        given = changes | {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
+        reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **given)
         if lossy and quantize:
             round_products_to_int8(reference.model)
         if lossy and fp8_activations and spec.quantization:

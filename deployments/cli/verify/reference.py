@@ -28,6 +28,7 @@ from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 from engine.checkpoint.files import read_json
+from engine.checkpoint.overrides import with_hf_overrides
 from engine.checkpoint.spec import RopeScaling
 from engine.local import Messages
 
@@ -67,12 +68,16 @@ class Reference:
         device: str = "cpu",
         streamed: bool = False,
         rope: RopeScaling | None = None,
+        hf_overrides: dict[str, Any] | None = None,
+        chat_template: str | None = None,
         **pixel_limits: Any,
     ) -> None:
         """With `streamed`, layers visit the device one at a time, so any model runs in float32 on one card, slowly."""
         self._device = device
         options = {"dtype": "auto", "attn_implementation": _UNGROUPED} if streamed else {"dtype": dtype}
         config = AutoConfig.from_pretrained(checkpoint)
+        if hf_overrides:
+            config = config.from_dict(with_hf_overrides(read_json(Path(checkpoint, "config.json")), hf_overrides))
         if rope:  # flags may have changed it
             length = {"original_max_position_embeddings": rope.original_length} if rope.kind == "yarn" else {}
             config.text_config.rope_parameters |= {"rope_type": rope.kind, "factor": float(rope.factor), **length}
@@ -85,7 +90,7 @@ class Reference:
         if pixel_limits:  # like the server's flags, they hold whatever the files say
             pixel_limits["do_resize"] = True
         self.images: Any = Qwen2VLImageProcessorPil.from_pretrained(checkpoint, **pixel_limits)
-        self._template = ProcessorMixin.get_processor_dict(checkpoint)[0].get("chat_template")
+        self._template = chat_template or ProcessorMixin.get_processor_dict(checkpoint)[0].get("chat_template")
         if isinstance(self._template, dict):
             self._template = self._template["default"]
         self._videos = _video_settings(Path(checkpoint))

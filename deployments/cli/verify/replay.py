@@ -58,7 +58,8 @@ class Client:
         if response.status_code != 200:
             message = response.json()["error"]["message"]
             # A message that names a flag is about a limit that the user set, which is no fault of the server.
-            raise RequestError(message) if "(--max-" in message else RuntimeError(message)
+            is_a_limit = "(--max-" in message or "(--language-model-only)" in message
+            raise RequestError(message) if is_a_limit else RuntimeError(message)
         *chunks, last = (json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {"))
         if "error" in last:
             raise RuntimeError(last["error"]["message"])

@@ -21,7 +21,8 @@ from engine.config import EngineConfig
 @contextmanager
 def plain_checkpoint(config: EngineConfig, dtype: torch.dtype) -> Iterator[Path]:
     """Yields the model's own folder, or a temporary one with its weights dequantized."""
-    spec = replace(config, speculate=0, speculative_method="auto").read_spec()  # transformers has no MTP head
+    # transformers has no MTP head, and always has a vision encoder.
+    spec = replace(config, speculate=0, speculative_method="auto", language_model_only=False).read_spec()
     weights = config.checkpoint.weight_files()
     source = config.checkpoint.metadata_folder()
     if not spec.quantization or spec.quantization.name == "int8":

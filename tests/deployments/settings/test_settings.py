@@ -143,7 +143,7 @@ def test_the_docs_list_every_setting():
 
 def from_yaml(tmp_path, text):
     (tmp_path / "a.yaml").write_text(text)
-    return settings(file=read_config_file(tmp_path / "a.yaml"))
+    return load_settings({}, {}, read_config_file(tmp_path / "a.yaml"))
 
 
 def test_every_default_can_be_given_as_the_docs_spell_it(tmp_path):

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from deployments.cli import parser
 from deployments.cli.local_ray import loopback_environment
 from deployments.settings import Settings
 from deployments.settings.definition import flag_name
@@ -22,22 +21,6 @@ LAUNCHER = """
     ngrok-authtoken ngrok-edge tokenizer-config-path disable-grammar-support env max-client-batch-size lora-adapters
     usage-stats payload-limit enable-prefill-logprobs graceful-termination-timeout
 """.split()
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    """Runs `qwen2vl serve` up to its settings. Returns those, and what it logged."""
-
-    def run(line="", **variables):
-        settings, logged = [], []
-        monkeypatch.setattr(os, "environ", variables)
-        monkeypatch.setattr(parser, "configure_logging", lambda: None)
-        monkeypatch.setattr(parser.logger, "warning", logged.append)
-        monkeypatch.setattr(parser, "_serve", lambda args: settings.append(parser._settings(args)))
-        parser.main(["serve", *line.split()])
-        return settings[0], logged
-
-    return run
 
 
 def given(outcome):
