@@ -29,7 +29,8 @@ class _OpenItem:
         self._logprobs: list[Json] = []
 
     def opening(self) -> Iterator[Json]:
-        item = self._head | {"status": "in_progress"} | ({"arguments": ""} if self._is_call else {"content": []})
+        empty: Json = {"arguments": ""} if self._is_call else {"content": []}
+        item = self._head | {"status": "in_progress"} | empty
         yield {"type": "response.output_item.added", "output_index": self._index, "item": item}
         if not self._is_call:
             yield self._event("content_part.added", part=self._part())

@@ -38,7 +38,7 @@ class TextFormat(ApiObject):
     """json_object is any JSON object, and json_schema follows `schema`."""
     name: str = "response"
     """The schema's name, which the reply repeats."""
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
     """A JSON schema. It is always enforced, whatever `strict` says."""
 
     @model_validator(mode="after")

@@ -43,7 +43,7 @@ class ResponseToolChoice(ApiObject):
     """For the type function: the one tool that must be called."""
     mode: Literal["auto", "required"] = "auto"
     """For allowed_tools: whether the answer may call one of them, or must."""
-    tools: list[Annotated[NamedTool, BeforeValidator(_function_only)]] | None = Field(None, fail_fast=True)
+    tools: list[Annotated[NamedTool, BeforeValidator(_function_only)]] | None = Field(default=None, fail_fast=True)
     """For allowed_tools: those of the request's tools that may be called."""
 
     @model_validator(mode="after")
