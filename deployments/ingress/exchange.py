@@ -15,7 +15,6 @@ from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.prompt.chat import Chat
 from engine.prompt.options import Options
-from engine.prompt.thinking import with_thinking_if_budgeted
 from engine.types import Output, Request, Sampling
 
 if TYPE_CHECKING:
@@ -68,7 +67,6 @@ class Exchange:
         if max(map(len, options.stops), default=0) > (most := settings.max_stop_length):
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec, chat.needs_grammar)
-        chat = with_thinking_if_budgeted(chat, options.thinking_token_budget)  # before the server's defaults apply
         self.record.enter("wait")
         prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
         self._hold(self._bytes + _held_bytes(prepared))

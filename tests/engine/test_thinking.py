@@ -77,6 +77,13 @@ def test_drafts_preemption_and_resuming_change_nothing(thinker, folder):
             assert [*each.output_ids, *rest.token_ids] == whole
 
 
+def test_a_tag_that_follows_a_rejected_draft_is_written_again(folder):
+    speculating = load(folder, speculate=4, cuda_graphs=(0,))
+    with wanting(speculating, "abaaaa"):  # after the first `a`, the prompt suggests `bb`
+        assert speculating.chat(ASK, Options(thinking_token_budget=3)).text.startswith("aba</think>")
+    assert speculating.scheduler.counts.drafted_tokens > speculating.scheduler.counts.accepted_tokens
+
+
 def test_the_fields_of_a_request(thinker):
     with local_api(thinker) as api:
         client, chat = client_of(api), {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}

@@ -8,10 +8,11 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from engine.errors import RequestError
 from engine.kernels.select import load_kernel
 from engine.kernels.torch.sampling import sample
-from engine.local import Options
+from engine.local import EngineConfig, Options
 from engine.types import Sampling
 from tests.support.agreement import TOLERANCE, gaps, greedy
 from tests.support.chats import CHATS, mixed_chats
+from tests.support.checkpoints import edit_json, rewritten
 from tests.support.sampling import sample_once, sampling_rows
 
 CHAT = CHATS["one image"]
@@ -42,6 +43,14 @@ def test_min_p_keeps_what_transformers_keeps_and_comes_before_top_p(min_p, top_p
     warped = TopPLogitsWarper(top_p)(None, MinPLogitsWarper(min_p)(None, logits / 2))
     sampled = sample(logits.expand(3000, -1), sampling_rows(2, top_p, 0, range(3000), 0, min_p))
     assert sampled.unique().tolist() == warped[0].isfinite().nonzero().flatten().tolist()
+
+
+def test_a_checkpoints_min_p_holds_unless_a_temperature_is_given(tiny, tmp_path):
+    folder = rewritten(tiny, tmp_path / "model")
+    edit_json(folder / "generation_config.json", min_p=0.2)
+    spec = EngineConfig(str(folder)).read_spec()
+    asked = (Options(), Options(min_p=0), Options(temperature=1))
+    assert [options.resolve(spec, room=9).min_p for options in asked] == [0.2, 0, 0]
 
 
 # What commit e998932 answered. Users keep seeds, so these may never change.

@@ -389,7 +389,9 @@ def test_the_key_guards_every_route_but_those_of_probes_and_pages(api):
                 assert is_open or ("error_type" in response.json()) == (operation.path in tgi_paths)
         assert not server.service.model.requests
         for operation in ROUTES:
-            call(server, operation, headers={"Authorization": "Bearer sesame"}).raise_for_status()
+            response = call(server, operation, headers={"Authorization": "Bearer sesame"})
+            for_retrieval = operation.path.endswith(("embeddings", "rerank", "score", "pooling"))  # not this model's
+            assert response.status_code == (400 if for_retrieval else 200), operation.path
         for page in ("/", "/docs", "/openapi.json"):
             http.get(server.url + page).raise_for_status()
         assert InferenceClient(server.url, token="sesame").text_generation("Hello", max_new_tokens=1)
