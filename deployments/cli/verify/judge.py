@@ -70,7 +70,7 @@ def judge(
     quantize = bool(spec.quantization and spec.quantization.name == "int8")
 
     def run(dtype: torch.dtype, lossy: bool = False) -> dict[str, np.ndarray | Row]:
-        given = changes | {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels}
+        given: dict[str, Any] = {"min_pixels": spec.vision.min_pixels, "max_pixels": spec.vision.max_pixels, **changes}
         reference = Reference(folder, dtype, device, streamed=True, rope=spec.text.rope_scaling, **given)
         if lossy and quantize:
             round_products_to_int8(reference.model)
