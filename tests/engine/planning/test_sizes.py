@@ -34,7 +34,8 @@ def assert_takes_what_was_planned(runner, live, unplanned=0):
     assert pages == (limits.num_pages + 1) * limits.page_size * runner.budget.kv_bytes_per_token
     tables = runner.builder._page_table.nbytes + runner.sampler._penalties._tokens.nbytes
     assert tables <= sizes.table_bytes(runner.config, spec)
-    assert live.now - pages - tables - constants - unplanned == runner.budget.weights + runner.budget.states
+    states = limits.num_states * runner.budget.bytes_per_state
+    assert live.now - pages - states - tables - constants - unplanned == runner.budget.weights
 
 
 @pytest.mark.parametrize("family", FAMILIES)
