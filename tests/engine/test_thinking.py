@@ -5,10 +5,10 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from tokenizers import Tokenizer
 
 from engine.local import Chat, Format, Message, Options
 from engine.runtime.penalties import Penalties
+from engine.tokenizer import Tokenizer
 from tests.support.api import local_api
 from tests.support.checkpoints import edit_json, load, rewritten
 from tests.support.http import client_of
@@ -25,10 +25,10 @@ def folder(request, tiny, tmp_path_factory):
     out = rewritten(tiny, tmp_path_factory.mktemp("thinking") / "model")
     template = json.loads((out / "chat_template.json").read_text())["chat_template"]
     edit_json(out / "chat_template.json", chat_template=template.replace("assistant\\n'", "assistant\\n<think>\\n'"))
-    if request.param == "one token":
-        tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
-        tokenizer.add_tokens(["</think>"])
-        tokenizer.save(str(out / "tokenizer.json"))
+    if request.param == "one token":  # it takes the place of a token that these tests do not need
+        for path in out.glob("*.json"):
+            path.write_text(path.read_text().replace("<|vision_pad|>", "</think>"))
+    assert len(Tokenizer(out).encode("</think>")) == (1 if request.param == "one token" else 8)
     return out
 
 
