@@ -19,3 +19,7 @@ class RequestError(ValueError):
 
 class ContextOverflow(RequestError):
     """The prompt, or the prompt and the answer that it asks for, are longer than the model can hold."""
+
+    problem = ""  # the last sentence of the message, which names the limit
+    # The prompt's tokens, the answer's if those are at fault, and the limit. None if the prompt was not all counted.
+    counts: tuple[int, int | None, int] | None = None

@@ -263,20 +263,26 @@ class Limits:
         if prompt_tokens > self.max_input_tokens:
             raise self.overflow(
                 f"The prompt has {prompt_tokens} tokens, images included, "
-                f"but the limit is {self.max_input_tokens} (--max-input-tokens)."
+                f"but the limit is {self.max_input_tokens} (--max-input-tokens).",
+                counts=(prompt_tokens, None, self.max_input_tokens),
             )
         if prompt_tokens + max_tokens > self.max_total_tokens:
             raise self.overflow(
                 f"The prompt's {prompt_tokens} tokens and max_tokens of {max_tokens} make "
                 f"{prompt_tokens + max_tokens}, but the limit is {self.max_total_tokens} (--max-total-tokens).",
                 "max_tokens",
+                (prompt_tokens, max_tokens, self.max_total_tokens),
             )
 
-    def overflow(self, problem: str, param: str = "messages") -> ContextOverflow:
+    def overflow(
+        self, problem: str, param: str = "messages", counts: tuple[int, int | None, int] | None = None
+    ) -> ContextOverflow:
         """LiteLLM recognizes an overflow by the first sentence's wording, and LangChain by the second's."""
         purpose = " for the answer that it asks for" if param == "max_tokens" else ""
         opening = f"This model's maximum context length is {self.max_total_tokens} tokens."
-        return ContextOverflow(f"{opening} The prompt is too long{purpose}. {problem}", param)
+        error = ContextOverflow(f"{opening} The prompt is too long{purpose}. {problem}", param)
+        error.problem, error.counts = problem, counts
+        return error
 
 
 class Occupancy(NamedTuple):

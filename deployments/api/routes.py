@@ -25,7 +25,8 @@ from engine.errors import RequestError
 
 _ABOUT = (
     "Null means unset, everywhere. Unknown fields are ignored, except those that are known to change an answer. "
-    "A stream is a series of server-sent events. On OpenAI's routes, the last is `[DONE]`. [Playground](./)"
+    "A stream is a series of server-sent events. On OpenAI's two completion routes, the last is `[DONE]`. "
+    "[Playground](./)"
 )
 # The viewer's own script is inline. It may load nothing from another host.
 _DOCS_POLICY = "default-src 'self' data: 'unsafe-inline'; frame-ancestors 'none'"

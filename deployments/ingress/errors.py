@@ -10,6 +10,7 @@ class ApiError(Exception):
         """`retry` is false if sending the same request again could do harm."""
         super().__init__(message)
         self.status, self.param, self.code, self.retry = status, param, code, retry
+        self.overflow: ContextOverflow | None = None  # for a wire format whose clients expect their own wording
 
     def headers(self) -> dict[str, str]:
         if not self.retry:
@@ -25,9 +26,10 @@ def unavailable(message: str, retry: bool = True) -> ApiError:
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestError):
-        return ApiError(
-            400, str(error), error.param, "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-        )
+        refusal = ApiError(400, str(error), error.param)
+        if isinstance(error, ContextOverflow):
+            refusal.code, refusal.overflow = "context_length_exceeded", error
+        return refusal
     if isinstance(error, ApiError):
         return error
     return ApiError(500, "The server failed on this request. Its log has the cause.")

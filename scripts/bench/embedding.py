@@ -5,7 +5,6 @@ python -m scripts.bench.embedding FOLDER
 
 import argparse
 import base64
-import io
 import time
 from statistics import median
 

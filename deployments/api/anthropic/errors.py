@@ -1,11 +1,11 @@
 """Errors in Anthropic's shape, which has only a message to say which field is at fault."""
 
-import re
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
 from deployments.ingress.errors import ApiError
+from engine.errors import ContextOverflow
 
 _TYPES = {
     401: "authentication_error",
@@ -21,14 +21,6 @@ _FIELDS = {
     "thinking_token_budget": "thinking.budget_tokens",
 }
 _TOOL_FIELDS = {"].function.name": "].name", "].function.parameters": "].input_schema"}
-# Agents read the numbers from Anthropic's wording, to decide how much to compact or how long an answer to ask for.
-_OVERFLOWS = {
-    r"has (\d+) tokens, images included, but the limit is (\d+)": "prompt is too long: {} tokens > {} maximum",
-    r"(\d+) tokens and max_tokens of (\d+) make \d+, but the limit is (\d+)": (
-        "input length and `max_tokens` exceed context limit: {} + {} > {}, "
-        "decrease input length or `max_tokens` and try again"
-    ),
-}
 
 
 class AnthropicProblem(TypedDict):
@@ -55,17 +47,21 @@ def is_anthropic_path(path: str) -> bool:
 
 def in_anthropic_terms(error: ApiError) -> tuple[int, dict[str, Any]]:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = _overflow(str(error)) if error.code == "context_length_exceeded" else _placed(str(error), error.param)
+    message = _overflow(error.overflow) if error.overflow else _placed(str(error), error.param)
     return error.status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def _overflow(message: str) -> str:
-    """Only the sentence that names the limit is kept, since clients also act on the others' wording."""
-    detail = message.rpartition(". ")[2]
-    for ours, theirs in _OVERFLOWS.items():
-        if numbers := re.search(ours, detail):
-            return f"{theirs.format(*numbers.groups())}. {detail}"
-    return f"prompt is too long. {detail}"  # it was refused before all of it was counted
+def _overflow(error: ContextOverflow) -> str:
+    """Agents read the numbers from Anthropic's wording, to decide how much to compact or how much to ask for."""
+    if not error.counts:
+        return f"prompt is too long. {error.problem}"
+    prompt, answer, limit = error.counts
+    if answer is None:
+        return f"prompt is too long: {prompt} tokens > {limit} maximum. {error.problem}"
+    return (
+        f"input length and `max_tokens` exceed context limit: {prompt} + {answer} > {limit}, "
+        f"decrease input length or `max_tokens` and try again. {error.problem}"
+    )
 
 
 def _placed(message: str, param: str | None) -> str:

@@ -21,25 +21,35 @@ from schemathesis.specs.openapi.checks import (
 
 from deployments.api.routes import create_api
 from deployments.settings import Settings
+from tests.support.api import local_api
 from tests.support.chats import A, as_openai, data_url, png, user
 from tests.support.tgi import events_of, http
 
 SPEC = create_api(SimpleNamespace(settings=Settings()), None).openapi()
 POSTS = [path for path, verbs in SPEC["paths"].items() if "post" in verbs]
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
-FUZZED = POSTS if EXAMPLES else ["/v1/chat/completions", "/v1/completions", "/", "/tokenize"]  # each body, once
+RETRIEVAL = ["/v1/embeddings", "/pooling", "/v1/score", "/v1/rerank"]
+SAME_BODIES = ["/generate", "/generate_stream", "/invocations", "/chat_tokenize"]  # as other routes have
+FUZZED = [path for path in POSTS if EXAMPLES or path not in SAME_BODIES]
 PICTURE = data_url(png(30, 30))
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 
 
 @pytest.fixture(scope="module")
-def schema(api):
-    return schemathesis.openapi.from_url(f"{api.url}/openapi.json")
+def serving(api, make_engine):
+    """For a path, a server whose model can answer it, and that server's schema."""
+    with local_api(make_engine(task="embed")) as embedding:
+        chat, retrieval = (
+            (each, schemathesis.openapi.from_url(f"{each.url}/openapi.json")) for each in (api, embedding)
+        )
+        yield lambda path: retrieval if path in RETRIEVAL else chat
 
 
 @pytest.fixture
-def contained(api, monkeypatch):
+def contained(serving, path, monkeypatch):
     """No generated URL is looked up or connected to, and no answer takes more than three tokens."""
+    api, first = serving(path)[0], "/pooling" if path in RETRIEVAL else "/generate"
+    http.post(api.url + first, json=example_of(SPEC["paths"][first]["post"])).raise_for_status()  # the relay connects
     own = ("127.0.0.1", urlsplit(api.url).port)
     look_up, connect, generate = socket.getaddrinfo, socket.socket.connect, api.service.model.generate
 
@@ -76,18 +86,19 @@ def example_of(operation):
     return operation["requestBody"]["content"]["application/json"]["schema"]["examples"][0]
 
 
-def test_the_spec_is_valid_and_has_every_route(schema):
-    schema.validate()
+def test_the_spec_is_valid_and_has_every_route(serving):
+    serving("/")[1].validate()
     posts = "/v1/chat/completions /v1/completions / /generate /generate_stream /invocations /tokenize /chat_tokenize"
-    assert set(POSTS) == set(posts.split())
-    assert set(SPEC["paths"]) - set(POSTS) == {"/v1/models", "/info", "/health", "/ping", "/metrics"}
+    posts += " /v1/responses /v1/messages /v1/messages/count_tokens /detokenize"
+    assert set(POSTS) == {*posts.split(), *RETRIEVAL}
+    assert set(SPEC["paths"]) - set(POSTS) == {"/v1/models", "/info", "/health", "/ping", "/metrics", "/version"}
 
 
-def test_examples_work_and_replies_fit_the_spec(schema):
+def test_examples_work_and_replies_fit_the_spec(serving):
     for path, verbs in SPEC["paths"].items():
         [(verb, described)] = verbs.items()
         body = {"body": example_of(described)} if verb == "post" else {}
-        assert schema[path][verb].Case(**body).call_and_validate(checks=CHECKS).status_code == 200
+        assert serving(path)[1][path][verb].Case(**body).call_and_validate(checks=CHECKS).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -111,7 +122,9 @@ def test_replies_have_no_field_that_the_spec_lacks(api, stream):
 @pytest.mark.usefixtures("contained")
 @pytest.mark.parametrize("mode", GenerationMode, ids=lambda mode: mode.value)
 @pytest.mark.parametrize("path", FUZZED)
-def test_generated_requests_cause_no_failure_hang_or_leak(api, schema, path, mode):
+def test_generated_requests_cause_no_failure_hang_or_leak(serving, path, mode):
+    api, schema = serving(path)
+
     @hypothesis.seed(int(os.environ.get("FUZZ_SEED", 0)))
     @hypothesis.settings(max_examples=EXAMPLES or 6, suppress_health_check=list(hypothesis.HealthCheck))
     @hypothesis.given(schema[path]["POST"].as_strategy(generation_mode=mode))
@@ -119,7 +132,8 @@ def test_generated_requests_cause_no_failure_hang_or_leak(api, schema, path, mod
         case.body = with_pictures(case.body)
         while True:  # without the field at fault, until the request gets as far as the model
             response = case.call_and_validate(checks=CHECKS, timeout=30)
-            at_fault = re.match(r"\w*", (response.status_code == 400 and response.json()["error"]["param"]) or "")[0]
+            error = response.json()["error"] if response.status_code == 400 else {}
+            at_fault = re.match(r"\w*", error.get("param") or error.get("message", ""))[0]  # Anthropic has no `param`
             if not isinstance(case.body, dict) or at_fault not in case.body:
                 break
             case.body = {key: value for key, value in case.body.items() if key != at_fault}
@@ -134,8 +148,9 @@ def test_the_chat_routes_example_has_a_picture(api):
     assert [(item["type"], item["width"], item["height"]) for item in reply["media"]] == [("image", 28, 28)]
 
 
-def test_every_field_of_a_chat_request_has_a_description():
-    schemas, names = SPEC["components"]["schemas"], ["ChatRequest"]
+def test_every_field_of_a_request_has_a_description():
+    bodies = [SPEC["paths"][path]["post"]["requestBody"] for path in POSTS if path.startswith("/v1/")]
+    schemas, names = SPEC["components"]["schemas"], sorted(set(re.findall(r"/schemas/([\w-]+)", str(bodies))))
     for name in names:  # it grows by the objects that each refers to
         names += sorted(set(re.findall(r"#/components/schemas/([\w-]+)", str(schemas[name]))) - set(names))
     assert {"ChatMessage", "ImageUrl", "MediaOptions"} <= set(names)
