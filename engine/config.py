@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from engine.checkpoint.families import read_spec, with_rope_scaling
-from engine.checkpoint.files import Checkpoint, parse_adapters
+from engine.checkpoint.files import Checkpoint, parse_adapters, read_json
 from engine.checkpoint.names import as_stored, has_mtp_head
 from engine.checkpoint.quant.config import with_flag
 from engine.checkpoint.spec import ModelSpec, RopeScaling, TextSpec
@@ -154,7 +154,9 @@ class EngineConfig:
     def _uses_mtp_head(self) -> bool:
         if not self.speculate or self.speculative_method == "ngram":
             return False
-        found = has_mtp_head(self.checkpoint.tensor_names())
+        found = has_mtp_head(
+            self.checkpoint.tensor_names(), read_json(self.checkpoint.metadata_folder() / "config.json")
+        )
         if self.speculative_method == "mtp" and not found:
             raise SetupError(
                 f"--speculative-method is mtp, but the files of {self.model_id} hold no MTP head of one layer. "

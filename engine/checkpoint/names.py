@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -33,10 +34,11 @@ def as_stored(spec: ModelSpec, stored_names: Iterable[str]) -> ModelSpec:
     return spec
 
 
-def has_mtp_head(stored_names: Iterable[str]) -> bool:
-    """Only the files tell: fine-tunes saved by transformers lose the head, but their configs still mention it."""
-    layers = {name.split(".")[2] for name in stored_names if name.startswith(f"{MTP}.layers.")}
-    return layers == {"0"}
+def has_mtp_head(stored_names: list[str], config: dict[str, Any]) -> bool:
+    """Fine-tunes that transformers saved lose the head, but not its key in the config, so the weights decide."""
+    if not stored_names:  # `plan` may have only the config
+        return (config.get("text_config") or config).get("mtp_num_hidden_layers") == 1
+    return {name.split(".")[2] for name in stored_names if name.startswith(f"{MTP}.layers.")} == {"0"}
 
 
 def tensor_names(path: Path) -> list[str]:

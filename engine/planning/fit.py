@@ -1,5 +1,6 @@
 """Dividing a rank's memory between weights, the largest step, the KV cache and the recurrent states."""
 
+import sys
 from dataclasses import dataclass, replace
 
 from engine.checkpoint.spec import ModelSpec
@@ -15,7 +16,6 @@ CUDA_CONTEXT_BYTES = GIB // 2
 NCCL_BYTES = GIB // 2
 _GRAPH_BYTES = GIB // 2
 _CUDA_MARGIN = 0.05  # of the card: fragmentation, and libraries' workspaces
-_CONTEXT_MARGIN = 1.25
 _VISION_COPY_SHARE = 0.1  # the largest share of the KV cache's memory that a copy of the vision encoder may take
 _CPU_PROCESS_BYTES = GIB // 2  # Python, torch and Ray
 _CPU_STATE_BYTES = 2 * GIB  # the default for one model copy's recurrent states, since it may share its host
@@ -71,27 +71,31 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: 
         # A host commits memory only on use, so the largest step, which may never come, does not prevent a start.
         room = hardware.memory - weights - _CPU_PROCESS_BYTES - image_cache
         plan = RankPlan(rank, weights, peaks, step, image_cache, _CPU_PROCESS_BYTES, token_bytes, state, room)
-        return plan.with_states(_num_states(config, spec, plan, _CPU_STATE_BYTES // config.num_shard))
+        return with_states_that_fit(config, spec, plan, _CPU_STATE_BYTES // config.num_shard)
 
     overhead = runtime_bytes(config) + withheld_bytes(config, hardware.memory) + hardware.taken
     overhead += sizes.table_bytes(config, spec)
     room = hardware.memory - weights - overhead - step - image_cache - config.page_size * token_bytes
     plan = RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, state, room)
-    plan = plan.with_states(_num_states(config, spec, plan, room))
+    plan = with_states_that_fit(config, spec, plan)
     copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, "visual.") + summed if config.num_shard > 1 else 0
     if copy > _VISION_COPY_SHARE * plan.room or plan.room - copy < config.wanted_length(spec) * token_bytes:
         return plan
     return replace(plan, weights=weights + copy, room=plan.room - copy, vision_copy=copy)
 
 
-def _num_states(config: EngineConfig, spec: ModelSpec, plan: RankPlan, most_bytes: int) -> int:
-    """Unless the user chose, states take at most half of the room, and none that the shortest useful context needs."""
-    wanted = config.wanted_states(spec)
-    if config.max_recurrent_states or not plan.bytes_per_state:
-        return wanted
-    # The server measures its room, which may be a little less than planned.
-    context = int(_CONTEXT_MARGIN * config.least_length(spec) * plan.kv_bytes_per_token)
-    return max(1, min(wanted, min(most_bytes, plan.room // 2, plan.room - context) // plan.bytes_per_state))
+def with_states_that_fit(
+    config: EngineConfig, spec: ModelSpec, plan: RankPlan, most_bytes: int = sys.maxsize
+) -> RankPlan:
+    """Divide the room of a plan that has no states yet.
+
+    Unless the user chose their number, states take at most half of it, and none that the shortest useful context needs.
+    """
+    count = config.wanted_states(spec)
+    if plan.bytes_per_state and not config.max_recurrent_states:
+        beside_context = plan.room - config.least_length(spec) * plan.kv_bytes_per_token
+        count = max(1, min(count, min(most_bytes, plan.room // 2, beside_context) // plan.bytes_per_state))
+    return plan.with_states(count)
 
 
 def storage(spec: ModelSpec, hardware: Hardware) -> Storage:

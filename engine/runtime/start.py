@@ -1,7 +1,6 @@
 """Makes a loaded `Runner` ready: chooses kernels, warms up, sizes the KV cache and captures graphs."""
 
 import logging
-import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +9,7 @@ import torch
 from engine.errors import SetupError
 from engine.kernels.select import NATIVE, PLAIN, TRITON, describe, page_size_for, select_kernels
 from engine.kernels.self_check import DeltaShapes, Shapes, run_tuning_trials
+from engine.planning.fit import RankPlan, with_states_that_fit
 from engine.planning.sizes import LargestStep, largest_step
 from engine.runtime import memory
 from engine.runtime.batch import Padding
@@ -35,9 +35,11 @@ def start(runner: Runner) -> Limits:
     with memory.explaining_out_of_memory("trying the largest step"):
         runner.allocate(config.warm_up_limits(page_size, runner.spec))
         warm_up(runner)
-        runner.budget = runner.budget.with_states(group.minimum(runner.budget.num_states, runner.device))
-        cache_tokens = group.minimum(_room_for_cache(runner), runner.device)
-    limits = config.limits(runner.spec, cache_tokens, page_size, runner.budget.num_states)
+        budget = runner.budget if runner.device.type == "cpu" else _measured_budget(runner)
+    runner.budget = budget = budget.with_states(group.minimum(budget.num_states, runner.device))
+    own = memory.cpu_cache_tokens(config, runner.spec, budget) if runner.device.type == "cpu" else budget.cache_tokens
+    cache_tokens = group.minimum(own, runner.device)
+    limits = config.limits(runner.spec, cache_tokens, page_size, budget.num_states)
     with memory.explaining_out_of_memory("allocating the KV cache"):
         runner.allocate(limits)
         shapes = graph_shapes(runner)
@@ -148,10 +150,9 @@ def _require_one_dtype(runner: Runner) -> None:
         )
 
 
-def _room_for_cache(runner: Runner) -> int:
+def _measured_budget(runner: Runner) -> RankPlan:
+    """The plan, with the room that the GPU really has for the KV cache and the states."""
     config, spec = runner.config, runner.spec
-    if runner.device.type == "cpu":
-        return memory.cpu_cache_tokens(config, spec, runner.budget)
 
     def run_largest_steps() -> None:
         largest = largest_step(config, spec)
@@ -160,7 +161,8 @@ def _room_for_cache(runner: Runner) -> int:
             dummy_run(runner, largest._replace(image_tokens=min(largest.image_tokens, config.max_batch_prefill_tokens)))
 
     measured = memory.cuda_cache_tokens(config, spec, runner.budget, runner.dtype.itemsize, run_largest_steps)
-    return max(0, measured // runner.sharers - math.ceil(runner.budget.states / runner.budget.kv_bytes_per_token))
+    room = measured // runner.sharers * runner.budget.kv_bytes_per_token
+    return with_states_that_fit(config, spec, replace(runner.budget, num_states=0, room=room))
 
 
 def _recordable(runner: Runner) -> bool:

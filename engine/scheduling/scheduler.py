@@ -200,6 +200,7 @@ class Scheduler:
             if draft_room:
                 self._ask_the_head(writer, sequence, draft_room, drafted=0)
             budget -= 0 if gap == 1 else length
+        writer.limit_drafts(self._draft_room())  # admissions may have made the next step's batch larger
         return writer.finish()
 
     def _issue(self, plan: StepPlan) -> StepPlan:

@@ -1,9 +1,9 @@
 """The pool of recurrent states, which also holds the prefix cache's snapshots of them."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.snapshots import Snapshots
 from engine.types import DISCARDED, FRESH
 
 _MOST_SNAPSHOTS = 8  # for one prompt, so that a prompt with many images does not evict every other's
@@ -24,7 +24,7 @@ class StatePool:
     def __init__(self, num_states: int, page_size: int) -> None:
         self._num_states, self._page_size = num_states, page_size
         self._blank = list(reversed(range(num_states)))  # a stack, so that unneeded memory is never touched
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # slots by key, least recently used first
+        self._snapshots = Snapshots()
         self._pinned: set[int] = set()  # snapshots that the plan being written uses, or that a sequence has yet to read
         self._unwritten: set[bytes] = set()  # snapshots that the plan being written takes
 
@@ -58,11 +58,11 @@ class StatePool:
         if not self._num_states:
             return
         if usable_pages:
-            self._snapshots.move_to_end(key := sequence.page_key(usable_pages - 1))
-            sequence.state_source = self._snapshots[key]
-        sequence.state_slot = self._take()
-        if sequence.state_source not in (FRESH, sequence.state_slot):  # the only free slot may have been the snapshot's
+            sequence.state_source = self._snapshots.use(sequence.page_key(usable_pages - 1))
             self._pinned.add(sequence.state_source)
+            if not self.num_free:  # the snapshot's was the only free slot, so the sequence takes it over
+                self._pinned.remove(sequence.state_source)
+        sequence.state_slot = self._take()
         if snapshots:
             # Where the cached pages end, this prompt parted from an earlier one, and so may the next.
             pages = {cached_pages, *(point // self._page_size for point in sequence.request.branch_points)}
@@ -71,6 +71,8 @@ class StatePool:
             most = max(1, min(_MOST_SNAPSHOTS, self._num_states // 4))
             del points[min(1, most - 1) : max(0, len(points) - most + min(1, most - 1))]
             sequence.snapshot_points = points
+            if usable_pages and points:
+                self._snapshots.supersede(sequence.page_key(usable_pages - 1))
 
     def snapshots_until(self, sequence: Sequence, end: int) -> dict[int, int]:
         """Take the snapshots that the sequence passes on its way to token `end`. Returns their slots, by token."""
@@ -79,9 +81,10 @@ class StatePool:
             point = sequence.snapshot_points.pop(0)
             key = sequence.page_key(point // self._page_size - 1)
             if key in self._snapshots:
-                self._snapshots.move_to_end(key)
+                self._snapshots.use(key)
             elif self.num_free:
-                slots[point] = self._snapshots[key] = self._take()
+                slots[point] = self._take()
+                self._snapshots.add(key, slots[point], last=not sequence.snapshot_points)
                 self._pinned.add(slots[point])
                 self._unwritten.add(key)
         return slots
@@ -90,7 +93,9 @@ class StatePool:
         """Give each draft token a slot, so that the state can go back to any of them. Returns how many got one."""
         if not self._num_states:
             return length
-        sequence.draft_slots = [self._take() for _ in range(min(length, self.num_free - spare))]
+        # A snapshot saves a prefill and a draft only a step, so drafts evict none from the first half of the pool.
+        affordable = len(self._blank) + max(0, len(self._snapshots) - self._num_states // 2)
+        sequence.draft_slots = [self._take() for _ in range(min(length, min(affordable, self.num_free) - spare))]
         return len(sequence.draft_slots)
 
     def settle_draft(self, sequence: Sequence, accepted: int) -> None:
@@ -111,11 +116,9 @@ class StatePool:
             self._unwritten.clear()
 
     def reset_prefix_cache(self) -> None:
-        self._blank += self._snapshots.values()
-        for emptied in (self._snapshots, self._pinned, self._unwritten):
-            emptied.clear()
+        self._blank += self._snapshots.clear()
+        self._pinned.clear()
+        self._unwritten.clear()
 
     def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        return self._snapshots.pop(next(key for key, slot in self._snapshots.items() if slot not in self._pinned))
+        return self._blank.pop() if self._blank else self._snapshots.evict(self._pinned)

@@ -42,6 +42,11 @@ class PlanWriter:
         self.plan.to_draft[sequence.id], self.plan.draft_length = sequence.request_index, length
         self._send_pages(sequence)
 
+    def limit_drafts(self, length: int) -> None:
+        self.plan.draft_length = min(self.plan.draft_length, length)
+        if not length:
+            self.plan.to_draft.clear()
+
     def chunk(self, sequence: Sequence, length: int, snapshots: dict[int, int]) -> None:
         """`snapshots` gives the slots that get the state at some token indices. The chunk is cut at each of them."""
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length

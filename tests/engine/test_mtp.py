@@ -1,5 +1,7 @@
 """Speculation with recurrent layers, and the checkpoint's MTP head against a plain reference."""
 
+import json
+
 import pytest
 import torch
 
@@ -131,5 +133,9 @@ def test_a_checkpoint_that_lost_its_head_drafts_from_n_grams_unless_told_otherwi
     assert not load(folder, speculate=2).limits.mtp_head
     with pytest.raises(SetupError, match="hold no MTP head"):
         load(folder, speculate=2, speculative_method="mtp")
+    text = json.loads((folder / "config.json").read_text())["text_config"] | {"mtp_num_hidden_layers": 1}
+    for name, weights, found in (("without the head", None, False), ("without any weights", {}, True)):
+        config = EngineConfig(str(rewritten(folder, tmp_path / name, weights, text_config=text)), speculate=2)
+        assert config.read_spec().text.mtp_head == found
     with pytest.raises(SetupError, match="needs --speculate"):
         EngineConfig(str(folder), speculative_method="mtp")

@@ -115,6 +115,8 @@ def test_a_small_card_runs_fewer_requests_at_once_and_still_starts(standin, tmp_
     assert fits(config, spec, small)
     assert 4 < config.batch_size_with(tight.num_states) < tight.num_states < 128
     assert (roomy.num_states, config.batch_size_with(roomy.num_states)) == (256, 128)
+    long = fullest_rank(replace(config, max_total_tokens=tight.cache_tokens * 3 // 2), spec, small)
+    assert 0 <= long.cache_tokens - tight.cache_tokens * 3 // 2 < 2000  # states take all that the context leaves
     assert not fits(replace(config, max_recurrent_states=256), spec, small)
 
 

@@ -248,6 +248,31 @@ def test_a_prompt_with_many_images_keeps_its_first_and_last_snapshots_and_spares
     assert [driver.run(parts)[0] for parts in ([[5] * 9], [4, [6]], [4, *pictures[:-1], [6]])] == [1, 1, 1]
 
 
+def test_chats_that_take_turns_keep_their_newest_snapshots_until_they_nearly_fill_the_pool():
+    driver, chats = Driver(budget=99, pages=600, prefix_caching=True, num_states=32), [[4] for _ in range(24)]
+    for turn in range(5):
+        for number, chat in enumerate(chats):
+            chat += [(2, 2, f"{number} {turn}"), [number] * 5]
+            assert driver.run(chat)[0] <= 9 + 4
+
+
+def test_drafts_spare_the_snapshots():
+    driver = Driver(budget=99, pages=99, prefix_caching=True, num_states=12, speculate=4, mtp_head=True)
+    for _ in range(2):
+        for number in range(4):
+            driver.add(str(number), [[number] * 9], max_tokens=12)
+        driver.run([1])
+    assert driver.counts.cached_tokens == 4 * 8
+    assert driver.counts.accepted_tokens
+
+
+def test_the_head_drafts_nothing_for_a_batch_that_has_just_grown_too_large():
+    driver = Driver(budget=99, batch=20, pages=99, speculate=4, mtp_head=True)
+    for number in range(17):
+        driver.add(str(number), [3], max_tokens=9)
+    assert not driver.step().to_draft
+
+
 def test_drafts_leave_a_state_for_a_waiting_request():
     driver = Driver(budget=99, speculate=4, mtp_head=True, num_states=3)
     driver.add("drafting", [3], max_tokens=30)
