@@ -144,6 +144,11 @@ _35B_A3B_TEXT = {
     **{"num_experts": 256, "num_experts_per_tok": 8},
     **{"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
 }
+_TINY_TEXT = {  # for trying out the script
+    **{"vocab_size": SHAPES["tiny"].vocab, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2},
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]},
+}
+_TINY_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 1}
 _LARGE_VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 _27B = _qwen3_5("qwen3_5", 64, _27B_TEXT, _LARGE_VISION)
 _FP8 = {"quant_method": "fp8", "ignored_layers": ["visual"]}
@@ -155,6 +160,7 @@ BENCHMARKS: dict[str, tuple[str, Config, Config]] = {
     "7b-fp8": ("7b", {"quantization_config": _FP8}, {}),
     "7b-qwen2.5": ("7b", _QWEN2_5, {}),
     "30b-a3b": ("7b", _30B_A3B, {}),
+    "3.5-tiny": ("tiny", _qwen3_5("qwen3_5", 2, _TINY_TEXT, _TINY_VISION), {}),
     "3.5-0.8b": ("7b", _qwen3_5("qwen3_5", 24, {}, {}), {}),
     "3.5-27b": ("7b", _27B, {}),
     "3.5-27b-fp8": ("7b", _27B | {"quantization_config": _FP8}, {}),

@@ -31,10 +31,11 @@ def test_the_bare_python_lacks_the_projects_other_packages(python, package):
 
 
 def test_the_script_runs_on_a_cpu_with_only_torch_triton_and_transformers(python):
-    ended = gpu_check(python, "--device", "cpu", "--only", "ranks", "--bench", "tiny")
+    ended = gpu_check(python, "--device", "cpu", "--only", "Qwen3.5 on two ranks", "--bench", "3.5-tiny")
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert "Two ranks over gloo" in ended.stdout
+    assert "two ranks over gloo" in ended.stdout
     assert "Decoding one request" in ended.stdout
+    assert "One layer's delta rule" in ended.stdout
     assert "times as fast" in ended.stdout
 
 

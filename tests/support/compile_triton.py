@@ -1,7 +1,7 @@
 """Triton's launcher and compiler, for a card that is not here. It has a process of its own, without the interpreter.
 
-compile CAPABILITY   compiles the kernels of real steps, and prints what their machine code uses
-warm-up              prints the kernels that a mixed load would have compiled after the warm-up
+Its arguments are capabilities. For each, it compiles the kernels of real steps, and prints what their machine code
+uses. It also prints the kernels that a mixed load would have compiled after the warm-up.
 """
 
 import json
@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from engine.config import EngineConfig
-from engine.kernels.triton import launch, matmul, paged_attention, tuning, weights
+from engine.kernels.triton import delta_prefill, launch, matmul, paged_attention, tuning, weights
 from engine.runtime.start import warm_up
 from tests.support.mixed_load import add_request, run_mixed_load
 from tests.support.published import core_over, weightless_rank, write_shallow
@@ -29,9 +29,10 @@ _run = JITFunction.run
 
 def start(model, capability, on_launch, **settings):
     patch, target = pytest.MonkeyPatch(), GPUTarget("cuda", capability, 32)
-    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
-    triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    for module in (launch, matmul, paged_attention, weights):
+    # Triton keeps a kernel's target for each device, so each capability passes for a device of its own.
+    driver = {"get_current_device": lambda: capability, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_stream=lambda _: 0))
+    for module in (delta_prefill, launch, matmul, paged_attention, weights):
         patch.setattr(module, "card", lambda device: launch.Card(capability, 132))
     launch.compile_only.set(True)
     with tempfile.TemporaryDirectory() as folder:
@@ -52,6 +53,7 @@ def describe(name, compiled):
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.cg\S+ .*0x10", ptx)),
         "byte_loads": bool(re.search(r"ld\.global\S*\.[bus]8", ptx)),
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
+        "tensor_memory": "tcgen05" in ptx,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared_bytes": compiled.metadata.shared,
     }
@@ -72,8 +74,13 @@ def compile_real_steps(capability):
     cases = [("7b", {}, ()), ("7b-awq", {}, matmuls), ("7b-nf4", {}, matmuls), ("30b-a3b", {}, experts)]
     cases += [("7b-fp8", {"fp8_activations": capability >= 89}, matmuls), ("7b-fp8", {}, matmuls)]
     cases += [("7b", {"kv_cache_dtype": "fp8"}, ("_decode_kernel", "_prefill_kernel"))]
+    delta = tuple(f"_delta_{name}_kernel" for name in ("decode", "conv", "solve", "scan", "norm"))
+    large_heads = ("_decode_kernel", "_prefill_kernel")
+    cases += [("3.5-35b-a3b", {}, (*delta, *large_heads, "_list_blocks_kernel", "_rope_and_cache_kernel"))]
+    if capability == 89:  # which has the least shared memory
+        cases += [("3.5-27b", {"kv_cache_dtype": "fp8"}, large_heads)]
     if capability < 80:  # where prefill and images are not Triton's
-        cases = [("7b-awq", {}, ("_matmul_kernel", "_decode_kernel"))]
+        cases = [("7b-awq", {}, ("_matmul_kernel", "_decode_kernel")), ("3.5-27b", {}, (*delta, "_decode_kernel"))]
     for model, settings, wanted in cases:  # noqa: B007 (`compile_it` reads it)
         rank = start(model, capability, compile_it, **settings)
         core = core_over(rank)
@@ -96,7 +103,8 @@ def compiled_after_warm_up():
     tuning._fastest = lambda candidates, run: len(candidates) - 1
     late = {}
     models = {"7b-qwen2.5": {}, "7b-awq": {}, "7b-fp8": {"fp8_activations": True}, "30b-a3b": {}}
-    for model, flags in (models | {"7b": {"quantize": "fp8"}}).items():
+    models |= {"7b": {"quantize": "fp8"}, "3.5-35b-a3b": {"speculate": 2}}
+    for model, flags in models.items():
         keys.clear()
         tuning._chosen.clear()
         rank = start(model, 90, lambda kernel, args, settings: _run(kernel, *args, **settings), **flags)
@@ -111,8 +119,12 @@ def compiled_after_warm_up():
             while core.has_work:
                 core.step()
         late[model] = {"used": len(keys), "new": sorted(keys - warm)}
+    triton.knobs.runtime.jit_cache_hook = None
+    tuning._chosen.clear()
     return late
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_real_steps(int(sys.argv[2])) if sys.argv[1] == "compile" else compiled_after_warm_up()))
+    # The warm-up goes first, since a kernel that has been compiled is not reported again.
+    late = compiled_after_warm_up()
+    print(json.dumps({"after the warm-up": late, **{card: compile_real_steps(int(card)) for card in sys.argv[1:]}}))

@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from deployments.cli.verify.reference import Reference
 from engine.model.text import TextDecoder
 from engine.runtime import graphs
+from scripts.models.standin_families import write_family
 from tests.support.adapters import merged, write_adapter
 from tests.support.agreement import assert_batch_agrees, greedy
 from tests.support.chats import CHATS, mixed_chats, user
+from tests.support.checkpoints import load
 from tests.support.flash_stand_ins import flash_stand_ins
 from tests.support.interpreter import use_triton
 from tests.support.tape import Tape, imitate_capture
@@ -46,19 +49,21 @@ def test_replays_equal_eager_steps_over_changing_batches(start, back_end):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_triton_captures_experts_and_short_prompts(start, monkeypatch, references):
+def test_triton_captures_experts_recurrent_layers_and_short_prompts(monkeypatch, tiny, tmp_path):
+    """The model has few heads, since the interpreter runs their programs one by one."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    write_family("qwen3_5_moe", tmp_path, tiny, **heads, linear_value_head_dim=16, num_experts=3)
+    imitate_capture(monkeypatch)
     use_triton(monkeypatch)
     monkeypatch.setattr(graphs, "_PREFILL_TOKENS", (24,))
     monkeypatch.setattr(graphs, "_MOST_PREFILLS", 2)
-    engine = start(
-        "qwen3_vl_moe", attention_backend="auto", cuda_graphs=(2,), max_batch_prefill_tokens=20, max_total_tokens=30
-    )
+    engine = load(tmp_path, cuda_graphs=(2,), max_batch_prefill_tokens=20, max_total_tokens=30)
     [runner] = engine.ranks.runners
     assert runner.graphs.sizes == [2]
     assert [padding.tokens for padding in runner.graphs._graphs if padding.prefills] == [24]
     monkeypatch.setattr(runner.builder, "build", None)  # every step must be a replay, the mixed one too
     chats = [[{"role": "system", "content": text}] for text in ("", "Hi")]
-    assert_batch_agrees(engine, chats, references("qwen3_vl_moe"), greedy(3))
+    assert_batch_agrees(engine, chats, Reference(tmp_path), greedy(3))
 
 
 def test_a_step_without_adapters_replays_a_graph_without_them(start, tiny, tmp_path, reference):
