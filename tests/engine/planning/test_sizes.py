@@ -29,12 +29,13 @@ def test_the_whole_model_has_the_parameters_that_transformers_counts(tmp_path, n
 def assert_takes_what_was_planned(runner, live, unplanned=0):
     spec, limits, encoders = runner.spec, runner.limits, 1 + bool(runner.features.whole)
     # The pixels' mean and deviation, and each rope's frequencies and axes.
-    constants = encoders * 2 * 3 * 4 + (spec.text.head_size + encoders * spec.vision.head_size) // 2 * (4 + 8)
+    constants = encoders * 2 * 3 * 4 + (spec.text.rotary_size + encoders * spec.vision.head_size) // 2 * (4 + 8)
     pages = sum(pages.nbytes for cache in runner.caches for pages in cache.pages)
     assert pages == (limits.num_pages + 1) * limits.page_size * runner.budget.kv_bytes_per_token
     tables = runner.builder._page_table.nbytes + runner.sampler._penalties._tokens.nbytes
     assert tables <= sizes.table_bytes(runner.config, spec)
-    assert live.now - pages - tables - constants - unplanned == runner.budget.weights
+    states = limits.num_states * runner.budget.bytes_per_state
+    assert live.now - pages - states - tables - constants - unplanned == runner.budget.weights
 
 
 @pytest.mark.parametrize("family", FAMILIES)
