@@ -109,7 +109,7 @@ def _qwen3_moe_text(config: Config, tied: bool) -> TextSpec:
 
 def _qwen3_5_text(config: Config, tied: bool) -> TextSpec:
     rope: Config = {"mrope_section": [11, 11, 10]} | _rope(config)
-    rotary_share: float = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.25))
+    rotary_share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor", 0.25)
     defaults = {"head_dim": 256, "rope_theta": 1e4, "max_position_embeddings": 32768}
     spec = _qwen3_text(defaults | config | {"rope_scaling": rope}, tied, rotary_share)
     if (gate := config.get("output_gate_type", "silu")) not in ("silu", "swish"):

@@ -72,12 +72,6 @@ class TextSpec:
         """How many of a head's channels rotate."""
         return 2 * len(self.rope_axes)
 
-    @property
-    def layer_matrix_parameters(self) -> int:
-        """The parameter count of all attention and MLP matrices, in a model without experts."""
-        widths = 2 * (self.num_heads + self.num_kv_heads) * self.head_size + 3 * self.mlp_size
-        return self.num_layers * self.hidden_size * widths
-
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 

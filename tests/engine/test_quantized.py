@@ -1,5 +1,6 @@
 """Quantized weights against transformers on the values that other libraries read from them; and an FP8 KV cache."""
 
+import math
 import sys
 from functools import cache
 
@@ -14,6 +15,7 @@ from deployments.cli.verify.judge import ask_engine, judge
 from deployments.cli.verify.reference import Reference
 from deployments.cli.verify.rounding import round_cache
 from deployments.cli.verify.widened import plain_checkpoint
+from engine.checkpoint.layout import layers
 from engine.checkpoint.quant import formats
 from engine.checkpoint.quant.config import AT_LOAD
 from engine.checkpoint.spec import Quantization
@@ -53,7 +55,8 @@ def test_each_stored_format(quantized, scheme):
 @pytest.mark.parametrize("scheme", ["awq", "gptq 8-bit", "fp8 by row", "fp8 by block", "compressed int4"])
 def test_weights_stay_packed_and_take_what_was_planned(quantized, engine, packed, scheme):
     [runner], [unquantized] = load(quantized(scheme)[0]).ranks.runners, engine.ranks.runners
-    saved = 2 * runner.spec.text.layer_matrix_parameters - sum(p.data.nbytes + p.scales.nbytes for p in packed)
+    matrices = [each for each in layers(runner.spec) if each.kind == "matrix" and each.name.startswith("model.")]
+    saved = 2 * sum(math.prod(each.shape) for each in matrices) - sum(p.data.nbytes + p.scales.nbytes for p in packed)
     assert saved > 0
     assert unquantized.budget.weights - runner.budget.weights == saved
 
@@ -62,8 +65,8 @@ def test_weights_stay_packed_and_take_what_was_planned(quantized, engine, packed
     ("family", "scheme"), [("qwen3_5", "awq"), ("qwen3_5", "gptq in activation order"), ("qwen3_5_moe", "fp8 by block")]
 )
 def test_linear_attention_gated_heads_and_the_mtp_head(standin, tmp_path, family, scheme):
-    layers = r"(model|mtp)\..*layers\..*_proj(_qkv|_z)?\.weight"
-    stored, plain = write_quantized(scheme, standin(family), tmp_path, layers)
+    chosen = r"(model|mtp)\..*layers\..*_proj(_qkv|_z)?\.weight"
+    stored, plain = write_quantized(scheme, standin(family), tmp_path, chosen)
     assert any("in_proj_qkv." in name and not name.endswith(".weight") for name in tensors_of(stored))
     reference = Reference(plain)
     for config in ({"speculate": 2}, {"num_shard": 4}):
