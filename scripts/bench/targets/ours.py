@@ -1,7 +1,8 @@
 """This project's server as one side of a comparison."""
 
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from deployments.cli.server_process import Server, qwen2vl_serve
 from scripts.bench.targets.sides import Remote
 
 _SETTLING_SECONDS = 1.5  # for the timers that came due during a pause
+_LONGEST_PAUSE_SECONDS = 40
 
 
 class Ours(Remote):
     def __init__(self, name: str, server: Server) -> None:
         super().__init__(name, Target(f"{server.url}/v1"))
         self.server, self._paused = server, False
+        self._resume = threading.Event()
 
     def processes(self) -> list[psutil.Process]:
         return [psutil.Process(self.server.process.pid), *self.server.descendants()]
@@ -27,12 +30,29 @@ class Ours(Remote):
         if paused == self._paused:
             return
         self._paused = paused
+        if paused:
+            self._resume.clear()
+            self._pauser = threading.Thread(target=self._stay_paused, daemon=True)
+            self._pauser.start()
+            return
+        self._resume.set()
+        self._pauser.join()
+        time.sleep(_SETTLING_SECONDS)
+        self.server.wait_until_healthy()
+
+    def _stay_paused(self) -> None:
+        """Ray's processes give each other up after a minute's silence, so they run for a moment now and then."""
+        while True:
+            self._signal(psutil.Process.suspend)
+            self._resume.wait(_LONGEST_PAUSE_SECONDS)
+            self._signal(psutil.Process.resume)
+            if self._resume.wait(_SETTLING_SECONDS):
+                return
+
+    def _signal(self, send: Callable[[psutil.Process], None]) -> None:
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
-                process.suspend() if paused else process.resume()
-        if not paused:
-            time.sleep(_SETTLING_SECONDS)
-            self.server.wait_until_healthy()
+                send(process)
 
 
 @contextmanager
