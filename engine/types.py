@@ -234,7 +234,7 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None
     cached_tokens: int = 0  # on an answer's first token only: prompt tokens that came from the prefix cache
     stop_string: str | None = None  # on the last token only: the stop string that ended the answer
-    readout: bytes = b""  # on the last token only: see `engine.output.readouts`
+    readout: bytes | None = None  # on the last token only: see `engine.output.readouts`
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.media.base import Media, MediaPolicy
 from engine.media.source import MediaSource
-from engine.prompt.builder import Prompt, RequestBuilder, Tokenized
+from engine.prompt.builder import Prompt, RequestBuilder
 from engine.prompt.chat import Chat
+from engine.prompt.encoding import Tokenized
 from engine.prompt.grammar.formats import SchemaLimits
 from engine.prompt.options import Options
 from engine.prompt.template import with_template_defaults
@@ -51,6 +52,8 @@ class Preparer:
         context = settings.max_input_tokens or settings.max_total_tokens or spec.text.trained_length
         chosen = settings.model_dump(include={field.name for field in fields(MediaPolicy)})
         self._policy = MediaPolicy(**chosen, context_tokens=context)
+        one_prompt = settings.max_images + settings.max_videos * settings.max_video_frames
+        self._most_files = settings.max_retrieval_inputs + one_prompt  # over all the prompts of a request
         self._fetcher = Fetcher(settings)
         self._downloading = asyncio.Semaphore(_DOWNLOADING_REQUESTS)
         self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")  # so that text never waits behind media
@@ -69,7 +72,7 @@ class Preparer:
         record: Record,
         check: Callable[[Record], None] = lambda _: None,
     ) -> list[Prepared]:
-        """The limits on media hold for the chats together, and a file that several of them name is fetched once.
+        """The limits on downloads hold for the chats together, and a file that several of them name is fetched once.
 
         `check` may refuse the request after each prompt, before the others take any time.
         """
@@ -121,16 +124,18 @@ class Preparer:
     @asynccontextmanager
     async def _opened(self, chats: Sequence[Chat], record: Record) -> AsyncIterator[tuple[Sequence[Chat], int]]:
         """The chats with their sources fetched and their headers read, and the size of their files."""
-        # A query that is paired with many documents is in each pair's chat, but counts once.
-        sources = [part for chat in chats for part in chat.parts if isinstance(part, MediaSource)]
-        if len(chats) > 1:
-            sources = list({source.where: source for source in sources}.values())
-        if not sources:
+        by_chat = [[part for part in chat.parts if isinstance(part, MediaSource)] for chat in chats]
+        if not any(by_chat):
             record.enter("prepare")
             yield chats, 0
             return
         record.enter("fetch")
-        self._check_counts(sources)
+        for own in filter(None, by_chat):
+            self._check_counts(own)
+        # A query that is paired with many documents is in each pair's chat, but is opened once.
+        sources = list({id(source): source for own in by_chat for source in own}.values())
+        if len(chats) > 1 and (count := sum(len(each.urls) for each in sources)) > (most := self._most_files):
+            raise RequestError(f"The request has {count} images and frames; the limit is {most}. Send fewer inputs.")
         urls: dict[str, str] = {}  # each with the place where it first appears
         for source in sources:
             for index, url in enumerate(source.urls):

@@ -21,7 +21,7 @@ class PromptLogprob(NamedTuple):
 def prompt_logprobs(request: Request, last: Output) -> list[PromptLogprob]:
     """One for each token of the prompt but the first, which nothing predicts."""
     top = request.sampling.prompt_logprobs or 0
-    rows = np.frombuffer(last.readout, np.float32).reshape(-1, 2 + 2 * top).tolist()
+    rows = np.frombuffer(last.readout or b"", np.float32).reshape(-1, 2 + 2 * top).tolist()
     return [
         PromptLogprob(token_id, row[0], int(row[1]), list(zip(map(int, row[2 : 2 + top]), row[2 + top :], strict=True)))
         for token_id, row in zip(request.token_ids[1:].tolist(), rows, strict=True)
@@ -33,7 +33,7 @@ def pooled(spec: ModelSpec, last: Output, dimensions: int | None = None, activat
 
     With `activation`, a vector has unit length after it is cut to `dimensions`, and a score is a probability.
     """
-    rows = np.frombuffer(last.readout, np.float32).reshape(-1, spec.pooled_size)[:, :dimensions]
+    rows = np.frombuffer(last.readout or b"", np.float32).reshape(-1, spec.pooled_size)[:, :dimensions]
     if not activation:
         return rows
     if spec.task == "rerank":

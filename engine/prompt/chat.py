@@ -70,6 +70,7 @@ class Chat:
     reasoning_effort: str | None = None  # one of EFFORTS. See `engine.prompt.thinking`.
     # With this, `truncate` drops tokens from the end instead, but keeps this text, with which the prompt ends.
     kept_ending: str | None = None
+    input_length: int = 0  # characters just before that ending, of which such a truncation must leave some
     add_special_tokens: bool = False  # whether the tokenizer adds its own tokens, as an embedding model's may
     token_ids: Sequence[int] | None = None  # a prompt that is already tokenized, in place of the messages' parts
 

@@ -22,13 +22,13 @@ def embedding_chat(parts: Sequence[Part], instruction: str | None = None) -> Cha
     """Qwen3-VL-Embedding's prompt. The instruction says what the vector is for."""
     instruction = (instruction or "").strip() or _EMBED
     punctuated = unicodedata.category(instruction[-1]).startswith("P")
-    return _one_turn(instruction if punctuated else f"{instruction}.", _arranged(parts))
+    return _one_turn(instruction if punctuated else f"{instruction}.", [], _arranged(parts))
 
 
 def rerank_chat(query: Sequence[Part], document: Sequence[Part], instruction: str | None = None) -> Chat:
     """Qwen3-VL-Reranker's prompt."""
     opening = f"<Instruct>: {instruction or _RERANK}<Query>:"
-    return _one_turn(_JUDGE, [opening, *_arranged(query), "\n<Document>:", *_arranged(document)])
+    return _one_turn(_JUDGE, [opening, *_arranged(query), "\n<Document>:"], _arranged(document))
 
 
 def late_interaction_chat(pooling: Pooling, parts: Sequence[Part], query: bool = True) -> Chat:
@@ -36,20 +36,23 @@ def late_interaction_chat(pooling: Pooling, parts: Sequence[Part], query: bool =
     media, text = [p for p in parts if not isinstance(p, str)], "".join(p for p in parts if isinstance(p, str))
     if not media:
         before, after = pooling.around_query if query else ("", "")
-        return as_written([before, text], after)
+        return as_written([text], after, [before])
     before, after = pooling.around_page
     description, turn_ends, rest = after.partition(_TURN_ENDS)
-    return as_written([before, *media, text or description], turn_ends + rest)
+    return as_written([*media, text or description], turn_ends + rest, [before])
 
 
-def as_written(parts: Sequence[Part], ending: str = "") -> Chat:
-    """A prompt without a template. Truncation keeps its `ending`."""
-    return Chat([Message("user", [*parts, ending])], form="raw", kept_ending=ending, add_special_tokens=True)
+def as_written(parts: Sequence[Part], ending: str = "", opening: Sequence[Part] = ()) -> Chat:
+    """A prompt without a template. Truncation keeps its `opening` and `ending`, and shortens the `parts` between."""
+    texts = [part for part in parts if isinstance(part, str)]
+    length = sum(map(len, texts)) if len(texts) == len(parts) else 0  # images and videos are always left
+    message = Message("user", [*opening, *parts, ending])
+    return Chat([message], form="raw", kept_ending=ending, input_length=length, add_special_tokens=True)
 
 
-def _one_turn(system: str, user: Sequence[Part]) -> Chat:
+def _one_turn(system: str, before: Sequence[Part], parts: Sequence[Part]) -> Chat:
     opening = f"<|im_start|>system\n{system}{_TURN_ENDS}\n<|im_start|>user\n"
-    return as_written([opening, *user], f"{_TURN_ENDS}\n<|im_start|>assistant\n")
+    return as_written(parts, f"{_TURN_ENDS}\n<|im_start|>assistant\n", [opening, *before])
 
 
 def _arranged(parts: Sequence[Part]) -> list[Part]:

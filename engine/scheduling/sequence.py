@@ -109,7 +109,7 @@ class Sequence:
         text += self._detokenizer.flush()
         stop_string = self._detokenizer.stop_string
         reason: FinishReason = "stop" if ends or stop_string else "length"
-        readout = b"".join(self._readouts)
+        readout = b"".join(self._readouts) or None
         return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens, stop_string, readout)
 
     def add_readout(self, rows: bytes, count: int) -> Output | None:

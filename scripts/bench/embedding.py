@@ -14,6 +14,7 @@ import torch
 
 from deployments.cli.bench.load import picture_url
 from deployments.cli.verify.reference import Reference
+from engine.local import Messages
 from scripts.bench.targets.ours import serve
 
 _INSTRUCTION = "Represent the user's input."
@@ -24,7 +25,9 @@ def by_transformers(reference: Reference, urls: list[str], batch: int) -> np.nda
     vectors = []
     for first in range(0, len(urls), batch):
         files = [base64.b64decode(url.partition(",")[2]) for url in urls[first : first + batch]]
-        chats = [[{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": [file]}] for file in files]
+        chats: list[Messages] = [
+            [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": [file]}] for file in files
+        ]
         reference.model.model.rope_deltas = None
         hidden = reference.model.model(**reference.inputs(*chats), use_cache=False).last_hidden_state
         vectors.append(torch.nn.functional.normalize(hidden[:, -1], dim=1))
@@ -45,13 +48,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="How many pages transformers takes at once.")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
+    width, height = args.size
     reference, ours, theirs, cosines = Reference(args.model), [], [], []
     with serve("ours", args.model, "--task", "embed", "--dtype", "float32") as side:
         server = side.server
-        by_the_server(server.url, warm := [picture_url(*args.size, 0)])
+        by_the_server(server.url, warm := [picture_url(width, height, 0)])
         by_transformers(reference, warm, 1)
         for repeat in range(args.repeats):  # each has new pages, so that no cache helps
-            urls = [picture_url(*args.size, 1 + repeat * args.pages + page) for page in range(args.pages)]
+            urls = [picture_url(width, height, 1 + repeat * args.pages + page) for page in range(args.pages)]
             started = time.perf_counter()
             got = by_the_server(server.url, urls)
             ours.append(time.perf_counter() - started)

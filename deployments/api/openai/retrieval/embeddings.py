@@ -59,11 +59,14 @@ class EmbeddingRequest(RetrievalFields):
     def _chat(self, value: Any, where: str, pooling: Pooling, settings: Settings) -> Chat:
         if self.messages is not None or _is_chat(value):
             return self._from_messages(value, where, pooling, settings)
+        written = isinstance(value, str) and (value.startswith("<|im_start|>") or value.endswith("<|endoftext|>"))
+        if self.instruction and (written or _are_ids(value)):
+            raise RequestError(f"{where} is a whole prompt, so there is no place for the instruction.", "instruction")
         if _are_ids(value):
             if not all(type(token_id) is int for token_id in value):
                 raise RequestError(f"{where} mixes token ids with other values.", where)
             return Chat([Message("user", [], where=where)], form="raw", token_ids=value)
-        if isinstance(value, str) and (value.startswith("<|im_start|>") or value.endswith("<|endoftext|>")):
+        if written:
             return as_written([value])  # vLLM applies no template, so its users write the whole prompt
         return _plain(pooling, self.document(value, where, settings), self.instruction)
 

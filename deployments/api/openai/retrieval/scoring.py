@@ -44,6 +44,10 @@ class ScoringFields(RetrievalFields):
         queries, documents = ([self.document(v, w, settings) for w, v in side.items()] for side in (asked, offered))
         instruction = self.chat_template_kwargs.instruction or self.instruction
         if pooling.task == "rerank":
+            if self.truncate_prompt_tokens is not None and self.truncation_side == "left":
+                raise RequestError(
+                    "truncation_side left would cut the query out of a reranker's prompt.", "truncation_side"
+                )
             pairs = zip(queries * (len(documents) // len(queries)), documents, strict=True)
             return Pairs([rerank_chat(query, document, instruction) for query, document in pairs], 0)
         if pooling.task == "embed":

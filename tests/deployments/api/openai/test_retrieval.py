@@ -23,7 +23,7 @@ DOCUMENTS, AS_PARTS = ["A dog.", PAGE, "Tax forms."], [["A dog."], [A], ["Tax fo
 @pytest.fixture(scope="module")
 def embedding(standin, tmp_path_factory):
     folder = retrieval.write_embedder(standin("qwen3_vl"), tmp_path_factory.mktemp("embedder") / "model")
-    with local_api(load(folder, task="embed"), max_images=3, max_retrieval_inputs=300) as api:
+    with local_api(load(folder, task="embed"), max_images=3, max_videos=0, max_retrieval_inputs=300) as api:
         yield api
 
 
@@ -94,6 +94,8 @@ def test_truncation(embedding, vector):
     embed(embedding, input="abc")
     length = len(embedding.last_request.token_ids)
     assert embed(embedding, input="abcdef", truncate_prompt_tokens=length) == [close(vector(["abc"]))]
+    assert embed(embedding, input="abc", truncate_prompt_tokens=length - 2) == [close(vector(["a"]))]
+    post(embedding, "/v1/embeddings", 400, input="abc", truncate_prompt_tokens=length - 3)
     embed(embedding, input="x" * 5000, truncate_prompt_tokens=-1)
     assert len(embedding.last_request.token_ids) == embedding.engine.limits.max_input_tokens
     embed(embedding, input=list(range(9)), truncate_prompt_tokens=2, truncation_side="left")
@@ -110,7 +112,7 @@ def test_a_reranker_scores_pairs_and_sorts_them(standin, tmp_path):
     folder = retrieval.write_reranker(standin("qwen3_vl"), tmp_path / "model")
     reference, query = Reference(folder, **retrieval.QWEN_PIXELS), {"content": [image_part(data_url(B))]}
     expected = [retrieval.relevance(reference, [B], parts) for parts in AS_PARTS]
-    with local_api(load(folder, task="rerank"), max_images=2) as api:  # the query's image counts once
+    with local_api(load(folder, task="rerank"), max_images=2) as api:  # for each pair
         results = post(api, "/v1/rerank", query=query, documents=DOCUMENTS)["results"]
         assert [each["index"] for each in results] == np.argsort(expected)[::-1].tolist()
         assert [each["relevance_score"] for each in results] == close(sorted(expected, reverse=True))
@@ -127,6 +129,10 @@ def test_a_reranker_scores_pairs_and_sorts_them(standin, tmp_path):
         assert logits.sigmoid().tolist() == close(
             [retrieval.relevance(reference, [q], [d], "Judge.") for q, d in ("ac", "bd")]
         )
+        assert len(post(api, "/v1/rerank", query=query, documents=[PAGE] * 3)["results"]) == 3
+        for side in ("right", "left"):  # either would leave the same prompt for every document
+            cut = {"truncate_prompt_tokens": 400, "truncation_side": side}
+            post(api, "/v1/score", 400, queries="q " * 200, documents=["cats", "dogs"], **cut)
         assert "/v1/rerank" in post(api, "/v1/embeddings", 400, input="a")["error"]["message"]
 
 
@@ -153,7 +159,12 @@ def test_colqwen_gives_a_vector_for_each_token_and_scores_by_maxsim(tiny, tmp_pa
         ("/v1/embeddings", {}, "either input or messages"),
         ("/v1/embeddings", {"input": []}, "input is empty"),
         ("/v1/embeddings", {"input": ["a"] * 301}, "--max-retrieval-inputs"),
-        ("/v1/embeddings", {"input": [PAGE] * 4}, "--max-images"),
+        ("/v1/embeddings", {"input": {"content": PAGE["content"] * 4}}, "--max-images"),
+        ("/v1/embeddings", {"input": [{"content": PAGE["content"] * 3}] * 103}, "309 images and frames"),
+        ("/v1/embeddings", {"input": "abc", "truncate_prompt_tokens": 20}, "some of its input must be left"),
+        ("/v1/embeddings", {"input": PAGE, "truncate_prompt_tokens": 20, "truncation_side": "left"}, "never cut"),
+        ("/v1/embeddings", {"input": [40, 41], "instruction": "Find cats."}, "no place for the instruction"),
+        ("/v1/embeddings", {"input": "<|im_start|>a", "instruction": "Find cats."}, "no place for the instruction"),
         ("/v1/embeddings", {"input": ["a", {"image": "x"}]}, "input[1].content: Field required"),
         ("/v1/embeddings", {"input": [1, 10**6]}, "token id 1000000"),
         ("/v1/embeddings", {"input": [1, "a"]}, "mixes token ids"),
