@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.api.http.body import ApiObject
 from deployments.api.openai.fields.content import ContentPart, MediaLoading, RefusalPart, TextPart
@@ -101,6 +101,15 @@ class TemplateSwitches(ApiObject):
     """Whether images and videos are numbered in the prompt, as in `Picture 1: `."""
 
 
+def _only_variables(switches: TemplateSwitches) -> TemplateSwitches:
+    if taken := RESERVED_VARIABLES.intersection(switches.model_extra or ()):
+        raise ValueError(f"{min(taken)} is not a variable that a request may set")
+    return switches
+
+
+TemplateVariables = Annotated[TemplateSwitches, AfterValidator(_only_variables)]
+
+
 class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
     model_config = ConfigDict(extra="ignore")
     unsupported = FOREIGN_FIELDS | {
@@ -130,7 +139,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
     """false leaves a thinking model's reasoning out of the reply."""
     media_io_kwargs: MediaLoading = MediaLoading()
     """Which frames are taken from each video, as vLLM spells it."""
-    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
+    chat_template_kwargs: TemplateVariables = TemplateSwitches()
     """Variables for the chat template. They overrule those at the top level."""
 
     @model_validator(mode="before")
@@ -141,13 +150,6 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
                 meant = {"enable_thinking": asked} | _amount_of_thinking(data[name])
                 return data | {ours: value for ours, value in meant.items() if data.get(ours) is None}
         return data
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, switches: TemplateSwitches) -> TemplateSwitches:
-        if taken := RESERVED_VARIABLES.intersection(switches.model_extra or ()):
-            raise ValueError(f"{min(taken)} is not a variable that a request may set")
-        return switches
 
     def options(self) -> Options:
         return self.sampling_options(max_tokens=self.max_completion_tokens or self.max_tokens)

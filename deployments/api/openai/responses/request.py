@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject, Json, refusal
-from deployments.api.openai.chat.request import ChatRequest, TemplateSwitches
+from deployments.api.openai.chat.request import ChatRequest, TemplateSwitches, TemplateVariables
 from deployments.api.openai.fields.content import MediaLoading
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import GenerationFields
@@ -16,7 +16,6 @@ from deployments.api.openai.responses.tools import ResponseToolChoice, ToolChoic
 from engine.errors import RequestError
 from engine.prompt.chat import Chat, Format, Message
 from engine.prompt.options import Options
-from engine.prompt.template import RESERVED_VARIABLES
 
 _NEED_STATE = {
     "previous_response_id": "Send the earlier input and output items in input",
@@ -110,7 +109,7 @@ class ResponseRequest(FormatFields, GenerationFields):
     """false leaves a thinking model's reasoning out of the reply."""
     media_io_kwargs: MediaLoading = MediaLoading()
     """Which frames are taken from each video, as vLLM spells it."""
-    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
+    chat_template_kwargs: TemplateVariables = TemplateSwitches()
     """Variables for the chat template."""
     max_output_tokens: int | None = Field(None, ge=1, le=2**31)
     """The most tokens of reasoning and answer together. It overrules `max_tokens`."""
@@ -142,13 +141,6 @@ class ResponseRequest(FormatFields, GenerationFields):
                 advice = f". Use {_OWN_NAMES[name]}" if name in _OWN_NAMES else ""
                 raise refusal(name, f"Only /v1/chat/completions takes this field{advice}")
         return data
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, switches: TemplateSwitches) -> TemplateSwitches:
-        if taken := RESERVED_VARIABLES.intersection(switches.model_extra or ()):
-            raise ValueError(f"{min(taken)} is not a variable that a request may set")
-        return switches
 
     @property
     def wants_logprobs(self) -> bool:
