@@ -123,7 +123,7 @@ class Fleets:
             self.pages,
             self._sum(on, np.ceil(waiting[PROMPT] / LIMITS.page_size)),
         ]
-        return list(map(Occupancy._make, np.stack(columns, axis=1)[replicas].astype(int).tolist()))
+        return [Occupancy(*row) for row in np.stack(columns, axis=1)[replicas].astype(int).tolist()]
 
     def _admit_and_release(self, on: Indices, last_step: Array, pages: Array) -> None:
         self.running += self._sum(on)

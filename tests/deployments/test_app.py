@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -191,8 +192,18 @@ def test_models_and_unknown_routes(server, tiny):
     client = client_of(server)
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(str(tiny), 40960)]
     assert client.models.retrieve("any/name").id == str(tiny)
-    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
-        client.embeddings.create(model="m", input="x")
+    with pytest.raises(openai.NotFoundError, match="/v1/moderations"):
+        client.moderations.create(model="m", input="x")
+
+
+def test_the_three_chat_formats_stream_one_answer_through_the_proxy(server):
+    client, messages = client_of(server), [{"role": "user", "content": "Hello"}]
+    chat = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=16)
+    events = client.responses.create(model="m", input=messages, temperature=0, max_output_tokens=16, stream=True)
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    other = anthropic.Anthropic(base_url=server.url, api_key="unused")
+    with other.messages.stream(model="m", messages=messages, max_tokens=16, extra_body={"temperature": 0}) as stream:
+        assert "".join(stream.text_stream) == "".join(deltas) == chat.choices[0].message.content != ""
 
 
 def test_video_a_schema_and_several_choices_cross_every_process(server, api):

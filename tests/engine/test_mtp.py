@@ -14,11 +14,18 @@ from tests.support.checkpoints import load, rewritten, tensors_of
 
 CHAT = user(A, "abbabaaabbbab")
 LOGPROBS = {"logprobs": True, "top_logprobs": 2, "ignore_eos": True, "max_tokens": 30}
+LIMITED = {"temperature": 8, "seed": 3, "min_p": 0.5, "min_tokens": 9, "allowed_token_ids": list(range(200))}
+LIMITED |= {"bad_words": list("aeiou"), "stop_token_ids": list(range(40)), "ignore_eos": False}
 RULES = {
     # Random weights repeat themselves only if they have few tokens to choose from.
     "ngram": [{"temperature": t, "seed": 1, "logit_bias": dict.fromkeys([64, 65], 100)} for t in (0, 3)],
     # A random head is right only where the noise, which it shares with the model, outweighs the logits.
-    "mtp": [{"temperature": 0}, {"temperature": 8, "seed": 1}, {"temperature": 9, "seed": 2, "frequency_penalty": 1}],
+    "mtp": [
+        {"temperature": 0},
+        {"temperature": 8, "seed": 1},
+        {"temperature": 9, "seed": 2, "frequency_penalty": 1},
+        LIMITED,
+    ],
 }
 
 
