@@ -87,9 +87,10 @@ def test_a_rerankers_score_is_yes_against_no(standin, tmp_path, family):
         assert [score.item() for score in scores] == pytest.approx(wanted, abs=1e-4)
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize(("family", "config"), [("tiny", CONFIGS[1]), ("qwen2_5_vl", {})])
 @torch.inference_mode()
-def test_colqwen_in_each_layout_follows_that_layouts_library(reference, colqwen, config):
+def test_colqwen_in_each_layout_follows_that_layouts_library(standin, references, tmp_path, family, config):
+    reference, colqwen = references(family), retrieval.write_colqwen(standin(family), tmp_path)
     model, picture = ColQwen2ForRetrieval.from_pretrained(colqwen[0]), PIL.Image.open(io.BytesIO(A))
 
     def by_transformers(text, picture=None):

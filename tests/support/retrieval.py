@@ -47,7 +47,7 @@ def write_colqwen(source, out):
     torch.manual_seed(0)
     model = ColQwen2ForRetrieval(ColQwen2Config(vlm_config=AutoConfig.from_pretrained(source), embedding_dim=128))
     model.vlm.load_state_dict(Reference(source).model.model.state_dict())
-    projection = {"weight": torch.randn(128, 192) / 14, "bias": torch.randn(128) / 3}
+    projection = {"weight": torch.randn(model.embedding_proj_layer.weight.shape) / 14, "bias": torch.randn(128) / 3}
     model.embedding_proj_layer.load_state_dict(projection)
     model.float().save_pretrained(rewritten(source, out / "transformers", {}))
     other = rewritten(source, out / "colpali", {}, architectures=["ColQwen2"])
