@@ -17,10 +17,8 @@ from engine.errors import SetupError
 
 Config = dict[str, Any]
 
-_RETRIEVAL_PIXELS = (
-    4 * 32 * 32,
-    1800 * 32 * 32,
-)  # what Qwen's embedding and reranking code uses, whatever the files say
+# What Qwen's embedding and reranking code uses, whatever the files say.
+_RETRIEVAL_PIXELS = (4 * 32 * 32, 1800 * 32 * 32)
 
 
 def read_spec(

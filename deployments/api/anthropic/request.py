@@ -9,10 +9,10 @@ from deployments.api.anthropic.blocks import TextBlockParam, text_or_list
 from deployments.api.anthropic.conversation import MessageParam, chat_messages
 from deployments.api.anthropic.tools import CustomTool, ToolUseChoice
 from deployments.api.http.body import ApiObject, Json
+from deployments.api.http.shapes import check_template_variables
 from engine.errors import RequestError
 from engine.prompt.chat import Chat, Format
 from engine.prompt.options import Options
-from engine.prompt.template import RESERVED_VARIABLES
 
 _KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}  # Claude Code always sends this
 
@@ -79,8 +79,7 @@ class CountTokensRequest(ApiObject):
     @field_validator("chat_template_kwargs")
     @classmethod
     def _only_variables(cls, variables: Json) -> Json:
-        if taken := RESERVED_VARIABLES.intersection(variables):
-            raise ValueError(f"{min(taken)} is not a variable that a request may set")
+        check_template_variables(variables)
         if not isinstance(variables.get("enable_thinking"), bool | None):
             raise ValueError("enable_thinking should be true or false")
         return variables

@@ -112,13 +112,19 @@ def _holds_more_values(text: str, limit: int) -> bool:
     return False
 
 
-def validate(kind: type[Body], data: Any) -> Body:
+def validate(kind: type[Body], data: Any, field: str | None = None) -> Body:
+    """`field` is the place of `data` in the body, if it is only a part of it.
+
+    A field with several forms is validated alone, as pydantic's errors for a union name all that the value is not.
+    """
     try:
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         steps = _without_tags(first["loc"], getattr(kind, "tagged_lists", ()))
         where = _path([*steps, first["ctx"]["field"]] if first["type"] == "unsupported" else steps)
+        if field:
+            where = f"{field}.{where}" if where else field
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise RequestError(f"{where or 'The request'}: {problem.removeprefix('Value error, '):.300}.", where) from None
 

@@ -1,11 +1,13 @@
 """Pieces of JSON that are the same in every wire format."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from engine.prompt.chat import Format
+from engine.prompt.template import RESERVED_VARIABLES
 
 VERSION = version("qwen2vl-serve")
 
@@ -23,6 +25,11 @@ def wrapped_schema(value: Any, where: str) -> Format:
     if isinstance(value, dict) and "schema" in value:
         return Format("json_schema", value["schema"], f"{where}.schema")
     return Format("json_schema", value, where)
+
+
+def check_template_variables(names: Iterable[str]) -> None:
+    if taken := RESERVED_VARIABLES.intersection(names):
+        raise ValueError(f"{min(taken)} is not a variable that a request may set")
 
 
 def finite(logprob: float) -> float:

@@ -46,10 +46,8 @@ def verify(settings: Settings, long_context: bool) -> bool:
         raise SetupError(f"`verify` checks models that generate text, and this one has the task {task}.")
     check_hardware(config, gpus)
     one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
-    plain = {
-        "json_output": False,
-        "default_chat_template_kwargs": None,
-    }  # the reference writes its prompts without them
+    # The reference writes its prompts without these.
+    plain = {"json_output": False, "default_chat_template_kwargs": None}
     settings = _for_the_checks(settings.model_copy(update=one_replica | plain), gpus, long_context)
     run = _Run(engine_config(settings, gpus), settings.max_images)
 

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.api.http.body import ApiObject
-from deployments.api.openai.fields.content import ContentPart, MediaLoading, RefusalPart, TextPart
+from deployments.api.http.shapes import check_template_variables
+from deployments.api.openai.fields.content import ContentPart, MediaLoading
 from deployments.api.openai.fields.formats import FormatFields
 from deployments.api.openai.fields.generation import FOREIGN_FIELDS, GenerationFields
-from deployments.api.openai.fields.media import media_sources
+from deployments.api.openai.fields.media import as_parts, media_by_place, media_sources
 from deployments.api.openai.fields.tools import ToolCallParam, ToolFields
 from engine.errors import RequestError
 from engine.media.source import MediaSource
-from engine.prompt.chat import EFFORTS, Chat, Message, Part, PromptEnd
+from engine.prompt.chat import EFFORTS, Chat, Message, PromptEnd
 from engine.prompt.options import Options
-from engine.prompt.template import RESERVED_VARIABLES
 from engine.prompt.thinking import with_thinking_if_budgeted
 from engine.types import ToolCall
 
@@ -57,10 +57,7 @@ class ChatMessage(ApiObject):
         return data | {"reasoning_content": max(texts, default=None)}
 
     def as_message(self, where: str, sources: dict[str, MediaSource]) -> Message:
-        parts: list[Part] = [
-            part.text if isinstance(part, TextPart | RefusalPart) else sources[f"{where}.content[{i}]"]
-            for i, part in enumerate(self.content)
-        ]
+        parts = as_parts(self.content, where, sources)
         if self.refusal and self.refusal not in parts:
             parts += ["\n", self.refusal] if any(parts) else [self.refusal]
         calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
@@ -102,8 +99,7 @@ class TemplateSwitches(ApiObject):
 
 
 def _only_variables(switches: TemplateSwitches) -> TemplateSwitches:
-    if taken := RESERVED_VARIABLES.intersection(switches.model_extra or ()):
-        raise ValueError(f"{min(taken)} is not a variable that a request may set")
+    check_template_variables(switches.model_extra or ())
     return switches
 
 
@@ -155,12 +151,7 @@ class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
         return self.sampling_options(max_tokens=self.max_completion_tokens or self.max_tokens)
 
     def as_chat(self, max_video_frames: int) -> Chat:
-        media = {
-            f"messages[{i}].content[{j}]": part
-            for i, message in enumerate(self.messages)
-            for j, part in enumerate(message.content)
-            if not isinstance(part, TextPart | RefusalPart)
-        }
+        media = media_by_place({f"messages[{i}]": message.content for i, message in enumerate(self.messages)})
         sources = media_sources(media, self.mm_processor_kwargs, max_video_frames, self.media_io_kwargs)
         given = [*((name, getattr(self, name)) for name in TemplateSwitches.model_fields), *self.chat_template_kwargs]
         variables = {name: value for name, value in given if value is not None}

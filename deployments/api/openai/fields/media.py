@@ -1,10 +1,12 @@
 """From the parts of a message that are not text, and their layers of options, to a `MediaSource` for each."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Literal
 
 from deployments.api.openai.fields.content import (
+    ContentPart,
     ImagePart,
     MediaLoading,
     MediaOptions,
@@ -19,11 +21,28 @@ from engine.errors import RequestError
 from engine.media.base import Sizing
 from engine.media.source import MediaSource
 from engine.media.video.frames import Timing
+from engine.prompt.chat import Part
 
 LOW_DETAIL_PIXELS = 512 * 512  # as OpenAI defines it
 
 _BASE64_HEADER = re.compile(r"data:([^,;]{0,100})[^,]{0,200}base64,", re.IGNORECASE)
 _FRAME_TYPES = ("video/jpeg", "video/jpg", "video/png")
+
+
+def media_by_place(contents: Mapping[str, Sequence[ContentPart]]) -> dict[str, MediaPart]:
+    """`contents` has each message's content, by the message's place in the body."""
+    return {
+        f"{where}.content[{i}]": part
+        for where, content in contents.items()
+        for i, part in enumerate(content)
+        if isinstance(part, MediaPart)
+    }
+
+
+def as_parts(content: Sequence[ContentPart], where: str, sources: dict[str, MediaSource]) -> list[Part]:
+    return [
+        sources[f"{where}.content[{i}]"] if isinstance(part, MediaPart) else part.text for i, part in enumerate(content)
+    ]
 
 
 def media_sources(

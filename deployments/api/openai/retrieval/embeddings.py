@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, model_validator
 
+from deployments.api.http.body import validate
 from deployments.api.openai.chat.request import ChatMessage
-from deployments.api.openai.retrieval.fields import Document, RetrievalFields, each_of, validated
+from deployments.api.openai.retrieval.fields import Document, RetrievalFields, each_of
 from deployments.settings import Settings
 from engine.checkpoint.spec import Pooling
 from engine.errors import RequestError
@@ -73,7 +74,7 @@ class EmbeddingRequest(RetrievalFields):
     def _from_messages(self, value: Any, where: str, pooling: Pooling, settings: Settings) -> Chat:
         if not isinstance(value, list) or not value:
             raise RequestError(f"{where} must be a list of at least one message.", where)
-        given = {f"{where}[{i}]": validated(ChatMessage, each, f"{where}[{i}]") for i, each in enumerate(value)}
+        given = {f"{where}[{i}]": validate(ChatMessage, each, f"{where}[{i}]") for i, each in enumerate(value)}
         sources = self.sources({place: message.content for place, message in given.items()}, settings)
         messages = [message.as_message(place, sources) for place, message in given.items()]
         *system, last = messages

@@ -6,16 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from deployments.api.http.body import ApiObject, Body, validate
-from deployments.api.openai.fields.content import (
-    ContentPart,
-    MediaLoading,
-    MediaOptions,
-    MediaPart,
-    RefusalPart,
-    TextPart,
-)
-from deployments.api.openai.fields.media import media_sources
+from deployments.api.http.body import ApiObject, validate
+from deployments.api.openai.fields.content import ContentPart, MediaLoading, MediaOptions
+from deployments.api.openai.fields.media import as_parts, media_by_place, media_sources
 from deployments.settings import Settings
 from engine.errors import RequestError
 from engine.media.source import MediaSource
@@ -49,19 +42,10 @@ class RetrievalFields(ApiObject):
     """Only requests with the same salt share cached work."""
 
     def parts(self, content: Sequence[ContentPart], where: str, settings: Settings) -> list[Part]:
-        sources = self.sources({where: content}, settings)
-        return [
-            part.text if isinstance(part, TextPart | RefusalPart) else sources[f"{where}.content[{i}]"]
-            for i, part in enumerate(content)
-        ]
+        return as_parts(content, where, self.sources({where: content}, settings))
 
     def sources(self, contents: dict[str, Sequence[ContentPart]], settings: Settings) -> dict[str, MediaSource]:
-        media = {
-            f"{where}.content[{i}]": part
-            for where, content in contents.items()
-            for i, part in enumerate(content)
-            if isinstance(part, MediaPart)
-        }
+        media = media_by_place(contents)
         return media_sources(media, self.mm_processor_kwargs, settings.max_video_frames, self.media_io_kwargs)
 
     def document(self, value: Any, where: str, settings: Settings) -> list[Part]:
@@ -69,7 +53,7 @@ class RetrievalFields(ApiObject):
             return [value]
         if not isinstance(value, dict):
             raise RequestError(f'{where} must be text, or an object such as {{"content": [parts]}}.', where)
-        return self.parts(validated(Document, value, where).content, where, settings)
+        return self.parts(validate(Document, value, where).content, where, settings)
 
     def truncated(self, chat: Chat, limit: int) -> Chat:
         """`limit` is the longest prompt that the server takes."""
@@ -77,16 +61,6 @@ class RetrievalFields(ApiObject):
             return chat
         ending = (chat.kept_ending or "") if self.truncation_side == "right" else None
         return replace(chat, truncate=limit if count < 0 else min(count, limit), kept_ending=ending)
-
-
-def validated(kind: type[Body], value: Any, where: str) -> Body:
-    """For a field that has several forms. pydantic's errors for a union would name all that the value is not."""
-    try:
-        return validate(kind, value)
-    except RequestError as error:
-        path, _, problem = str(error).partition(": ")
-        path = f"{where}.{path}" if error.param else where
-        raise RequestError(f"{path}: {problem}", path) from None
 
 
 def each_of(value: Any, name: str, settings: Settings, single: bool | None = None) -> dict[str, Any]:
