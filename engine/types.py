@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from engine.errors import ContextOverflow
 
 IntArray = NDArray[np.int32]
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "repetition", "error"]
 PoolingTask = Literal["embed", "rerank", "token-embed"]
 Task = Literal["generate"] | PoolingTask
 
@@ -21,6 +21,24 @@ SPECULATIVE_ROWS = 32  # draft tokens are added only while a step has at most th
 FRESH = -1  # as a source: the state of a sequence with no tokens, which is all zeros
 CONTINUED = -2  # as a source: the state in which the chunk before it, in the same step, ended
 DISCARDED = -1  # as a target: the new state is not kept
+
+
+class LoopRule(NamedTuple):
+    """An answer is in a loop if it ends with `min_count` copies of one pattern, and they fill `min_length` tokens."""
+
+    min_period: int  # the pattern's length in tokens
+    max_period: int
+    min_count: int
+    min_length: int = 0
+
+    def length(self, period: int) -> int:
+        """The tokens that a pattern of this length must fill."""
+        return max(self.min_length, self.min_count * period)
+
+
+class Loop(NamedTuple):
+    start: int  # the index, in the answer, of the first token of the pattern's first copy
+    period: int
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,8 @@ class Sampling:
     include_stop: bool = False  # whether the stop string or the stop token stays in the text
     thinking_budget: int | None = None  # after so many tokens, a thought that is still open is closed
     thinking_end_ids: tuple[int, ...] = ()  # the tokens that close it
+    loop_rule: LoopRule | None = None  # an answer that meets it ends with the finish reason "repetition"
+    repetition_retries: int = 0  # how many times `engine.output.repair` may then sample it again
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,6 +255,8 @@ class Output(NamedTuple):
     cached_tokens: int = 0  # on an answer's first token only: prompt tokens that came from the prefix cache
     stop_string: str | None = None  # on the last token only: the stop string that ended the answer
     readout: bytes | None = None  # on the last token only: see `engine.output.readouts`
+    loop: tuple[int, int] | None = None  # with the finish reason "repetition": a `Loop`'s start and period
+    discarded: tuple[int, ...] = ()  # on the last token only: how many tokens each retry after a loop took back
 
 
 @dataclass(frozen=True)

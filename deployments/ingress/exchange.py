@@ -13,6 +13,7 @@ from deployments.telemetry.record import Record
 from engine.errors import RequestError
 from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
+from engine.output.repair import Repair, check_streamable
 from engine.prompt.chat import Chat
 from engine.prompt.options import Options
 from engine.types import Output, Request, Sampling
@@ -116,6 +117,7 @@ class Exchange:
 
     async def stream(self, prompts: Sequence[Prepared], n: int) -> AsyncIterator[Events]:
         """Returns once the request is queued, so that a refusal up to then can still set the response's status."""
+        check_streamable(prompts[0].request)
         batches = await self.held.enter_async_context(aclosing(self._generate(prompts, n, stream=True)))
         first, parsers = await anext(batches), _parsers(prompts, n)
 
@@ -156,19 +158,19 @@ class Exchange:
     async def _answer(self, requests: Sequence[Request], stream: bool, first: int) -> AsyncGenerator[_Outputs, None]:
         record, unfinished, lengths = self.record, len(requests), [0] * len(requests)
         record.enter("queue")
-        answers = [
-            self.service.model.generate(replace(request, id=f"{record.id}-{index}"), stream, record)
-            for index, request in enumerate(requests, first)
-        ]
+        named = (replace(request, id=f"{record.id}-{index}") for index, request in enumerate(requests, first))
+        generate = self.service.model.generate
+        answers = [self._repaired(r) if r.sampling.repetition_retries else generate(r, stream, record) for r in named]
         try:
             async with aclosing(_merged(answers)) as batches:
                 async for index, outputs in batches:
-                    lengths[index] += len(outputs)
+                    lengths[index] += len(outputs) + sum(outputs[-1].discarded if outputs else ())
                     record.longest_answer = max(record.longest_answer, lengths[index])
                     reason = outputs[-1].finish_reason if outputs else None
                     if reason == "error":
                         yield index, outputs[:-1]
                         raise _failure(outputs[-1])
+                    record.repetition_stops += reason == "repetition"
                     if reason and not (unfinished := unfinished - 1):
                         record.status, record.finish_reason = 200, reason
                     yield index, outputs
@@ -176,6 +178,16 @@ class Exchange:
             if error.status == 503 and error.retry:  # it is not about this request
                 self.service.admission.turn_away(str(error))
             raise
+
+    async def _repaired(self, request: Request) -> AsyncGenerator[list[Output], None]:
+        """Yields the answer in one batch, since any of its tokens may be taken back until it ends."""
+        repair, record = Repair(request), self.record
+        while repair.attempt:
+            async with aclosing(self.service.model.generate(repair.attempt, False, record)) as batches:
+                repair.record([output async for batch in batches for output in batch])
+            if repair.attempt:
+                record.note_retry(repair.discarded[-1])
+        yield repair.outputs
 
 
 def _held_bytes(prepared: Prepared) -> int:

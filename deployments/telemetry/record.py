@@ -33,11 +33,14 @@ class Record:
     prompt_tokens: int = 0
     max_tokens: int = 0
     output_tokens: int = 0  # of all its answers
-    # This is in tokens. A request's answers are generated together, so it is also the number of steps.
+    # This is in tokens, discarded ones included. Answers are generated together, so it is also the number of steps.
     longest_answer: int = 0
     image_decode_seconds: float = 0.0
     replica: str | None = None
     resumes: int = 0
+    repetition_stops: int = 0  # its answers that ended in a loop
+    repetition_retries: int = 0
+    discarded_tokens: int = 0  # those that the retries took back, which `output_tokens` leaves out
 
     def __post_init__(self) -> None:
         self._zero = time.perf_counter()
@@ -47,6 +50,11 @@ class Record:
         if stage != self.stage:
             self.end_stage()
             self.stage = stage
+
+    def note_retry(self, discarded: int) -> None:
+        self.repetition_retries += 1
+        self.discarded_tokens += discarded
+        self.output_tokens -= discarded
 
     def end_stage(self) -> None:
         self.stages.append(Stage(self.stage, self.duration, time.perf_counter() - self._zero))

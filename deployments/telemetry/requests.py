@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CAUSES = {None: "disconnected", 401: "unauthorized", 429: "overloaded", 500: "generation", 503: "unavailable"}
+_LOOP_COUNTS = ("repetition_stops", "repetition_retries", "discarded_tokens")
 
 
 class RequestObserver:
@@ -48,12 +49,15 @@ def _fields(record: Record) -> dict[str, Any]:
     seconds: dict[str, float] = {stage.name: record.seconds(stage.name) for stage in record.stages}
     times = {"total": record.duration, "first_token": record.first_token, **seconds}
     fields = {"outcome": _outcome(record)} | {name: getattr(record, name) for name in names}
+    fields |= {name: getattr(record, name) or None for name in _LOOP_COUNTS}
     fields |= {f"{name}_ms": round(1000 * time, 1) for name, time in times.items() if time is not None}
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def _count(record: Record, tally: Tally) -> None:
     tally.add("qwen2vl_resumes_total", record.resumes)
+    for name in _LOOP_COUNTS:
+        tally.add(f"qwen2vl_{name}_total", getattr(record, name))
     if record.first_token is not None:
         tally.add("qwen2vl_time_to_first_token_seconds", record.first_token)
     if record.images:

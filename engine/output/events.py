@@ -47,10 +47,13 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class Finish:
-    reason: Literal["stop", "length", "tool_calls", "error"]  # only "stop" and "tool_calls" promise a valid form
+    # Only "stop" and "tool_calls" promise a valid form.
+    reason: Literal["stop", "length", "tool_calls", "repetition", "error"]
     usage: Usage
     stop_string: str | None = None  # the one that ended the answer, even if the reason is not "stop"
     stop_token_id: int | None = None  # the same for one of the caller's `stop_token_ids`
+    retries: int = 0  # how many times the answer went back to the start of a loop
+    discarded_tokens: int = 0  # those that it then took back, which `usage` does not count
 
 
 Event = Output | Text | Reasoning | ToolCallStart | ToolCallArguments | Finish

@@ -1,7 +1,6 @@
 """`OutputParser`: from one answer's outputs to its events."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from engine.output.events import Event, Finish, Reasoning, Text, Usage
 from engine.output.reasoning import ReasoningParser
@@ -37,10 +36,10 @@ class OutputParser:
                 events.append(Text(text))
             if last:
                 named = output.token_id in self._params.stop_token_ids - self._params.eos_token_ids
-                stop_token_id = output.token_id if named else None
-                events.append(
-                    replace(self._finish(output), stop_string=output.stop_string, stop_token_id=stop_token_id)
-                )
+                finish = self._finish(output)
+                finish.stop_string, finish.stop_token_id = output.stop_string, output.token_id if named else None
+                finish.retries, finish.discarded_tokens = len(output.discarded), sum(output.discarded)
+                events.append(finish)
         return events
 
     def _finish(self, output: Output) -> Finish:
@@ -48,7 +47,7 @@ class OutputParser:
         thought = self._reasoning.num_tokens if self._reasoning else 0
         usage, calls = Usage(self._prompt_tokens, self._output_tokens, self._cached_tokens, thought), self._calls
         if output.finish_reason != "stop":
-            return Finish("error" if output.finish_reason == "error" else "length", usage)
+            return Finish(output.finish_reason or "length", usage)
         if calls and (calls.inside_call or calls.count):
             return Finish("length" if calls.inside_call else "tool_calls", usage)
         cut_short = self._fixed_form and output.token_id not in self._params.eos_token_ids

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from engine.checkpoint.spec import GenerationDefaults, ModelSpec
 from engine.errors import RequestError
+from engine.prompt.repetition import MAX_RETRIES, RepetitionDetection, loop_rule
 from engine.types import Sampling
 
 _RANGES = {
@@ -23,6 +24,7 @@ _RANGES = {
     "min_p": (0, 1),
     "min_tokens": (0, 2**31),
     "thinking_token_budget": (-1, 2**31),  # -1 is no limit
+    "repetition_retries": (0, MAX_RETRIES),
 }
 _LONGEST = {"stop_token_ids": 1024, "allowed_token_ids": 16384, "bad_words": 128}
 
@@ -58,6 +60,8 @@ class Options:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     include_stop_str_in_output: bool | None = None
+    repetition_detection: RepetitionDetection | None = None
+    repetition_retries: int | None = None
 
     def check(self, spec: ModelSpec, constrained: bool = False) -> None:
         """`constrained` says that the chat has a format or tools."""
@@ -67,6 +71,7 @@ class Options:
         for name, most in _LONGEST.items():
             if (count := len(getattr(self, name) or ())) > most:
                 raise RequestError(f"{name} has {count} items; the limit is {most}.", name)
+        loop_rule(self.repetition_detection, self.repetition_retries)
         last = spec.text.vocab_size - 1
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             for token_id in getattr(self, name) or ():
@@ -123,6 +128,8 @@ class Options:
             eos_token_ids=spec.eos_token_ids,
             allowed_token_ids=tuple(dict.fromkeys(self.allowed_token_ids or ())),
             include_stop=bool(self.include_stop_str_in_output),
+            loop_rule=loop_rule(self.repetition_detection, self.repetition_retries),
+            repetition_retries=self.repetition_retries or 0,
         )
 
     @property

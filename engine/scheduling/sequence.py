@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.scheduling import keys
 from engine.scheduling.drafts import Drafter
+from engine.scheduling.loops import LoopDetector
 from engine.types import DISCARDED, FRESH, FinishReason, IntArray, Logprobs, Output, Request, Span, Task
 
 
@@ -35,6 +36,8 @@ class Sequence:
         self.position_offset = int(request.positions.max()) + 1 - self.prompt_length  # position minus index
         self.cached_tokens: int | None = None  # prompt tokens found in the prefix cache at its first admission
         self._detokenizer, self._page_size = detokenizer, page_size
+        rule = request.sampling.loop_rule
+        self._loops = LoopDetector(rule, self.output_ids, request.sampling.min_tokens) if rule else None
         self._page_keys = [keys.root_key(request.adapter, request.cache_salt)]
         self.start(request_index=-1, pages=[], found=0)
         for token_id in self.output_ids:  # their text has been sent, except what the detokenizer holds back
@@ -104,13 +107,14 @@ class Sequence:
         ends = token_id in self.request.sampling.stop_token_ids
         text = "" if ends and not self.request.sampling.include_stop else self._detokenizer.push(token_id)
         logprob, top_logprobs = logprobs or (None, ())
-        if not (ends or self._detokenizer.stop_string or self.num_tokens >= self.max_length):
+        full, loop = self.num_tokens >= self.max_length, self._loops.push(token_id) if self._loops else None
+        if not (ends or self._detokenizer.stop_string or full or loop):
             return Output(token_id, text, logprob, top_logprobs, None, cached_tokens)
         text += self._detokenizer.flush()
         stop_string = self._detokenizer.stop_string
-        reason: FinishReason = "stop" if ends or stop_string else "length"
-        readout = b"".join(self._readouts) or None
-        return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens, stop_string, readout)
+        reason: FinishReason = "stop" if ends or stop_string else "length" if full else "repetition"  # vLLM's order
+        readout, loop = b"".join(self._readouts) or None, loop if reason == "repetition" else None
+        return Output(token_id, text, logprob, top_logprobs, reason, cached_tokens, stop_string, readout, loop)
 
     def add_readout(self, rows: bytes, count: int) -> Output | None:
         """Returns a pooling model's only output, once all its rows have arrived."""

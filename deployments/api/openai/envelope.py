@@ -6,6 +6,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
+from deployments.api.http.repetition import repairs
 from deployments.api.http.shapes import VERSION
 from deployments.api.http.streaming import sse
 from engine.output.events import Finish, Usage
@@ -42,9 +43,10 @@ def total_usage(answers: Sequence[Usage], n: int) -> CompletionUsage:
     return usage
 
 
-def stop_reason(finish: Finish) -> dict[str, str | int | None]:
-    """vLLM's field of a finished choice: the caller's stop string or stop token that ended it."""
-    return {"stop_reason": finish.stop_token_id if finish.stop_string is None else finish.stop_string}
+def stop_reason(finish: Finish) -> dict[str, Any]:
+    """How a finished choice ended. `stop_reason` is vLLM's: the caller's stop string or stop token, or a loop."""
+    stop = finish.stop_token_id if finish.stop_string is None else finish.stop_string
+    return {"stop_reason": "repetition_detected" if finish.reason == "repetition" else stop, **repairs(finish)}
 
 
 def stream_ending(head: dict[str, Any], answers: dict[int, Usage] | None, n: int) -> str:

@@ -36,6 +36,8 @@ class GenerateParameters(ApiObject):
         "stop_sequences": [[]],
         **{name: [{}] for name in ("logit_bias", "vllm_xargs")},
         "ignore_eos": [False],
+        "repetition_detection": [],  # TGI's clients know no finish reason for a loop
+        "repetition_retries": [0],
     }
 
     max_new_tokens: int | None = Field(None, ge=1, lt=2**32)
@@ -115,7 +117,8 @@ class GenerateRequest(TokenizeRequest):
         """A gateway that keeps tenants apart adds these at the top level, whatever the route."""
         if not isinstance(data, dict) or not isinstance(parameters := data.get("parameters") or {}, dict):
             return data
-        moved = {name: data[name] for name in ("cache_salt", "priority", "vllm_xargs") if data.get(name) is not None}
+        names = ("cache_salt", "priority", "vllm_xargs", "repetition_detection", "repetition_retries")
+        moved = {name: data[name] for name in names if data.get(name) is not None}
         return data | {"parameters": parameters | moved}
 
 

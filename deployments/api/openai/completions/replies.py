@@ -4,6 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
+from deployments.api.http.repetition import Repairs
 from deployments.api.http.shapes import MediaSizes
 from deployments.api.openai.envelope import CompletionUsage
 from deployments.api.openai.prompt_logprobs import PromptLogprobs
@@ -16,11 +17,11 @@ class CompletionLogprobs(TypedDict):
     text_offset: list[int]
 
 
-class CompletionChoice(TypedDict):
+class CompletionChoice(Repairs):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "repetition"] | None
     stop_reason: NotRequired[str | int | None]
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]

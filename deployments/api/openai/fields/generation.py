@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject
 from deployments.api.http.model_names import adapter_named
+from deployments.api.http.repetition import RepetitionFields
 from deployments.api.openai.fields.content import MediaOptions
 from deployments.settings import Settings
 from engine.errors import RequestError
@@ -48,7 +49,7 @@ class ExtraArguments(ApiObject):
     """No run of so many tokens comes twice in the answer. 0 turns it off."""
 
 
-class GenerationFields(ApiObject):
+class GenerationFields(RepetitionFields):
     model: Any = None
     """A name of the model, or of one of --lora-adapters. If there are no adapters, any name means the model."""
     adapter_id: str | None = None
@@ -138,4 +139,4 @@ class GenerationFields(ApiObject):
 
     def sampling_options(self, **overrides: Any) -> Options:
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
-        return Options(**given | dict(self.vllm_xargs) | overrides)
+        return Options(**given | self.repetition_options() | dict(self.vllm_xargs) | overrides)
