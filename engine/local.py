@@ -11,6 +11,7 @@ from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import RequestError
 from engine.media.base import Media, MediaPolicy
+from engine.media.documents import open_document
 from engine.media.source import MediaSource
 from engine.output.detokenizer import Detokenizer
 from engine.output.events import Answer, Event, collect
@@ -137,13 +138,14 @@ class Engine:
             raise RequestError("This engine takes no images or videos, since language_model_only is set.", "messages")
         return self._builder.build(chat.with_media(self._open), options, self.limits)
 
-    def _open(self, part: Any, where: str) -> Media:
+    def _open(self, part: Any, where: str) -> Media | list[Media]:
         policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)
         if isinstance(part, bytes):
-            return MediaSource("image", (), where).open([part], self.spec.vision, policy)
+            return MediaSource("image", (), where).open_pages(open_document(part, where, policy), self.spec.vision)
         if isinstance(part, list) and all(isinstance(frame, bytes) for frame in part):
             return MediaSource("frames", (), where).open(part, self.spec.vision, policy)
-        raise RequestError(f"{where} must be text, or an image file's bytes, or a list of those of frames.", "messages")
+        kinds = "text, or an image file's bytes, or a PDF's, or a list of those of frames"
+        raise RequestError(f"{where} must be {kinds}.", "messages")
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Run requests to their ends, batched."""

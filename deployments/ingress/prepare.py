@@ -17,7 +17,9 @@ from deployments.settings import Settings
 from deployments.telemetry.record import Record
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
-from engine.media.base import Media, MediaPolicy
+from engine.media.base import Description, Media, MediaPolicy
+from engine.media.documents import Document, open_document
+from engine.media.documents.pdf import is_pdf
 from engine.media.source import MediaSource
 from engine.prompt.builder import Prompt, RequestBuilder
 from engine.prompt.chat import Chat
@@ -40,7 +42,14 @@ class Prepared:
     def __init__(self, prompt: Prompt, file_bytes: int) -> None:
         self.request, self.placeholders = prompt  # the request has no spans or positions yet
         self.file_bytes, self.pixel_bytes = file_bytes, sum(map(_pixel_bytes, prompt.distinct_media))
-        self.media: list[dict[str, str | int]] = []  # the sizes of each image and video, once they are decoded
+        self.media: list[Description] = []  # the sizes of each image and video, once they are decoded
+
+
+def media_policy(settings: Settings, spec: ModelSpec) -> MediaPolicy:
+    # A video's share of the context comes from the settings, so that its size never depends on free memory.
+    context = settings.max_input_tokens or settings.max_total_tokens or spec.text.trained_length
+    chosen = settings.model_dump(include={field.name for field in fields(MediaPolicy)})
+    return MediaPolicy(**chosen, context_tokens=context)
 
 
 class Preparer:
@@ -48,15 +57,13 @@ class Preparer:
         self._spec, self._settings, self._template_defaults = spec, settings, tokenizer.template_defaults
         schema_limits = SchemaLimits(settings.max_schema_bytes, settings.max_schema_depth)
         self._builder = RequestBuilder(spec, tokenizer, schema_limits)
-        # A video's share of the context comes from the settings, so that its size never depends on free memory.
-        context = settings.max_input_tokens or settings.max_total_tokens or spec.text.trained_length
-        chosen = settings.model_dump(include={field.name for field in fields(MediaPolicy)})
-        self._policy = MediaPolicy(**chosen, context_tokens=context)
+        self._policy = media_policy(settings, spec)
         one_prompt = settings.max_images + settings.max_videos * settings.max_video_frames
         self._most_files = settings.max_retrieval_inputs + one_prompt  # over all the prompts of a request
         self._fetcher = Fetcher(settings)
         self._downloading = asyncio.Semaphore(_DOWNLOADING_REQUESTS)
         self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")  # so that text never waits behind media
+        self._pdf_headers = ThreadPoolExecutor(_HEADER_THREADS, "pdf-headers")  # nor pictures behind a PDF that hangs
         self._grammars = ThreadPoolExecutor(2, "grammar")  # each waits for a process, and should hold up nothing else
         self.decoder = Decoder(settings.max_decoding_bytes, settings.max_cached_pixel_bytes)
 
@@ -134,8 +141,8 @@ class Preparer:
             self._check_counts(own)
         # A query that is paired with many documents is in each pair's chat, but is opened once.
         sources = list({id(source): source for own in by_chat for source in own}.values())
-        if len(chats) > 1 and (count := sum(len(each.urls) for each in sources)) > (most := self._most_files):
-            raise RequestError(f"The request has {count} images and frames; the limit is {most}. Send fewer inputs.")
+        if len(chats) > 1:
+            self._check_total(sum(len(each.urls) for each in sources))
         urls: dict[str, str] = {}  # each with the place where it first appears
         for source in sources:
             for index, url in enumerate(source.urls):
@@ -143,8 +150,13 @@ class Preparer:
         async with nullcontext() if all(map(is_inline, urls)) else self._downloading:
             files = await self._fetcher.fetch_all(urls)
             record.enter("prepare")
-            opened = await asyncio.get_running_loop().run_in_executor(self._headers, self._open, chats, sources, files)
+            threads = self._pdf_headers if any(map(is_pdf, files.values())) else self._headers
+            opened = await asyncio.get_running_loop().run_in_executor(threads, self._open, chats, sources, files)
             yield opened, sum(map(len, files.values()))
+
+    def _check_total(self, count: int) -> None:
+        if count > (most := self._most_files):
+            raise RequestError(f"The request has {count} images and frames; the limit is {most}. Send fewer inputs.")
 
     def _check_counts(self, sources: list[MediaSource]) -> None:
         if self._spec.language_model_only:
@@ -161,11 +173,36 @@ class Preparer:
                 raise RequestError(message, source.where)
 
     def _open(self, chats: Sequence[Chat], sources: list[MediaSource], files: dict[str, bytes]) -> list[Chat]:
+        spec, policy = self._spec.vision, self._policy
+        by_url: dict[str, Document] = {}
+        documents: dict[MediaSource, Document] = {}
+        for source in sources:
+            if source.kind == "image":
+                url = source.urls[0]
+                documents[source] = by_url[url] = by_url.get(url) or open_document(files[url], source.where, policy)
+        pages = {source: source.count_pages(document) for source, document in documents.items()}
+        for chat in chats:
+            self._check_pages([part for part in chat.parts if isinstance(part, MediaSource) and part in pages], pages)
+        if len(chats) > 1:
+            self._check_total(sum(pages.get(source, len(source.urls)) for source in sources))
         media = {
-            source: source.open([files[url] for url in source.urls], self._spec.vision, self._policy)
+            source: source.open_pages(documents[source], spec)
+            if source in documents
+            else [source.open([files[url] for url in source.urls], spec, policy)]
             for source in dict.fromkeys(sources)
         }
         return [chat.with_media(lambda source, _: media[source]) for chat in chats]
+
+    def _check_pages(self, sources: list[MediaSource], pages: dict[MediaSource, int]) -> None:
+        if (count := sum(pages[source] for source in sources)) > (most := self._settings.max_images):
+            longest = max(sources, key=pages.__getitem__)
+            room = max(1, most - count + pages[longest])
+            raise RequestError(
+                f"The request has {count} images and pages; the limit is {most} (--max-images). The file at "
+                f'{longest.where} gives {pages[longest]} of them. Pick fewer with "pages" beside its data, as in '
+                f'"pages": "1-{room}", and send the others in further requests.',
+                longest.where,
+            )
 
 
 def _weight(chat: Chat) -> float:

@@ -163,7 +163,7 @@ class Settings(BaseModel):
     max_tools: CountOrZero = 1024
     """Tools in one chat."""
     max_images: CountOrZero = 64
-    """Images in one request."""
+    """Images in one request. Each page that is read from a PDF or a TIFF is one."""
     max_file_pixels: Count = 256_000_000
     """Pixels in one image file, or in one frame of a video."""
     max_videos: CountOrZero = 4
@@ -180,6 +180,10 @@ class Settings(BaseModel):
     """Memory for decoding images and video, shared by the requests of one ingress. Others wait their turn."""
     max_decoding_seconds: Annotated[Seconds, Field(gt=0)] = 120
     """The time to decode one video."""
+    max_render_seconds: Annotated[Seconds, Field(gt=0)] = 20
+    """The time to open a PDF, or to render one of its pages."""
+    max_render_bytes: Bytes = 2**30
+    """Memory for each process that renders PDFs, besides the files and the page's pixels."""
     max_held_bytes: Bytes = 4 * 2**30
     """Memory that the open requests of one ingress may hold together. A request that does not fit gets a 429."""
     max_schema_bytes: Bytes = 2**16

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
@@ -15,6 +15,7 @@ MAX_ASPECT_RATIO = 200  # the same limit as in the reference processor
 
 Size = tuple[int, int]  # width and height, in pixels
 Grid = tuple[int, int]  # rows and columns of tokens
+Description = dict[str, Any]  # an entry of a reply's `media`
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class MediaPolicy:
     max_decoding_seconds: float = 120  # for one video
     # A video takes at most nine tenths of this, unless its frames are already at their smallest.
     context_tokens: int = 32768
+    max_render_seconds: float = 20  # to open a PDF, or to render one of its pages
+    max_render_bytes: int = 2**30  # for the same, besides the file and the page's pixels
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Media(ABC):
     """An image or a video of which only the headers are read, so that it can be refused before any decoding."""
 
     kind: ClassVar[Literal["image", "video"]]
+    queue: ClassVar[str | None] = None  # for those that should not wait in line with the others of their kind
     size: Size  # upright
     grid: Grid  # of each span
     num_spans = 1
@@ -80,6 +84,10 @@ class Media(ABC):
         """Makes a `decode` on another thread end at its next frame."""
         self._deadline = -math.inf
 
+    @property
+    def is_wanted(self) -> bool:
+        return self._deadline != -math.inf
+
     def check_wanted(self) -> None:
         """A small file can take hours to decode. The clock starts at the first call."""
         most = self.policy.max_decoding_seconds
@@ -89,7 +97,7 @@ class Media(ABC):
                 f"was not decoded within the limit of {most:g} seconds (--max-decoding-seconds); ask for fewer frames"
             )
 
-    def describe(self) -> dict[str, str | int]:
+    def describe(self) -> Description:
         names = "width", "height", "processed_width", "processed_height", "tokens"
         return {"type": self.kind, **dict(zip(names, (*self.size, *self.processed_size, self.num_tokens), strict=True))}
 
@@ -100,10 +108,13 @@ class Media(ABC):
         if width * height > (most := self.policy.max_file_pixels):
             raise self.error(f"is {width}x{height} pixels, and the limit is {most} (--max-file-pixels)")
 
-    def choose_grid(self, sizing: Sizing, min_pixels: int, max_pixels: float) -> Grid:
-        """Chooses a grid within these limits, `sizing` and the server's `max_pixels`. A maximum beats `min_pixels`."""
+    def choose_grid(self, sizing: Sizing, min_pixels: int, max_pixels: float, shown: Size | None = None) -> Grid:
+        """Chooses a grid within these limits, `sizing` and the server's `max_pixels`. A maximum beats `min_pixels`.
+
+        `shown` is the size to start from, if that is not `size`.
+        """
         ceiling, side = self.spec.max_pixels, self.spec.token_side
-        width, height = sizing.resized or self.size
+        width, height = sizing.resized or shown or self.size
         if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
             raise self.error(f"is {width}x{height}; a side may be at most {MAX_ASPECT_RATIO} times the other")
         if sizing.resized:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -45,10 +45,18 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 class ImageFile(Media):
     kind = "image"
+    unknown_format = f"is not a picture in any of these formats: {', '.join(FORMATS)}"
 
     def __init__(
-        self, data: bytes, spec: VisionSpec, name: str, sizing: Sizing | None = None, policy: MediaPolicy | None = None
+        self,
+        data: bytes,
+        spec: VisionSpec,
+        name: str,
+        sizing: Sizing | None = None,
+        policy: MediaPolicy | None = None,
+        origin: Hashable | None = None,
     ) -> None:
+        """`origin` tells the picture from all others, in place of a new hash of `data`."""
         super().__init__(spec, name, policy or MediaPolicy())
         self._data = data
         with self.reading(), self.open() as picture:
@@ -58,9 +66,13 @@ class ImageFile(Media):
             self.steps = _steps(picture, data)
             self.size = framed_size(picture.size, self.steps)
             self.reading_bytes = math.prod(picture.size) * _bytes_per_pixel(picture, self.steps)
-        self.grid = self.choose_grid(sizing or Sizing(), spec.min_pixels, spec.max_pixels)
+            self.grid = self.grid_for(picture, sizing or Sizing())
         self.decoding_bytes = self.reading_bytes + self.resizing_bytes
-        self.identity = hashlib.sha256(data).digest(), self.processed_size, self.grid, self.policy.fast_image_decoding
+        origin = origin or hashlib.sha256(data).digest()
+        self.identity = origin, self.processed_size, self.grid, self.policy.fast_image_decoding
+
+    def grid_for(self, picture: PIL.Image.Image, sizing: Sizing) -> Grid:
+        return self.choose_grid(sizing, self.spec.min_pixels, self.spec.max_pixels)
 
     def decode(self) -> list[Image]:
         return [keyed(self.pixels(self.processed_size), self.grid)]
@@ -101,7 +113,7 @@ class ImageFile(Media):
         except RequestError:
             raise
         except PIL.UnidentifiedImageError:
-            raise self.error(f"is not a picture in any of these formats: {', '.join(FORMATS)}") from None
+            raise self.error(self.unknown_format) from None
         except Exception as error:  # Pillow's readers raise many types on a damaged file
             raise self.error(f"is damaged ({str(error).strip():.200})") from None
 

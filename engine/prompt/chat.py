@@ -12,7 +12,7 @@ from engine.media.source import MediaSource
 from engine.types import ToolCall
 
 # A builder takes only text and `Media`. The ingress fetches each `MediaSource`, and `engine.local` opens the bytes of a
-# picture, or a list of the bytes of a video's frames.
+# picture or a document, or a list of the bytes of a video's frames.
 Part = str | Media | MediaSource | bytes | list[bytes]
 
 # How the prompt ends. "generation" opens a new turn of the assistant's, "closed" opens none, and "continued" leaves the
@@ -119,14 +119,17 @@ class Chat:
     def parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.parts]
 
-    def with_media(self, open_part: Callable[[Any, str], Media]) -> "Chat":
-        """A copy that holds only text and `Media`. `open_part` is given each other part, and its place."""
+    def with_media(self, open_part: Callable[[Any, str], Media | Sequence[Media]]) -> "Chat":
+        """A copy that holds only text and `Media`.
+
+        `open_part` is given each other part, and its place. For a document, it returns the pages.
+        """
 
         def opened(message: Message) -> Message:
-            parts = [
-                part if isinstance(part, str | Media) else open_part(part, f"{message.where}.content[{index}]")
-                for index, part in enumerate(message.parts)
-            ]
+            parts: list[Part] = []
+            for index, part in enumerate(message.parts):
+                new = part if isinstance(part, str | Media) else open_part(part, f"{message.where}.content[{index}]")
+                parts += [new] if isinstance(new, str | Media) else new
             return message._replace(parts=parts)
 
         return replace(self, messages=list(map(opened, self.messages)))

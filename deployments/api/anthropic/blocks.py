@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.anthropic.signature import hidden_in
 from deployments.api.http.body import ApiObject, Json, refusal
+from deployments.api.http.pages import PageOptions, page_options
+from engine.errors import RequestError
 from engine.media.source import MediaSource
 from engine.prompt.chat import Part
 
@@ -24,13 +26,13 @@ class TextBlockParam(ApiObject):
     text: str
     """The text."""
 
-    def as_part(self, where: str) -> Part:
-        return self.text
+    def as_parts(self, where: str) -> list[Part]:
+        return [self.text]
 
 
-class ImageSource(ApiObject):
+class FileSource(PageOptions):
     type: Literal["base64", "url"]
-    """Whether the source has the picture itself, or its URL."""
+    """Whether the source has the file itself, or its URL."""
     media_type: str = ""
     """The file's type. It is not trusted, since the file's own bytes say what it is."""
     data: str = ""
@@ -38,54 +40,61 @@ class ImageSource(ApiObject):
     url: str = ""
     """An http, https, data or file URL, for the type url."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_stored(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "file" and data.get("file_id"):
+            raise refusal("file_id", "This server stores nothing, so it has no files. Send a base64 or url source")
+        return data
+
     @model_validator(mode="after")
-    def _has_picture(self) -> Self:
-        if (needed := "url" if self.type == "url" else "data") not in self.model_fields_set:
+    def _is_complete(self) -> Self:
+        if (needed := {"url": "url", "content": "content"}.get(self.type, "data")) not in self.model_fields_set:
             raise refusal(needed, "Field required")
         return self
+
+    def as_part(self, where: str, block: PageOptions) -> Part:
+        url = self.url.strip() if self.type == "url" else f"data:;base64,{self.data}"
+        return MediaSource("image", (url,), where, **page_options(block, self))
 
 
 class ImageTransformations(ApiObject):
     unsupported = {"oversized_image": ["downsize"]}
 
 
-class ImageBlockParam(ApiObject):
+class ImageBlockParam(PageOptions):
     type: Literal["image"]
     """The kind of block."""
-    source: ImageSource
+    source: FileSource
     """The picture itself, or its URL."""
     transformations: ImageTransformations = ImageTransformations()
     """What happens to a picture that is too large. It is always reduced."""
 
-    def as_part(self, where: str) -> Part:
-        source = self.source
-        url = source.url.strip() if source.type == "url" else f"data:image/*;base64,{source.data}"
-        return MediaSource("image", (url,), where)
+    def as_parts(self, where: str) -> list[Part]:
+        return [self.source.as_part(where, self)]
 
 
-class PlainTextSource(ApiObject):
-    type: Literal["text"]
-    """The kind of source."""
-    data: str
-    """The document's text."""
+_ContentBlock = Annotated[TextBlockParam | ImageBlockParam, Field(discriminator="type")]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") != "text":
-            raise ValueError("A document can only have a source of the type text. Send a PDF's pages as image blocks")
-        return data
+
+class DocumentSource(FileSource):
+    type: Literal["base64", "url", "text", "content"]  # type: ignore[assignment]
+    """Whether the source has a file, a file's URL, plain text, or blocks."""
+    data: str = ""
+    """The file, for the type base64, or the text, for the type text."""
+    content: Annotated[list[_ContentBlock], Field(fail_fast=True), text_or_list(_ContentBlock)] = []
+    """Text, or a list of text and image blocks, for the type content."""
 
 
 class CitationsConfig(ApiObject):
     unsupported = {"enabled": [False]}
 
 
-class DocumentBlockParam(ApiObject):
+class DocumentBlockParam(PageOptions):
     type: Literal["document"]
     """The kind of block."""
-    source: PlainTextSource
-    """The document. Only plain text is read."""
+    source: DocumentSource
+    """The document. Each page of a PDF or a TIFF becomes an image."""
     title: str = ""
     """Its title, for the model to read."""
     context: str = ""
@@ -93,8 +102,20 @@ class DocumentBlockParam(ApiObject):
     citations: CitationsConfig = CitationsConfig()
     """Whether the answer cites it, which it cannot."""
 
-    def as_part(self, where: str) -> Part:
-        return "\n".join(filter(None, ["<document>", self.title, self.context, self.source.data, "</document>\n"]))
+    def as_parts(self, where: str) -> list[Part]:
+        source, opening = self.source, "".join(f"{line}\n" for line in ("<document>", self.title, self.context) if line)
+        if source.type in ("base64", "url"):
+            pages = source.as_part(where, self)
+            # A model that was tuned to read pages has seen them with nothing around them.
+            return [opening, pages, "\n</document>\n"] if self.title or self.context else [pages]
+        if page_options(self, source):
+            raise RequestError(f"{where} has pages or dpi, but a source of the type {source.type} has no pages.", where)
+        if source.type == "text":
+            return [opening + (source.data and f"{source.data}\n") + "</document>\n"]
+        parts: list[Part] = [opening]
+        for index, block in enumerate(source.content):
+            parts += [*block.as_parts(f"{where}.source.content[{index}]"), "\n"]
+        return [*parts, "</document>\n"]
 
 
 class ThinkingBlockParam(ApiObject):
@@ -127,7 +148,7 @@ class ToolUseBlockParam(ApiObject):
     """The call's arguments."""
 
 
-ShownBlock = TextBlockParam | ImageBlockParam | DocumentBlockParam  # each is one part of a message
+ShownBlock = TextBlockParam | ImageBlockParam | DocumentBlockParam  # those that become parts of a message
 _ResultBlock = Annotated[ShownBlock, Field(discriminator="type")]
 
 
@@ -144,7 +165,7 @@ class ToolResultBlockParam(ApiObject):
     """failed is the same as `is_error`."""
 
     def as_parts(self, where: str) -> list[Part]:
-        parts = [block.as_part(f"{where}.content[{index}]") for index, block in enumerate(self.content)]
+        parts = [part for i, block in enumerate(self.content) for part in block.as_parts(f"{where}.content[{i}]")]
         return ["Error: ", *parts] if self.is_error or self.status == "failed" else parts
 
 

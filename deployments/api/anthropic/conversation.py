@@ -18,7 +18,7 @@ from deployments.api.anthropic.blocks import (
 )
 from deployments.api.http.body import ApiObject
 from engine.errors import RequestError
-from engine.prompt.chat import Message
+from engine.prompt.chat import Message, Part
 from engine.types import ToolCall
 
 # Claude Code begins its system text with this line, which is meant for the server. It differs from one request to the
@@ -51,14 +51,15 @@ def chat_messages(system: Sequence[TextBlockParam], messages: Sequence[MessagePa
 def _turn(messages: list[tuple[str, MessageParam]]) -> Iterator[Message]:
     """Each tool result is a message of its own, and comes before whatever else the user says."""
     role, has_results = messages[0][1].role, False
-    parts, thoughts, calls = [], [], []
+    parts: list[Part] = []
+    thoughts, calls = [], []
     for place, message in messages:
         for index, block in enumerate(message.content):
             where = f"{place}.content[{index}]"
             if (needed := _ROLE_OF_BLOCK.get(block.type, role)) != role:
                 raise RequestError(f"{where} is a {block.type} block, which only the {needed} can send.", where)
             if isinstance(block, ShownBlock):
-                parts.append(block.as_part(where))
+                parts += block.as_parts(where)
             elif isinstance(block, ThinkingBlockParam):
                 thoughts.append(block.thinking)
             elif isinstance(block, ToolUseBlockParam):

@@ -31,8 +31,10 @@ def check_counts(body: Any, settings: Settings) -> None:
 
 
 def _blocks(message: Any) -> int:
-    """Anthropic's `tool_result` is a part that holds more parts."""
-    return sum(1 + len(_listed(part, "content")) for part in _listed(message, "content"))
+    """Anthropic's `tool_result` is a part that holds more parts, and so is a `document`, which may be one of those."""
+    parts = _listed(message, "content")
+    parts = parts + [inner for part in parts for inner in _listed(part, "content")]
+    return sum(1 + len(_listed(part, "source", "content")) for part in parts)
 
 
 def _listed(value: Any, *path: str) -> list[Any]:

@@ -15,7 +15,8 @@ MediaSizes = Annotated[
     list[dict[str, Any]],
     Field(
         description="For each image and video: type, width, height, processed_width, processed_height and tokens. "
-        "A video also has frames, and lost_frames if some of its file's frames were missing or could not be decoded."
+        "A video also has frames, and lost_frames if some of its file's frames were missing or could not be decoded. "
+        "A page of a PDF or a TIFF is an image that also has page, and for a PDF page_width and page_height in points."
     ),
 ]
 

@@ -13,12 +13,13 @@ from deployments.ingress.budget import Budget
 from deployments.ingress.media.pixel_cache import PixelCache
 from engine.errors import RequestError
 from engine.media.base import Media
+from engine.media.documents.pdfium_pool import MAX_PROCESSES
 from engine.types import Image
 
-# A GPU can take more pictures a second than four cores decode, so the threads follow the cores. The two kinds are
-# apart, so that a picture does not wait for a thread behind long videos.
+# A GPU can take more pictures a second than four cores decode, so the threads follow the cores. The kinds are
+# apart, so that a picture does not wait for a thread behind long videos, or behind pages that wait for PDFium.
 _CORES = min(32, os.cpu_count() or 1)
-_THREADS = {"image": max(4, _CORES), "video": max(2, _CORES // 4)}
+_THREADS = {"image": max(4, _CORES), "video": max(2, _CORES // 4), "pdf": MAX_PROCESSES}
 
 
 class Decoded(NamedTuple):
@@ -59,7 +60,7 @@ class Decoder:
         return Decoded(await self.cache.get((item.identity, cache_salt), decode), seconds)
 
     async def _decode(self, item: Media) -> Decoded:
-        loop, idle, needed = asyncio.get_running_loop(), self._idle[item.kind], item.decoding_bytes
+        loop, idle, needed = asyncio.get_running_loop(), self._idle[item.queue or item.kind], item.decoding_bytes
 
         def release() -> None:
             self.budget.give(needed)

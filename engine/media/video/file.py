@@ -11,7 +11,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from engine.checkpoint.spec import VisionSpec
-from engine.media.base import MediaPolicy, Sizing
+from engine.media.base import Description, MediaPolicy, Sizing
 from engine.media.framing import framed, framed_size
 from engine.media.video.animation import Animation, is_animation
 from engine.media.video.frames import Timing, Video
@@ -55,7 +55,7 @@ class VideoFile(Video):
                     self.grid = self.grid if self._sizing.resized else framed_size(self.grid, [picture.turn])
                 yield self._fitted(picture)
 
-    def describe(self) -> dict[str, str | int]:
+    def describe(self) -> Description:
         lost = self._reader.lost_frames
         return super().describe() | ({"lost_frames": lost} if lost else {})
 

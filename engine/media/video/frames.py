@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.checkpoint.spec import VideoSpec, VisionSpec
-from engine.media.base import Grid, Media, MediaPolicy, Sizing, token_grid
+from engine.media.base import Description, Grid, Media, MediaPolicy, Sizing, token_grid
 from engine.media.images import ImageFile, keyed
 from engine.types import Image
 
@@ -60,7 +60,7 @@ class Video(Media):
             spans.append(keyed(np.stack(pending + pending[-1:] * (depth - len(pending))), self.grid))
         return spans
 
-    def describe(self) -> dict[str, str | int]:
+    def describe(self) -> Description:
         return super().describe() | {"frames": len(self.chosen)}
 
     def choose_frames(self, available: range, seconds: float | None, timing: Timing) -> list[int]:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from deployments.api.http.body import ApiObject
+from deployments.api.http.body import ApiObject, refusal
+from deployments.api.http.pages import PageOptions
 
 
 def _whole(value: Any) -> Any:
@@ -139,25 +140,66 @@ class RefusalPart(ApiObject):
     """The words with which the assistant refused. They are read as text."""
 
 
-class ImageUrl(PixelOptions):
+class ImageOptions(PixelOptions, PageOptions):
+    """Wherever a picture may be sent, so may a PDF or a TIFF."""
+
+
+class ImageUrl(ImageOptions):
     url: str
     """An http, https, data or file URL."""
     detail: Literal["auto", "low", "high", "original"] = "auto"
     """low reduces the picture to the area of 512 by 512 pixels."""
 
 
-class ImagePart(PixelOptions):
+class ImagePart(ImageOptions):
     type: Literal["image_url"]
     """The kind of part."""
     image_url: Annotated[ImageUrl, BeforeValidator(_url_as_object, json_schema_input_type=str | ImageUrl)]
     """The picture's URL, or an object that holds it."""
 
 
-class QwenImagePart(PixelOptions):
+class QwenImagePart(ImageOptions):
     type: Literal["image"]
     """The kind of part."""
     image: str
     """The picture's URL."""
+
+
+class File(ImageOptions):
+    file_data: str = ""
+    """A PDF, a TIFF or a picture, in base64 or as a URL."""
+    file_url: str = ""
+    """Its http, https, data or file URL, in place of `file_data`."""
+    filename: str = ""
+    """It is not read. The file's own bytes say what it is."""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    """low reduces each page to the area of 512 by 512 pixels."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_stored(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("file_id"):
+            raise refusal("file_id", "This server stores nothing, so it has no files. Send the file as file_data")
+        return data
+
+    @model_validator(mode="after")
+    def _one_file(self) -> Self:
+        if bool(self.file_data) == bool(self.file_url):
+            raise refusal("file_data", "Exactly one of file_data and file_url must be given")
+        return self
+
+    @property
+    def url(self) -> str:
+        """Base64 has no colon. LiteLLM and OpenRouter's clients also put http URLs in `file_data`."""
+        given = (self.file_url or self.file_data).strip()
+        return given if self.file_url or ":" in given[:8] else f"data:;base64,{given}"
+
+
+class FilePart(ImageOptions):
+    type: Literal["file"]
+    """The kind of part."""
+    file: File
+    """The file, each of whose pages becomes an image."""
 
 
 class VideoUrl(VideoOptions):
@@ -187,5 +229,5 @@ class QwenVideoPart(VideoOptions):
         return value
 
 
-MediaPart = ImagePart | QwenImagePart | VideoPart | QwenVideoPart
+MediaPart = ImagePart | QwenImagePart | FilePart | VideoPart | QwenVideoPart
 ContentPart = Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Literal
 
+from deployments.api.http.pages import page_options
 from deployments.api.openai.fields.content import (
     ContentPart,
+    FilePart,
     ImagePart,
     MediaLoading,
     MediaOptions,
@@ -52,13 +54,12 @@ def media_sources(
     videos = sum(isinstance(part, VideoOptions) for part in parts.values())
     rates, sources = iter(_rates(shared, videos, "mm_processor_kwargs")), {}
     for where, part in parts.items():
-        if isinstance(part, ImagePart):
-            cap = LOW_DETAIL_PIXELS if part.image_url.detail == "low" else None
-            source = MediaSource(
-                "image", (part.image_url.url.strip(),), where, sizing([shared, part, part.image_url], cap)
-            )
+        if isinstance(part, ImagePart | FilePart):
+            inner = part.file if isinstance(part, FilePart) else part.image_url
+            sizes = sizing([shared, part, inner], LOW_DETAIL_PIXELS if inner.detail == "low" else None)
+            source = MediaSource("image", (inner.url.strip(),), where, sizes, **page_options(part, inner))
         elif isinstance(part, QwenImagePart):
-            source = MediaSource("image", (part.image.strip(),), where, sizing([shared, part]))
+            source = MediaSource("image", (part.image.strip(),), where, sizing([shared, part]), **page_options(part))
         else:
             given, own = (
                 (part.video_url.url, [part, part.video_url]) if isinstance(part, VideoPart) else (part.video, [part])

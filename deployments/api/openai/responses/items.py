@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject, refusal
-from deployments.api.openai.fields.content import ImagePart, ImageUrl, MediaPart, PixelOptions, RefusalPart, VideoPart
+from deployments.api.openai.fields.content import (
+    File,
+    FilePart,
+    ImageOptions,
+    ImagePart,
+    ImageUrl,
+    MediaPart,
+    RefusalPart,
+    VideoPart,
+)
 from engine.media.source import MediaSource
 from engine.prompt.chat import Message, Part
 from engine.types import ToolCall
@@ -21,7 +30,7 @@ class InputText(ApiObject):
     """The text."""
 
 
-class InputImage(PixelOptions):
+class InputImage(ImageOptions):
     type: Literal["input_image"]
     """The kind of part."""
     image_url: str
@@ -30,15 +39,22 @@ class InputImage(PixelOptions):
     """low reduces the picture to the area of 512 by 512 pixels."""
 
     def as_chat_part(self) -> ImagePart:
-        sizes = {name: getattr(self, name) for name in PixelOptions.model_fields}
-        return ImagePart(type="image_url", image_url=ImageUrl(url=self.image_url, detail=self.detail), **sizes)
+        options = {name: getattr(self, name) for name in ImageOptions.model_fields}
+        inner = ImageUrl.model_construct(url=self.image_url, detail=self.detail, **options)
+        return ImagePart(type="image_url", image_url=inner)
+
+
+class InputFile(File):
+    type: Literal["input_file"]
+    """The kind of part."""
+
+    def as_chat_part(self) -> FilePart:
+        return FilePart(type="file", file=self)
 
 
 def _readable_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("file_id") is not None:
+    if isinstance(part, dict) and part.get("file_id") is not None and part.get("type") != "input_file":
         raise refusal("file_id", f"{STATELESS}, so it has no files. Send a picture's URL or data URL as image_url")
-    if isinstance(part, dict) and part.get("type") == "input_file":
-        raise refusal("type", "input_file is not supported. Send its text as input_text, or its pages as input_image")
     return part
 
 
@@ -47,7 +63,9 @@ def _text_as_parts(content: Any) -> Any:
 
 
 InputPart = Annotated[
-    InputText | RefusalPart | InputImage | VideoPart, Field(discriminator="type"), BeforeValidator(_readable_part)
+    InputText | RefusalPart | InputImage | InputFile | VideoPart,
+    Field(discriminator="type"),
+    BeforeValidator(_readable_part),
 ]
 InputContent = Annotated[
     list[InputPart],
@@ -135,10 +153,10 @@ InputItem = Annotated[
 def media_parts(items: Sequence[InputItem]) -> dict[str, MediaPart]:
     """By their places in the body."""
     return {
-        where: part.as_chat_part() if isinstance(part, InputImage) else part
+        where: part if isinstance(part, VideoPart) else part.as_chat_part()
         for index, item in enumerate(items)
         for where, part in _placed_parts(item, index)
-        if isinstance(part, InputImage | VideoPart)
+        if isinstance(part, InputImage | InputFile | VideoPart)
     }
 
 
