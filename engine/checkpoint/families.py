@@ -220,6 +220,7 @@ def _qwen2_5_vision(config: Config) -> VisionSpec:
             config.get("fullatt_block_indexes", (7, 15, 23, 31))
         ),
         positions_per_second=config.get("tokens_per_second", 4),
+        box_units="processed_pixels",
     )
 
 

@@ -6,6 +6,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 from engine.types import PoolingTask, Task
 
+# What the numbers in a model's boxes count. A number is their value at the picture's far edge, whatever its size.
+BoxUnits = float | Literal["processed_pixels", "original_pixels"]
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -146,6 +149,7 @@ class VisionSpec:
     # These two say how a video's timing is encoded. With neither, each pair of frames is one position after the last.
     positions_per_second: float | None = None
     timestamps: bool = False  # whether a timestamp is written as text before each pair of frames
+    box_units: BoxUnits = 1000
 
     @property
     def head_size(self) -> int:

@@ -15,6 +15,7 @@ from deployments.settings import Settings
 from tests.support.steering import wanting
 from tests.support.tgi import http
 
+OURS = ("media", "boxes", "finish_reason", "repetition_retries", "discarded_tokens")
 EVENT_TYPES = {
     get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(ResponseStreamEvent)[0])
 }
@@ -73,8 +74,8 @@ def checked_events(reply):
 
 
 def _standard(response):
-    """Without `media`, which is ours, and `store`, which OpenAI sends but its client has no field for."""
-    return {key: value for key, value in response.items() if key not in ("media", "store")}
+    """Without our own members, and `store`, which OpenAI sends but its client has no field for."""
+    return {key: value for key, value in response.items() if key not in ("store", *OURS)}
 
 
 def _assert_the_events_build(response, events):

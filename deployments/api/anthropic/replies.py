@@ -1,9 +1,13 @@
 """The shapes of a reply and of its events, from which /docs describes them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
+
+from deployments.api.http.boxes import Boxes
+from deployments.api.http.repetition import Repairs
+from deployments.api.http.shapes import MediaSizes
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
@@ -44,15 +48,20 @@ class MessageUsage(TypedDict):
 class Stop(TypedDict):
     stop_reason: StopReason | None
     stop_sequence: Annotated[str | None, Field(description="The one of stop_sequences that ended the answer.")]
+    finish_reason: NotRequired[
+        Annotated[Literal["repetition"], Field(description="A loop ended the answer. The stop_reason is max_tokens.")]
+    ]
+    boxes: NotRequired[Boxes]
 
 
-class MessageReply(Stop):
+class MessageReply(Stop, Repairs):
     id: str
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
     content: list[ContentBlock]
     usage: MessageUsage
+    media: NotRequired[MediaSizes]
 
 
 class TokenCount(TypedDict):

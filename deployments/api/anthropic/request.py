@@ -9,6 +9,8 @@ from deployments.api.anthropic.blocks import TextBlockParam, text_or_list
 from deployments.api.anthropic.conversation import MessageParam, chat_messages
 from deployments.api.anthropic.tools import CustomTool, ToolUseChoice
 from deployments.api.http.body import ApiObject, Json
+from deployments.api.http.boxes import BoxFields
+from deployments.api.http.repetition import RepetitionFields
 from deployments.api.http.shapes import check_template_variables
 from engine.errors import RequestError
 from engine.prompt.chat import Chat, Format
@@ -121,7 +123,7 @@ class CountTokensRequest(ApiObject):
         return replace(chat, form="continued")
 
 
-class MessagesRequest(CountTokensRequest):
+class MessagesRequest(CountTokensRequest, RepetitionFields, BoxFields):
     max_tokens: int = Field(ge=0)
     """The longest answer, with its reasoning. 0 only puts the prompt in the prefix cache."""
     stream: bool = False
@@ -155,4 +157,5 @@ class MessagesRequest(CountTokensRequest):
             adapter_id=adapter,
             cache_salt=self.cache_salt,
             thinking_token_budget=thinking.budget_tokens if thinking and thinking.type != "disabled" else None,
+            **self.repetition_options(),
         )

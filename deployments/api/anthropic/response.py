@@ -9,18 +9,24 @@ from pydantic_core import from_json
 
 from deployments.api.anthropic.signature import signature_holding
 from deployments.api.http.body import Json
+from deployments.api.http.boxes import BoxLister
+from deployments.api.http.repetition import repairs
 from deployments.api.http.streaming import sse
 from deployments.ingress.errors import ApiError
 from deployments.ingress.exchange import Events
+from deployments.ingress.prepare import Prepared
 from engine.output.events import Answer, Event, Finish, Reasoning, Text, ToolCallArguments, ToolCallStart, Usage
 from engine.types import Output
 
 
 class MessageResponse:
-    def __init__(self, message_id: str, model: str, prompt_tokens: int, omit_thinking: bool, cache_only: bool) -> None:
+    def __init__(
+        self, message_id: str, model: str, prepared: Prepared, boxes: BoxLister, omit_thinking: bool, cache_only: bool
+    ) -> None:
         """With `cache_only`, the one token that the engine generates is left out."""
         self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model}
-        self._prompt_tokens, self._omit_thinking, self._cache_only = prompt_tokens, omit_thinking, cache_only
+        self._prepared, self._boxes, self._prompt_tokens = prepared, boxes, len(prepared.request.token_ids)
+        self._omit_thinking, self._cache_only = omit_thinking, cache_only
         self._started = False
         self._index, self._open = -1, ""  # the stream's last block, and its type while it is open
         self._hidden: list[str] = []
@@ -36,11 +42,15 @@ class MessageResponse:
             arguments = _input(call.arguments, complete=answer.finish.reason == "tool_calls")
             content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
         stop, usage = self._ending(answer.finish)
-        return self._head | {"content": [] if self._cache_only else content} | stop | {"usage": usage}
+        message = self._message({"content": [] if self._cache_only else content} | stop | {"usage": usage})
+        return message | self._boxes.of(answer) | dict(repairs(answer.finish))
 
     async def events(self, batches: AsyncIterator[Events]) -> AsyncIterator[str]:
-        async for _, events in batches:
+        async for _, events in self._boxes.watching(batches):
             yield "".join(sse(each, each["type"]) for event in events for each in self._translated(event))
+
+    def _message(self, members: Json) -> Json:
+        return self._head | members | ({"media": self._prepared.media} if self._prepared.media else {})
 
     def _translated(self, event: Event) -> Iterator[Json]:
         match event:
@@ -48,11 +58,11 @@ class MessageResponse:
                 self._started = True
                 usage = _usage(Usage(self._prompt_tokens, 0, event.cached_tokens))
                 empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-                yield {"type": "message_start", "message": self._head | empty}
+                yield {"type": "message_start", "message": self._message(empty)}
             case Finish():
                 yield from self._close()
                 stop, usage = self._ending(event)
-                yield {"type": "message_delta", "delta": stop, "usage": usage}
+                yield {"type": "message_delta", "delta": stop | self._boxes.streamed(), "usage": usage}
                 yield {"type": "message_stop"}
             case _ if self._cache_only:
                 pass
@@ -92,7 +102,8 @@ class MessageResponse:
             finish = Finish("length", Usage(self._prompt_tokens, 0, finish.usage.cached_tokens))
         sequence = None if finish.reason == "tool_calls" else finish.stop_string
         reason = {"tool_calls": "tool_use", "stop": "end_turn"}.get(finish.reason, "max_tokens")
-        return {"stop_reason": "stop_sequence" if sequence else reason, "stop_sequence": sequence}, _usage(finish.usage)
+        stop = {"stop_reason": "stop_sequence" if sequence else reason, "stop_sequence": sequence}
+        return stop | ({"finish_reason": finish.reason} if finish.reason == "repetition" else {}), _usage(finish.usage)
 
 
 def _usage(usage: Usage) -> Json:

@@ -11,6 +11,7 @@ from deployments.api.anthropic.errors import AnthropicError, in_anthropic_terms
 from deployments.api.anthropic.replies import MessageEvent, MessageReply, TokenCount
 from deployments.api.anthropic.request import CountTokensRequest, MessagesRequest
 from deployments.api.anthropic.response import MessageResponse
+from deployments.api.http.boxes import BoxLister
 from deployments.api.http.model_names import adapter_named
 from deployments.api.http.routing import Accepted, api_router, streams
 from deployments.api.http.streaming import EventStream
@@ -33,7 +34,7 @@ router = api_router("Anthropic", AnthropicError)
 async def messages(
     body: Annotated[MessagesRequest, Body(examples=[_EXAMPLE | {"max_tokens": 16}])], exchange: Accepted
 ) -> Response:
-    """Answer a conversation of text and images."""
+    """Answer a conversation of text, images and documents."""
     settings, headers = exchange.service.settings, {"request-id": exchange.record.id}
     adapter = adapter_named(body.model, exchange.service.spec.adapters, settings)
     prepared = await exchange.prepare(await aside_if_large(exchange.body_bytes, body.as_chat), body.options(adapter))
@@ -41,7 +42,8 @@ async def messages(
     response = MessageResponse(
         f"msg_{exchange.record.id}",
         adapter or settings.model_names[0],
-        len(prepared.request.token_ids),
+        prepared,
+        BoxLister(body, prepared, exchange.service),
         omit_thinking=body.thinking is not None and body.thinking.display == "omitted",
         cache_only=body.max_tokens == 0,
     )

@@ -5,11 +5,13 @@ from typing import Literal, NotRequired
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
+from deployments.api.http.boxes import Boxes
+from deployments.api.http.repetition import Repairs
 from deployments.api.http.shapes import MediaSizes
 from deployments.api.openai.envelope import CompletionUsage
 from deployments.api.openai.prompt_logprobs import PromptLogprobs
 
-_FinishReason = Literal["stop", "length", "tool_calls"]
+_FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 _described = with_config(ConfigDict(use_attribute_docstrings=True))
 
 
@@ -53,12 +55,13 @@ class AssistantMessage(TypedDict):
     tool_calls: NotRequired[list[WrittenToolCall]]
 
 
-class ChatChoice(TypedDict):
+class ChatChoice(Repairs):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: _FinishReason
     stop_reason: str | int | None
+    boxes: NotRequired[Boxes]
     token_ids: NotRequired[list[int]]
 
 
@@ -97,6 +100,7 @@ class ChunkChoice(TypedDict):
     logprobs: ChatLogprobs | None
     finish_reason: _FinishReason | None
     stop_reason: NotRequired[str | int | None]
+    boxes: NotRequired[Boxes]
     token_ids: NotRequired[list[int]]
 
 

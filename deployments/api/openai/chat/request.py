@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.api.http.body import ApiObject
+from deployments.api.http.boxes import BoxFields
 from deployments.api.http.shapes import check_template_variables
 from deployments.api.openai.fields.content import ContentPart, MediaLoading
 from deployments.api.openai.fields.formats import FormatFields
@@ -106,7 +107,7 @@ def _only_variables(switches: TemplateSwitches) -> TemplateSwitches:
 TemplateVariables = Annotated[TemplateSwitches, AfterValidator(_only_variables)]
 
 
-class ChatRequest(ToolFields, FormatFields, GenerationFields, TemplateSwitches):
+class ChatRequest(ToolFields, FormatFields, GenerationFields, BoxFields, TemplateSwitches):
     model_config = ConfigDict(extra="ignore")
     unsupported = FOREIGN_FIELDS | {
         "modalities": [["text"]],

@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncIterator
 
 from deployments.api.http.body import Json
+from deployments.api.http.boxes import BoxLister
 from deployments.api.http.shapes import finite
 from deployments.api.http.streaming import sse
 from deployments.api.openai.chat.request import ChatRequest
@@ -18,8 +19,11 @@ from engine.types import Output, ToolCall
 
 
 class ChatResponse:
-    def __init__(self, body: ChatRequest, head: Json, prepared: Prepared, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, body: ChatRequest, head: Json, prepared: Prepared, tokenizer: Tokenizer, boxes: BoxLister
+    ) -> None:
         self._body, self._head, self._prepared, self._tokenizer = body, head, prepared, tokenizer
+        self._boxes = boxes
         self._usage: dict[int, Usage] = {}
 
     def whole(self, answers: list[Answer]) -> Json:
@@ -29,7 +33,9 @@ class ChatResponse:
             if answer.tool_calls:
                 message |= {"content": answer.text or None, "tool_calls": list(map(_call, answer.tool_calls))}
             choice = {"index": index, "message": message, "finish_reason": answer.finish.reason}
-            choices.append(choice | stop_reason(answer.finish) | self._of_tokens(answer.outputs))
+            choices.append(
+                choice | stop_reason(answer.finish) | self._of_tokens(answer.outputs) | self._boxes.of(answer)
+            )
         usage = total_usage([answer.finish.usage for answer in answers], self._body.n)
         reply = self._head | {"object": "chat.completion", "choices": choices, "usage": usage} | self._of_prompt()
         if self._body.prompt_logprobs is not None:
@@ -49,7 +55,7 @@ class ChatResponse:
             # Most chunks have only text, so only that is encoded.
             return delta["content"] and json.dumps(delta["content"]).join(frames[choice["index"]])
 
-        async for index, events in batches:
+        async for index, events in self._boxes.watching(batches):
             opening = ""
             # The role comes once, since clients concatenate it. It waits for the first token, since benchmark tools
             # time the first chunk that has a choice.
@@ -78,7 +84,7 @@ class ChatResponse:
                 case ToolCallArguments(position, text):
                     delta.setdefault("tool_calls", []).append({"index": position, "function": {"arguments": text}})
                 case Finish(reason, usage):
-                    choices[-1] |= {"finish_reason": reason} | stop_reason(event)
+                    choices[-1] |= {"finish_reason": reason} | stop_reason(event) | self._boxes.streamed(index)
                     self._usage[index] = usage
         return choices
 

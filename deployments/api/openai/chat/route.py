@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Body, Response
 
+from deployments.api.http.boxes import BoxLister
 from deployments.api.http.routing import Accepted
 from deployments.api.http.streaming import EventStream
 from deployments.api.openai.chat.request import ChatRequest
@@ -26,14 +27,14 @@ CHAT_EXAMPLE = {"messages": [{"role": "user", "content": _CONTENT}], "max_tokens
 
 
 async def chat_completions(body: Annotated[ChatRequest, Body(examples=[CHAT_EXAMPLE])], exchange: Accepted) -> Response:
-    """Answer a conversation of text, images and video."""
+    """Answer a conversation of text, images, video and documents."""
     service = exchange.service
     head = reply_head(f"chatcmpl-{exchange.record.id}", body.resolve(service.spec.adapters, service.settings))
     translate = partial(body.as_chat, service.settings.max_video_frames)
     prepared = await exchange.prepare(await aside_if_large(exchange.body_bytes, translate), body.options())
     check_count([prepared], 1)
     body.messages, body.tools = [], []  # they may hold megabytes, and the request may wait long
-    response = ChatResponse(body, head, prepared, service.tokenizer)
+    response = ChatResponse(body, head, prepared, service.tokenizer, BoxLister(body, prepared, service))
     if body.stream:
         return EventStream(exchange, response.chunks(await exchange.stream([prepared], body.n)), in_openai_terms)
     answers = await exchange.whole([prepared], body.n)

@@ -16,6 +16,10 @@ _KINDS = {
 }
 
 
+def status_after(finish: Finish) -> str:
+    return "incomplete" if finish.reason in ("length", "repetition") else "completed"
+
+
 class _OpenItem:
     """An item whose text is still arriving."""
 
@@ -98,7 +102,7 @@ class OutputItems:
                 self.finish = event
                 if reason == "stop" and (not self._open or self._open.kind == "reasoning"):
                     yield from self._begin("message", role="assistant")  # an empty answer is still an answer
-                yield from self._close("incomplete" if reason == "length" else "completed")
+                yield from self._close(status_after(event))
 
     def _write(self, kind: str, text: str, logprobs: list[Json], **fields: object) -> Iterator[Json]:
         if not self._open or self._open.kind != kind:

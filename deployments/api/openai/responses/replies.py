@@ -5,6 +5,8 @@ from typing import Any, Literal, NotRequired
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic can describe only this one
 
+from deployments.api.http.boxes import Boxes
+from deployments.api.http.repetition import Repairs
 from deployments.api.http.shapes import MediaSizes
 from deployments.api.openai.chat.replies import TokenLogprob
 from deployments.api.openai.errors import Problem
@@ -78,7 +80,7 @@ class IncompleteDetails(TypedDict):
 
 
 @_described
-class ResponseObject(TypedDict):
+class ResponseObject(Repairs):
     """The members from `instructions` on repeat the request's."""
 
     id: str
@@ -90,10 +92,13 @@ class ResponseObject(TypedDict):
     """Only completed promises that the text and the calls have a valid form."""
     error: ResponseFailure | None
     incomplete_details: IncompleteDetails | None
+    finish_reason: NotRequired[Literal["repetition"]]
+    """It is there if a loop ended the answer, for which `incomplete_details` has no reason of its own."""
     output: list[OutputItem]
     """The reasoning, the message and the calls. Append them to `input` to go on with the conversation."""
     usage: ResponseUsage | None
     media: NotRequired[MediaSizes]
+    boxes: NotRequired[Boxes]
     store: Literal[False]
     background: Literal[False]
     previous_response_id: None

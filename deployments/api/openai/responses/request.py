@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject, Json, refusal
+from deployments.api.http.boxes import BoxFields
 from deployments.api.openai.chat.request import ChatRequest, TemplateSwitches, TemplateVariables
 from deployments.api.openai.fields.content import MediaLoading
 from deployments.api.openai.fields.formats import FormatFields
@@ -79,7 +80,7 @@ def _text_as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponseRequest(FormatFields, GenerationFields):
+class ResponseRequest(FormatFields, GenerationFields, BoxFields):
     tagged_lists = ("input", "content", "output")
     unsupported = ChatRequest.unsupported | {
         "truncation": ["disabled"],

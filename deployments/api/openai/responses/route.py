@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Body, Response
 
+from deployments.api.http.boxes import BoxLister
 from deployments.api.http.routing import Accepted
 from deployments.api.http.streaming import EventStream
 from deployments.api.openai.errors import in_openai_terms
@@ -44,4 +45,5 @@ async def _prepare(body: ResponseRequest, exchange: Exchange) -> tuple[ResponseW
     body.input, body.tools, body.instructions = [], [], None  # they may hold megabytes, and the request may wait long
     by_id = body.return_tokens_as_token_ids
     logprobs = TextLogprobs(prepared.request, service.tokenizer, by_id) if body.wants_logprobs else None
-    return ResponseWriter(head, prepared, OutputItems(logprobs, body.include_reasoning)), prepared
+    output = OutputItems(logprobs, body.include_reasoning)
+    return ResponseWriter(head, prepared, output, BoxLister(body, prepared, service)), prepared

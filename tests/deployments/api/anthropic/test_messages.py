@@ -85,10 +85,14 @@ def post(api, path=PATH, **fields):
 
 
 def checked(kind, value):
-    """With no coercion, and with no field that the client's type lacks."""
+    """With no coercion, and with no field that the client's type lacks but our `media`."""
     validate = kind.validate_python if kind is EVENT else kind.model_validate
-    validate(value, strict=True, extra="forbid")
+    validate(without_media(value), strict=True, extra="forbid")
     return value
+
+
+def without_media(value):
+    return {k: without_media(v) for k, v in value.items() if k != "media"} if isinstance(value, dict) else value
 
 
 def named_events(response):
@@ -345,7 +349,7 @@ NESTED = "messages[2].content[0].content[1]"
             {"messages": [said("user", {"type": "image", "source": {"type": "url"}})]},
             "messages[0].content[0].source.url: ",
         ),
-        ({"messages": [said("user", PDF)]}, "messages[0].content[0].source: A document can only"),
+        ({"messages": [said("user", PDF)]}, "The image at messages[0].content[0] is not a picture"),
         ({"messages": [said("user", {"type": "search_result"})]}, "messages[0].content[0]: Input tag 'search_result'"),
         ({"messages": [said("user", use("look"))]}, "messages[0].content[0] is a tool_use block"),
         (in_result({"type": "image", "source": {"type": "base64"}}), f"{NESTED}.source.data: Field required"),
@@ -436,5 +440,5 @@ def test_the_spec_has_working_examples_and_describes_every_field(api):
     names = ["MessagesRequest"]
     for name in names:  # it grows by the objects that each refers to
         names += sorted(set(re.findall(r"#/components/schemas/([\w-]+)", str(schemas[name]))) - set(names))
-    assert {"ToolResultBlockParam", "ImageSource"} <= set(names)
+    assert {"ToolResultBlockParam", "FileSource"} <= set(names)
     assert [key for name in names for key, f in schemas[name]["properties"].items() if "description" not in f] == []

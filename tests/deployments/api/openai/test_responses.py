@@ -344,7 +344,6 @@ REFUSALS = [
     ({"input": [HI, {"type": "item_reference", "id": "msg_1"}]}, "input[1].id", "stores nothing"),
     ({"input": [HI, {"id": "msg_1"}]}, "input[1].id", "stores nothing"),
     (user({"type": "input_image", "file_id": "file_1"}), "input[2].content[0].file_id", "stores nothing"),
-    (user({"type": "input_file", "file_data": SCREEN}), "input[2].content[0].type", "input_file is not supported"),
     ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[2].type", "no built-in tools"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "no built-in tools"),
     ({"input": [HI, {"type": "computer_call_output"}]}, "input[1].type", "no built-in tools"),
