@@ -6,17 +6,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
+from engine.checkpoint.spec import BoxUnits
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.errors import RequestError
-from engine.media.base import Media, MediaPolicy
+from engine.media.base import Description, Media, MediaPolicy
 from engine.media.documents import open_document
 from engine.media.source import MediaSource
+from engine.output.boxes import Box, ImageChoice, find_boxes
 from engine.output.detokenizer import Detokenizer
 from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.output.readouts import Vectors, pooled
+from engine.output.repair import check_streamable, run_with_repairs
 from engine.prompt.builder import RequestBuilder
 from engine.prompt.chat import Chat, Format, Message, Tool, ToolChoice
 from engine.prompt.options import Options
@@ -28,6 +32,7 @@ from engine.tokenizer import Tokenizer
 from engine.types import Limits, Output, Request, ToolCall
 
 __all__ = [
+    "Box",
     "Chat",
     "Completion",
     "Engine",
@@ -53,6 +58,11 @@ class Completion:
     def answer(self) -> Answer:
         """The text split into reasoning, tool calls and the rest. `text` has all of it as the model wrote it."""
         return collect(vars(self).pop("_parser").parse(self.outputs))
+
+    def boxes(self, units: BoxUnits | None = None, image: ImageChoice = None) -> list[Box]:
+        """The answer's boxes and points, in the original pictures' pixels. `units` replaces the model family's."""
+        tokenizer, media, own_units, thinks = vars(self)["_grounding"]
+        return find_boxes(self.answer, tokenizer, media, units or own_units, image, thinks)
 
     @property
     def text(self) -> str:
@@ -103,6 +113,7 @@ class Engine:
         self.limits = self.ranks.limits
         self.scheduler = _PacedScheduler(self.limits)
         self.core = EngineCore(self.scheduler, self.ranks)
+        self._media: WeakKeyDictionary[Request, list[Description]] = WeakKeyDictionary()
 
     def chat(self, messages: Chat | Messages, options: Options | None = None) -> Completion:
         if self.spec.pooling:
@@ -121,6 +132,7 @@ class Engine:
     def stream(self, messages: Chat | Messages, options: Options | None = None) -> Iterator[Event]:
         """The answer's events as they come. Closing the iterator cancels the request."""
         parser = OutputParser(request := self.request(messages, options))
+        check_streamable(request)
 
         def events() -> Iterator[Event]:
             with closing(self._run([request])) as outputs:
@@ -136,7 +148,11 @@ class Engine:
         chat = with_template_defaults(replace(chat, messages=placed), defaults, options.thinking_token_budget)
         if self.spec.language_model_only and not all(isinstance(part, str) for part in chat.parts):
             raise RequestError("This engine takes no images or videos, since language_model_only is set.", "messages")
-        return self._builder.build(chat.with_media(self._open), options, self.limits)
+        chat = chat.with_media(self._open)
+        prompt = self._builder.constrain(self._builder.prompt(chat, options, self.limits), chat)
+        request = prompt.finish({item: item.decode() for item in prompt.distinct_media})
+        self._media[request] = [item.describe() for item in prompt.media]
+        return request
 
     def _open(self, part: Any, where: str) -> Media | list[Media]:
         policy = MediaPolicy(context_tokens=self.limits.max_input_tokens)
@@ -151,12 +167,14 @@ class Engine:
         """Run requests to their ends, batched."""
         completions = {each.id: Completion(len(each.token_ids), []) for each in requests}
         for each in requests:
-            vars(completions[each.id])["_parser"] = OutputParser(each)  # not a field, so that `asdict` gives plain data
+            media, thinks = self._media.get(each, []), each.output_shape.reasoning
+            vars(completions[each.id]).update(  # not fields, so that `asdict` gives plain data
+                _parser=OutputParser(each), _grounding=(self.tokenizer, media, self.spec.vision.box_units, thinks)
+            )
         if len(completions) < len(requests):
             raise RequestError("A request is listed twice. Make one with `request` for each answer.")
-        with closing(self._run(requests)) as outputs:
-            for request_id, output in outputs:
-                completions[request_id].outputs.append(output)
+        for completion, outputs in zip(completions.values(), run_with_repairs(requests, self._run), strict=True):
+            completion.outputs.extend(outputs)
         return list(completions.values())
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[str, Output], None, None]:
