@@ -11,7 +11,7 @@ from dataclasses import replace
 from engine.errors import RequestError
 from engine.types import Output, Request, Sampling
 
-RETRIES_IN_A_STREAM = "repetition_retries cannot go with stream, since a retry takes back text that has been sent"
+RETRIES_IN_A_STREAM = "cannot go with stream, since a retry takes back text that has been sent"
 
 _WARMING = 0.3  # what each retry adds to the temperature
 _HOTTEST = 1.0  # no retry but the first raises it past this
@@ -68,7 +68,7 @@ def warmer(params: Sampling, retry: int) -> Sampling:
 def run_with_repairs(
     requests: Sequence[Request], run: Callable[[Sequence[Request]], Generator[tuple[str, Output], None, None]]
 ) -> list[list[Output]]:
-    """Each request's outputs. `run` yields a batch's outputs with their request ids, and is called again for retries."""
+    """Each request's outputs. `run` yields a batch's outputs with their request ids. It runs the retries too."""
     repairs = [Repair(request) for request in requests]
     while attempts := {repair: repair.attempt for repair in repairs if repair.attempt}:
         outputs: dict[str, list[Output]] = {attempt.id: [] for attempt in attempts.values()}
@@ -82,4 +82,4 @@ def run_with_repairs(
 
 def check_streamable(request: Request) -> None:
     if request.sampling.repetition_retries:
-        raise RequestError(f"{RETRIES_IN_A_STREAM}.", "repetition_retries")
+        raise RequestError(f"repetition_retries {RETRIES_IN_A_STREAM}.", "repetition_retries")

@@ -8,6 +8,8 @@ import numpy as np
 
 from engine.types import Loop, LoopRule
 
+_FIRST_BLOCK = 512  # tokens compared at once. Each further block is twice as long, so the work follows the match.
+
 
 class LoopDetector:
     """Applies a `LoopRule` after every token, without trying every period after every token.
@@ -43,7 +45,9 @@ class LoopDetector:
 
     def _start(self, period: int, earliest: int) -> int:
         """The first index, from `earliest` on, from which the rest of the answer has this period."""
-        tokens = self._tokens
-        if tokens[-1] != tokens[-1 - period]:  # nearly always, in ordinary text
-            return len(tokens) - period
-        return earliest + 1 + np.not_equal(tokens[earliest:-period], tokens[earliest + period :]).tobytes().rfind(1)
+        tokens, start, size = self._tokens, len(self._tokens) - period, _FIRST_BLOCK
+        while start > earliest and tokens[start - 1] == tokens[start - 1 + period]:  # seldom, in ordinary text
+            first, size = max(earliest, start - size), 2 * size
+            differs = np.not_equal(tokens[first:start], tokens[first + period : start + period])
+            start = first + differs.tobytes().rfind(1) + 1
+        return start

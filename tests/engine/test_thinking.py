@@ -48,6 +48,15 @@ def test_at_the_budget_the_thought_is_closed_and_the_answer_follows(thinker, bud
     assert waits.call_count == tag
 
 
+def test_tokens_that_a_repair_takes_back_leave_the_budget(thinker):
+    loops = {"repetition_detection": {"max_pattern_size": 1, "min_count": 3}, "repetition_retries": 8}
+    tag = thinker.tokenizer.encode("</think>")
+    few = {"allowed_token_ids": [64, 65, 66], "temperature": 20, "seed": 1, "max_tokens": 20 + len(tag)}
+    done = thinker.chat(ASK, Options(thinking_token_budget=20, **loops, **few))
+    assert done.answer.finish.retries > 0
+    assert (done.text[20:], done.answer.finish.usage.reasoning_tokens) == ("</think>", 20)
+
+
 def test_a_thought_that_ends_by_itself_is_not_closed_again(thinker):
     letters = [token for letter in "abc</think>answer" for token in thinker.tokenizer.encode(letter)]
     with wanting(thinker, "abc</think>answer"):

@@ -38,7 +38,7 @@ class RepetitionFields(ApiObject):
     @model_validator(mode="after")
     def _no_retries_in_a_stream(self) -> Self:
         if self.repetition_retries and getattr(self, "stream", False):
-            raise refusal("repetition_retries", RETRIES_IN_A_STREAM)
+            raise refusal("repetition_retries", f"It {RETRIES_IN_A_STREAM}")
         return self
 
     def repetition_options(self) -> dict[str, Any]:
