@@ -2,8 +2,8 @@
 
 python -m scripts.bench.pdf_page [FILE.pdf ...]
 
-Each run opens the file anew, as a request does. The process that renders has already started. A file that is named is
-compared with a copy of its own last page.
+Each run opens the file anew, as a request does, except in the last column, where it stays open as in a batch. The
+process that renders has already started. A file that is named is compared with a copy of its own last page.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import pypdfium2
 
 from engine.checkpoint.spec import VisionSpec
-from engine.media.documents import open_document
+from engine.media.documents import Document, open_document
 
 # Only the sizes of patches and the limits on pixels matter here. They are Qwen2-VL's.
 _SPEC = VisionSpec(0, 0, 0, 0, "", 0, 14, 2, 2, min_pixels=56 * 56, max_pixels=16384 * 28 * 28)
@@ -55,10 +55,10 @@ def _saved(pdf: pypdfium2.PdfDocument) -> bytes:
     return out.getvalue()
 
 
-def read_last_page(data: bytes) -> tuple[float, str]:
+def read_last_page(file: bytes | Document) -> tuple[float, str]:
     """Returns the milliseconds that it took, and the key of the pixels."""
     started = time.perf_counter()
-    document = open_document(data, "the benchmark")
+    document = file if isinstance(file, Document) else open_document(file, "the benchmark")
     [image] = document.page(document.num_pages, _SPEC).decode()
     return 1000 * (time.perf_counter() - started), image.key
 
@@ -68,15 +68,17 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path, help="PDFs to measure in place of the generated one")
     parser.add_argument("--runs", type=int, default=21)
     args = parser.parse_args()
-    print("| File | Pages | MB | Its last page alone, ms | From the whole file, ms | Ratio |\n" + "| --- " * 6 + "|")
+    print("| File | Pages | MB | The page alone, ms | From the whole file, ms | Ratio | From the open file, ms |")
+    print("| --- " * 7 + "|")
     for name, whole in [(path.name, path.read_bytes()) for path in args.files] or [("generated", book(1000))]:
         pair = last_page_alone(whole), whole
         if len({read_last_page(data)[1] for data in pair}) > 1:
             raise SystemExit(f"The copy of the last page of {name} looks different, so the times cannot be compared.")
-        runs = [[read_last_page(data)[0] for data in pair] for _ in range(args.runs)]
-        short, long = map(statistics.median, zip(*runs, strict=True))
-        count = open_document(whole, name).num_pages
-        print(f"| {name} | {count} | {len(whole) / 1e6:.1f} | {short:.1f} | {long:.1f} | {long / short:.2f} |")
+        opened = open_document(whole, name)
+        runs = [[read_last_page(file)[0] for file in (*pair, opened)] for _ in range(args.runs)]
+        short, long, kept = map(statistics.median, zip(*runs, strict=True))
+        times = f"{short:.1f} | {long:.1f} | {long / short:.2f} | {kept:.1f}"
+        print(f"| {name} | {opened.num_pages} | {len(whole) / 1e6:.1f} | {times} |")
 
 
 if __name__ == "__main__":

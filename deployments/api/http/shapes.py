@@ -16,7 +16,8 @@ MediaSizes = Annotated[
     Field(
         description="For each image and video: type, width, height, processed_width, processed_height and tokens. "
         "A video also has frames, and lost_frames if some of its file's frames were missing or could not be decoded. "
-        "A page of a PDF or a TIFF is an image that also has page, and for a PDF page_width and page_height in points."
+        "A page of a PDF or a TIFF is an image that also has page, and page_count for its file. "
+        "A PDF's also has page_width and page_height, in points."
     ),
 ]
 

@@ -84,7 +84,8 @@ class PdfPage(Media):
 
     def describe(self) -> Description:
         width, height = (round(side, 3) for side in self.points)  # PDFium's numbers have only 24 bits
-        return super().describe() | {"page": self.number, "page_width": width, "page_height": height}
+        page = {"page": self.number, "page_count": self._pdf.num_pages, "page_width": width, "page_height": height}
+        return super().describe() | page
 
     def error(self, problem: str) -> RequestError:
         return self._pdf.page_error(self.number, problem)

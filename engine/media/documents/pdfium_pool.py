@@ -97,8 +97,16 @@ class _Process:
                 raise Failure("is no longer wanted")
             if time.monotonic() > deadline:
                 raise Failure(f"was not read within the limit of {seconds:g} seconds (--max-render-seconds)")
-            if self._usage.memory_info().rss > memory + exempt_bytes:
+            if self._memory() > memory + exempt_bytes:
                 raise _Died(f"needs more memory than the limit of {memory} bytes (--max-render-bytes)")
+
+    def _memory(self) -> int:
+        import psutil
+
+        try:
+            return self._usage.memory_info().rss
+        except psutil.NoSuchProcess:
+            raise EOFError from None
 
     def _read(self, size: int) -> memoryview:
         """Usually in one system call, since each one has to wait for the interpreter's lock afterwards."""

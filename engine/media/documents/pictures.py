@@ -23,8 +23,8 @@ class PicturePage(ImageFile):
     unknown_format = f"{ImageFile.unknown_format}, nor is it a PDF"
 
     def __init__(self, document: Document, number: int | None, spec: VisionSpec, sizing: Sizing) -> None:
-        self.number = number
+        self.number, self._page_count = number, document.num_pages
         super().__init__(document.data, spec, document.name, sizing, document.policy, (document.digest, number or 1))
 
     def describe(self) -> Description:
-        return super().describe() | ({"page": self.number} if self.number else {})
+        return super().describe() | ({"page": self.number, "page_count": self._page_count} if self.number else {})

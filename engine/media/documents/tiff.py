@@ -81,13 +81,14 @@ class TiffPage(PicturePage):
     """Its `size` is in the file's own pixels, even where those are not square."""
 
     unknown_format = "is damaged, or is of a kind that Pillow cannot read"
+    number: int
 
     def __init__(self, tiff: Tiff, number: int, spec: VisionSpec, sizing: Sizing, dpi: float | None) -> None:
-        self._tiff, self._number, self._dpi = tiff, number, dpi
+        self._tiff, self._dpi = tiff, dpi
         super().__init__(tiff, number, spec, sizing)
 
     def open(self, ending: bytes = b"") -> PIL.Image.Image:
-        return PIL.Image.open(self._tiff.beginning_at(self._number), formats=["TIFF"])
+        return PIL.Image.open(self._tiff.beginning_at(self.number), formats=["TIFF"])
 
     def grid_for(self, picture: PIL.Image.Image, sizing: Sizing) -> Grid:
         tags = picture.getexif()
@@ -106,7 +107,7 @@ class TiffPage(PicturePage):
         return self.choose_grid(sizing, self.spec.min_pixels, self.spec.max_pixels, shown)
 
     def error(self, problem: str) -> RequestError:
-        return self._tiff.page_error(self._number, problem) if self._tiff.num_pages > 1 else super().error(problem)
+        return self._tiff.page_error(self.number, problem) if self._tiff.num_pages > 1 else super().error(problem)
 
 
 class _WithHeader(io.BytesIO):

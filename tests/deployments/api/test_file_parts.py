@@ -96,7 +96,7 @@ def test_every_spelling_of_a_chat_part(api, url):
     media = response.json()["media"]
     assert [each.get("page") for each in media] == [*levels(api)[:-1], None] == [1, 2, 3, 4, 5, 6, 100, None]
     assert [(each["width"], each["processed_width"]) for each in media[4:7]] == [(234, 224), (112, 112), (234, 112)]
-    assert (media[0]["type"], media[0]["page_width"], media[0]["page_height"]) == ("image", 112, 56)
+    assert [media[0][name] for name in ("type", "page_count", "page_width", "page_height")] == ["image", 100, 112, 56]
 
 
 def test_a_tiff_sent_as_an_image_gives_all_its_pages(api):
@@ -119,7 +119,8 @@ def test_responses(api, url):
     ]
     client = openai.OpenAI(base_url=f"{api.url}/v1", api_key="none")
     media = client.responses.create(model="m", input=items, max_output_tokens=1).media
-    assert levels(api) == [7, 8, 9] and [each["processed_width"] for each in media] == [224, 112, 700]
+    assert levels(api) == [7, 8, 9]
+    assert [each["processed_width"] for each in media] == [224, 112, 700]
     with pytest.raises(openai.BadRequestError, match=r"input\[0\].content\[0\].file_id: This server stores nothing"):
         client.responses.create(
             model="m", input=[{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]
@@ -168,7 +169,8 @@ def test_tokenize_counts_pages_without_rendering_them(api, monkeypatch):
 def test_a_page_is_rendered_once_for_all_requests(api):
     first = seen(api, file_part(GREYS, pages="50-51"))
     again = seen(api, file_part(GREYS, pages="51-52"))
-    assert again[0] is first[1] and levels(api) == [51, 52]
+    assert again[0] is first[1]
+    assert levels(api) == [51, 52]
 
 
 def test_pictures_do_not_wait_for_pages(api, monkeypatch):
@@ -182,7 +184,8 @@ def test_pictures_do_not_wait_for_pages(api, monkeypatch):
     with ThreadPoolExecutor(1) as thread:
         pages = thread.submit(send, api, file_part(GREYS, pages="60-99", dpi=20))
         wait_for(lambda: len(started) >= decoding._THREADS["pdf"], every=0.01)
-        assert send(api, image_part(data_url(saved(noise(57, 58))))).status_code == 200 and not pages.done()
+        assert send(api, image_part(data_url(saved(noise(57, 58))))).status_code == 200
+        assert not pages.done()
         ended.append(True)
         assert pages.result().status_code == 200
     api.assert_nothing_is_held()

@@ -49,8 +49,10 @@ def test_a_letter_page_has_150_dpi_unless_another_is_asked_for(read):
     letter = pdf(page("", "/MediaBox [0 0 612 792]"))
     entry, pixels = read(letter, dpi=None)
     sizes = {"width": 1275, "height": 1650, "processed_width": 1288, "processed_height": 1652, "tokens": 46 * 59}
-    assert entry == {"type": "image", **sizes, "page": 1, "page_width": 612, "page_height": 792}
-    assert pixels.shape == (1652, 1288, 3) and (pixels == 255).all() and not pixels.flags.writeable
+    assert entry == {"type": "image", **sizes, "page": 1, "page_count": 1, "page_width": 612, "page_height": 792}
+    assert pixels.shape == (1652, 1288, 3)
+    assert (pixels == 255).all()
+    assert not pixels.flags.writeable
     assert read(letter, dpi=36)[0]["width"] == 306
 
 
@@ -98,7 +100,8 @@ def test_a_filled_field_shows_its_value_on_plain_white(read, xfa):
 def test_a_huge_page_is_rendered_straight_at_the_limit(read):
     huge = pdf(page("1 0 0 rg 0 0 7200 14400 re f", "/MediaBox [0 0 14400 14400] /UserUnit 75000"))
     entry, pixels = read(huge, dpi=2400, sizing=Sizing(max_pixels=113 * 113))
-    assert entry["page_width"] == 14400 * 75000 and red_box(pixels) == (0, 0, 56, 112)
+    assert entry["page_width"] == 14400 * 75000
+    assert red_box(pixels) == (0, 0, 56, 112)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +164,8 @@ def test_threads_share_a_document_that_is_hashed_once(spec, monkeypatch, kind):
         pages = list(threads.map(lambda number: document.page(number, spec.vision), range(1, 41)))
         levels = list(threads.map(lambda item: np.unique(item.decode()[0].pixels).tolist(), pages))
     assert levels == [[level] for level in range(40)]
-    assert hashed.count(len(data)) == 1 and len({item.identity for item in pages}) == 40
+    assert hashed.count(len(data)) == 1
+    assert len({item.identity for item in pages}) == 40
 
 
 def test_a_process_keeps_only_files_that_are_in_use(spec, one_process):
@@ -235,14 +239,16 @@ def test_a_tiff_gives_all_its_pages_but_no_thumbnail_or_mask(read, options):
     assert open_document(data, "here").num_pages == 3
     for number, picture in enumerate(PICTURES, 1):
         entry, pixels = read(data, number, dpi=None)
-        assert entry["page"] == number and np.array_equal(pixels, picture)
+        assert (entry["page"], entry["page_count"]) == (number, 3)
+        assert np.array_equal(pixels, picture)
 
 
 def test_each_page_of_a_tiff_has_its_own_turn_and_byte_order_does_not_matter(read):
     turned = tiff(PICTURES[0], (PICTURES[1], {"tiffinfo": {274: 6}}))
     assert np.array_equal(read(turned, 2)[1], np.rot90(PICTURES[1], -1))
     big_endian = tiff(*(PIL.Image.new("I;16B", (56, 56), level * 257) for level in (1, 2)))
-    assert big_endian.startswith(b"MM") and (read(big_endian, 2)[1] == 2).all()
+    assert big_endian.startswith(b"MM")
+    assert (read(big_endian, 2)[1] == 2).all()
 
 
 def test_a_tiff_that_is_cut_off_loses_no_page_silently(read):
@@ -267,13 +273,15 @@ def test_a_tiff_that_is_cut_off_loses_no_page_silently(read):
 )
 def test_a_fax_has_its_true_shape_and_dpi_only_reduces(read, options, dpi, processed):
     entry, pixels = read(tiff((PIL.Image.new("1", (224, 112)), options), compression="group4"), dpi=dpi)
-    assert pixels.shape[1::-1] == processed and {entry["width"], entry["height"]} == {224, 112}
+    assert pixels.shape[1::-1] == processed
+    assert {entry["width"], entry["height"]} == {224, 112}
 
 
 def test_an_ordinary_picture_is_one_page(spec, read):
     data = saved(noise(100, 60), "PNG")
     entry, pixels = read(data)
-    assert entry["page"] == 1 and np.array_equal(pixels, ImageFile(data, spec.vision, "here").decode()[0].pixels)
+    assert entry["page"] == 1
+    assert np.array_equal(pixels, ImageFile(data, spec.vision, "here").decode()[0].pixels)
     with pytest.raises(RequestError, match="has no page 2"):
         read(data, 2)
 
