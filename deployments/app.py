@@ -74,7 +74,7 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
     )
     ingress = deployment(
         serve.ingress()(Ingress),
-        ray_actor_options={"num_cpus": _share(settings.ingress_replicas[1])},
+        ray_actor_options={"num_cpus": cpu_share(settings.ingress_replicas[1])},
         **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings)),
     )
     return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics, create_api)
@@ -112,7 +112,7 @@ def _router_config(settings: Settings) -> dict[str, Any]:
 
 def bundles(settings: Settings, config: EngineConfig) -> list[dict[str, float]]:
     """What one model replica reserves: the scheduler's bundle, then one for each shard."""
-    share = _share((config.num_shard + 1) * settings.replicas[1])
+    share = cpu_share((config.num_shard + 1) * settings.replicas[1])
     shard = {"CPU": settings.cpus_per_shard or share}
     if config.device == "cuda":
         shard["GPU"] = 1
@@ -122,10 +122,10 @@ def bundles(settings: Settings, config: EngineConfig) -> list[dict[str, float]]:
 def reserved_cpus(settings: Settings, config: EngineConfig) -> float:
     """With the most replicas of both kinds."""
     ingresses, replica = settings.ingress_replicas[1], sum(bundle["CPU"] for bundle in bundles(settings, config))
-    return ingresses * _share(ingresses) + settings.replicas[1] * replica
+    return ingresses * cpu_share(ingresses) + settings.replicas[1] * replica
 
 
-def _share(processes: int) -> float:
+def cpu_share(processes: int) -> float:
     """Reservations are fractions of half a CPU, so that shards and replicas may outnumber cores."""
     return min(0.1, max(0.001, 500 // processes / 1000))
 

@@ -7,10 +7,11 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from deployments.cli import plan
+from deployments.cli import batch, plan
 from deployments.cli.bench.command import add_bench_arguments, run_bench
 from deployments.cli.bench.measure import BenchError
 from deployments.cli.local_ray import loopback_environment, stop_on_signals
@@ -45,7 +46,9 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if "--model" in (known := self._option_string_actions) and "--model-id" in known:  # a command with settings
             try:
-                args = plain_flags(args, known)
+                # A batch starts with its two paths, where the other commands may start with the model.
+                paths = list(takewhile(lambda word: word[:1] != "-", args)) if "--prompt" in known else []
+                args = paths + plain_flags(args[len(paths) :], known)
             except ValueError as error:
                 self.error(str(error))
         return super().parse_known_args(args, namespace)
@@ -82,6 +85,10 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", _verify, "Check the server against transformers, on this machine.")
     verify.add_argument("--skip-long-context", action="store_true", help="Leave out the 40,000-token prompt.")
     _add_settings(verify)
+    batching = command("batch", _batch, "Answer a file of requests, or a question about each page in a folder.")
+    batch.add_arguments(batching)
+    _add_settings(batching)
+    batching.usage = "%(prog)s INPUT OUTPUT [options]"
     add_bench_arguments(command("bench", run_bench, "Measure any OpenAI-style server."))
     return parser
 
@@ -117,7 +124,7 @@ class _Repeatable(argparse.Action):
 def _settings(args: argparse.Namespace) -> Settings:
     file = read_config_file(args.config) if args.config else {}
     settings, notices, hub_cache = read_launch(vars(args), os.environ, file)
-    if settings.json_output and args.run is _serve:
+    if settings.json_output and args.run in (_serve, _batch):
         write_only_json()
     for notice in notices:
         logger.warning(notice)
@@ -135,6 +142,10 @@ def _serve(args: argparse.Namespace) -> None:
         from deployments.cli.serve import run_server
 
         run_server(settings)
+
+
+def _batch(args: argparse.Namespace) -> None:
+    batch.run_batch(args, _settings(args))
 
 
 def _plan(args: argparse.Namespace) -> None:

@@ -40,12 +40,7 @@ def run_server(settings: Settings) -> None:
     settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
-    check_hardware(config, gpus, settings.replicas[1])
-    spec = config.read_spec()
-    if config.chat_template or config.default_chat_template_kwargs:
-        ChatTemplate(Tokenizer.from_config(config))
-    read_adapters(config.lora_adapters, spec)
-    Weights(config.checkpoint.weight_files(), spec)
+    check_setup(config, gpus, settings.replicas[1])
 
     with local_ray() as ray_is_alive, _plain_failures():
         _check_reservations(settings, config)
@@ -108,6 +103,16 @@ def _first_start() -> bool | None:
     if "RUNNING" in model.replica_states:
         return True
     return False if model.status_trigger == "REPLICA_STARTUP_FAILED" else None
+
+
+def check_setup(config: EngineConfig, gpus: int, replicas: int) -> None:
+    """Checks the hardware and the checkpoint, and downloads the weights."""
+    check_hardware(config, gpus, replicas)
+    spec = config.read_spec()
+    if config.chat_template or config.default_chat_template_kwargs:
+        ChatTemplate(Tokenizer.from_config(config))
+    read_adapters(config.lora_adapters, spec)
+    Weights(config.checkpoint.weight_files(), spec)
 
 
 def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:

@@ -57,13 +57,25 @@ class Nodes:
             serve = Path(sys.executable).with_name("serve")
             subprocess.run([serve, "run", "--non-blocking", "--address", self._cluster.address, file.name], check=True)
 
-    def replicas(self, deployment):
-        """The node of each running replica."""
+    def address(self):
+        return self._cluster.address
+
+    def placement_groups(self):
+        """The state of each that there has ever been."""
+        return [group["state"] for group in self._connected().util.placement_group_table().values()]
+
+    def _connected(self):
         import ray
-        from ray import serve
 
         if not ray.is_initialized():
             ray.init(self._cluster.address)
+        return ray
+
+    def replicas(self, deployment):
+        """The node of each running replica."""
+        from ray import serve
+
+        self._connected()
         applications = serve.context._get_global_client().get_serve_details()["applications"]
         replicas = applications["qwen2vl"]["deployments"][deployment]["replicas"]
         return [replica["node_id"] for replica in replicas if replica["state"] == "RUNNING"]

@@ -47,7 +47,7 @@ class _ExchangeRoute(APIRoute):
         if self.methods != {"POST"}:
             return super().get_route_handler()
         endpoint: Callable[..., Awaitable[Response]] = self.endpoint
-        kind = get_type_hints(endpoint)["body"]
+        kind = body_type(endpoint)
 
         async def read(http: Request, exchange: Exchange) -> BaseModel:
             settings = exchange.service.settings
@@ -61,9 +61,16 @@ class _ExchangeRoute(APIRoute):
         return handle
 
 
+def body_type(endpoint: Callable[..., Any]) -> Any:
+    return get_type_hints(endpoint)["body"]
+
+
 def _parse(body: bytes, kind: Any, settings: Settings) -> BaseModel:
+    return typed_body(parse_json(body, settings.max_json_values), kind, settings)
+
+
+def typed_body(data: Any, kind: Any, settings: Settings) -> BaseModel:
     """Of a union, the body is the first member whose one required field it has."""
-    data = parse_json(body, settings.max_json_values)
     check_counts(data, settings)
     if not isinstance(data, dict):
         raise RequestError("The request: Input should be an object.")
