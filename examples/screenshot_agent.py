@@ -16,10 +16,10 @@ def tool(name: str, description: str, **properties: object) -> FunctionToolParam
     return {"type": "function", "name": name, "description": description, "parameters": {**schema}, "strict": True}
 
 
-COORDINATE = {"type": "integer", "minimum": 0, "maximum": 1000}
+COORDINATE = {"type": "integer", "minimum": 0, "maximum": 99999}
 TOOLS = [
     tool("screenshot", "Look at the screen."),
-    tool("click", "Click at a point. The screen's corners are (0, 0) and (1000, 1000).", x=COORDINATE, y=COORDINATE),
+    tool("click", "Click at a point of the latest screenshot.", x=COORDINATE, y=COORDINATE),
 ]
 
 
@@ -34,8 +34,7 @@ class Screen:
             self._image.save(path := Path(folder, "screen.png"))
             return [{"type": "input_image", "image_url": data_url(path)}]
 
-    def click(self, x: int, y: int) -> list[Any]:
-        left, top = x * self._image.width // 1000, y * self._image.height // 1000
+    def click(self, left: float, top: float) -> list[Any]:
         ImageDraw.Draw(self._image).ellipse((left - 6, top - 6, left + 6, top + 6), "black", "white", 2)
         return [{"type": "input_text", "text": "A black dot marks the click."}, *self.screenshot()]
 
@@ -47,7 +46,6 @@ parser.add_argument("--max-steps", type=int, default=5)
 parser.add_argument("--max-output-tokens", type=int, default=256, help="for each step; a thinking model needs more")
 args = parser.parse_args()
 screen = Screen(args.image or drawings.three_shapes())
-actions: dict[str, Any] = {"screenshot": screen.screenshot, "click": screen.click}
 client = connect(args.base_url)
 
 print(f"> {args.task}")
@@ -60,7 +58,10 @@ for step in range(args.max_steps):
         tools=TOOLS,
         tool_choice="auto" if step else {"type": "function", "name": "screenshot"},  # look before acting
         max_output_tokens=args.max_output_tokens,
+        extra_body={"return_boxes": True, "box_image": "last"},
     )
+    # Each model family has its own units for x and y. The server gives every click in the screenshot's pixels.
+    pixels = {box["tool_call_id"]: box["coordinates"] for box in (response.model_extra or {})["boxes"]}
     items += response.output
     calls = [item for item in response.output if item.type == "function_call" and item.status == "completed"]
     if response.output_text:
@@ -68,7 +69,6 @@ for step in range(args.max_steps):
     if not calls:
         break
     for call in calls:
-        arguments = json.loads(call.arguments)
-        print(f"{call.name}({json.dumps(arguments)})")
-        output = actions[call.name](**arguments)
+        print(f"{call.name}({json.dumps(json.loads(call.arguments))})")
+        output = screen.click(*pixels[call.call_id]) if call.name == "click" else screen.screenshot()
         items.append({"type": "function_call_output", "call_id": call.call_id, "output": output})

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from engine.local import Engine, EngineConfig
 from scripts.demo_model.scenes import unseen_examples
@@ -93,8 +94,10 @@ def test_screenshot_agent(run, toy):
     assert "<|image_pad|>" in prompt_of(toy).rpartition("<tool_response>")[2]
 
 
-def test_the_screenshot_agent_sees_what_its_click_did(run, toy):
+def test_the_screenshot_agent_sees_what_its_click_did(run, toy, tmp_path):
+    Image.new("RGB", (224, 56), "white").save(screen := tmp_path / "wide.png")
     with answering(toy, json_call("screenshot", {}), json_call("click", {"x": 750, "y": 270}), "Done."):
-        assert run("screenshot_agent.py")[1:] == ["screenshot({})", 'click({"x": 750, "y": 270})', "Done."]
-    before, after = (span.image.key for span in toy.last_request.spans)
-    assert before != after
+        assert run("screenshot_agent.py", screen)[1:] == ["screenshot({})", 'click({"x": 750, "y": 270})', "Done."]
+    before, after = (span.image.pixels for span in toy.last_request.spans)
+    rows, columns, _ = (before != after).nonzero()
+    assert (columns.mean() / after.shape[1], rows.mean() / after.shape[0]) == pytest.approx((0.75, 0.27), abs=0.02)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+MAX_LABEL_LENGTH = 1024  # one label may serve many marks, and the reply repeats it for each
+
 _NUMBER = re.compile(r"-?\d{1,9}(\.\d{1,20})?", re.ASCII)
 _BETWEEN_NUMBERS = re.compile(r"[\s,()\[\]]+")
 _INNER_LIST = re.compile(r"\[([^\[\]]*+)\]")
@@ -58,7 +60,8 @@ def _marks(found: Iterable[_Found]) -> list[Mark]:
     for _, written, label in sorted(found, key=lambda each: each[0]):
         words = _words(written)
         if len(words) in (2, 4, 8) and all(map(_NUMBER.fullmatch, words)):
-            marks.append(Mark(tuple(float(word) if "." in word else int(word) for word in words), label or None))
+            numbers = tuple(float(word) if "." in word else int(word) for word in words)
+            marks.append(Mark(numbers, label[:MAX_LABEL_LENGTH] if label else None))
     return marks
 
 

@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 
 from tests.support.api import local_api
-from tests.support.chats import data_url, image_part, noise, png, saved
+from tests.support.chats import data_url, image_part, noise, png, saved, user
 from tests.support.checkpoints import load
 from tests.support.http import client_of
 from tests.support.responses import json_call, respond
@@ -123,6 +123,21 @@ def test_a_photo_is_measured_upright(api):
     exif[PIL.ExifTags.Base.Orientation] = 6
     [box] = boxes_of(api, CAT, [saved(noise(200, 100), "JPEG", exif=exif)])
     assert box["coordinates"] == [10, 40, 50, 180]
+
+
+def test_a_pdf_page_is_measured_in_points_at_any_resolution(api):
+    pages = saved(noise(72, 72), "PDF", save_all=True, append_images=[noise(100, 50)], resolution=72)
+    for dpi in (72, 150):
+        content = [{"type": "file", "file": {"file_data": data_url(pages), "pages": "2", "dpi": dpi}}]
+        [box] = boxes_of(api, CAT, [], messages=[{"role": "user", "content": content}])
+        assert (box["image"], box["page"], box["coordinates"]) == (0, 2, [10, 10, 50, 45])
+
+
+def test_without_a_server(engine):
+    with wanting(engine, CAT):
+        completion = engine.chat(user(TALL, WIDE, "Where?"))
+    assert [(box.label, box.image, box.coordinates) for box in completion.boxes()] == [("cat", None, None)]
+    assert completion.boxes(units=2000, image=1)[0].coordinates == [10, 10, 50, 45]
 
 
 def test_a_stop_string_that_holds_text_back_moves_no_box_token(api):

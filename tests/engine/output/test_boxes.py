@@ -94,6 +94,10 @@ def test_a_notation_is_read_and_no_cut_invents_a_mark(name):
         assert numbers == [each for each, _ in expected[: len(numbers)]], text[:length]
 
 
+def test_a_long_label_does_not_multiply_the_reply():
+    assert marks_in_text(ref("a" * 5000) + box("(10,20)") * 2) == [(POINT, "a" * 1024)] * 2
+
+
 def test_a_box_is_kept_when_only_its_label_was_cut_off():
     assert marks_in_text('```json\n[{"bbox_2d": [10, 20, 30, 40], "label": "ca') == [(BOX, None)]
 

@@ -85,7 +85,7 @@ def post(api, path=PATH, **fields):
 
 
 def checked(kind, value):
-    """With no coercion, and with no field that the client's type lacks but our `media`."""
+    """With no coercion, and with no field that the client's type lacks, except our `media`."""
     validate = kind.validate_python if kind is EVENT else kind.model_validate
     validate(without_media(value), strict=True, extra="forbid")
     return value
