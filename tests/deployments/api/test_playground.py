@@ -31,8 +31,9 @@ QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networ
 class ScriptedModel:
     """Answers with `script`: pieces of text, an error to raise, or HANG to wait until the request is cancelled."""
 
-    def __init__(self, limits):
-        self._limits, self.script, self.requests, self.running = limits, [], [], 0
+    def __init__(self, engine):
+        self._limits, self._encode = engine.limits, engine.tokenizer.encode
+        self.script, self.requests, self.running, self.ending = [], [], 0, "stop"
 
     async def probe(self):
         return self._limits
@@ -49,21 +50,21 @@ class ScriptedModel:
                     await asyncio.Event().wait()
                 if isinstance(step, Exception):
                     raise step
-                yield [Output(0, step, None, (), None)]
-            yield [Output(0, "", None, (), "stop")]
+                yield [Output(token, "" if i else step, None, (), None) for i, token in enumerate(self._encode(step))]
+            yield [Output(0, "", None, (), self.ending)]
         finally:
             self.running -= 1
 
 
 @pytest.fixture(scope="module")
 def site(engine):
-    with local_api(engine, ScriptedModel(engine.limits), api_key=KEY, model_id="Qwen/Qwen2-VL-2B-Instruct") as api:
+    with local_api(engine, ScriptedModel(engine), api_key=KEY, model_id="Qwen/Qwen2-VL-2B-Instruct") as api:
         yield api
 
 
 @pytest.fixture
 def model(site):
-    site.service.model.script = ["Fine."]
+    site.service.model.script, site.service.model.ending = ["Fine."], "stop"
     return site.service.model
 
 
@@ -88,7 +89,7 @@ def page(tab, model):
     script = """(key) => {
         for (const button of document.querySelectorAll("#clear, #tray button")) button.click();
         for (const field of document.querySelectorAll("#text, aside input")) field.value = field.defaultValue;
-        document.querySelector("#units").value = "auto";
+        document.querySelector("#units").value = "";
         document.querySelector("#key").value = key;
     }"""
     tab.evaluate(script, KEY)
@@ -181,7 +182,7 @@ def test_the_page_needs_no_key_and_serves_only_its_own_files(site):
             assert client.get(f"/playground/{name}").status_code == 404
 
 
-def test_a_conversation_with_picked_dropped_and_pasted_files(page, model):
+def test_a_conversation_with_picked_dropped_and_pasted_files(page, model, engine):
     files = [picture(56, 28), picture(90, 60), picture(28, 84)]
     pick(page, "picked.png", files[0])
     hand_over(page, "drop", "unwanted.png", files[0], "image/png")
@@ -198,7 +199,8 @@ def test_a_conversation_with_picked_dropped_and_pasted_files(page, model):
     sampling = request.sampling
     assert (sampling.temperature, sampling.max_tokens, sampling.skip_special_tokens) == (0.5, 77, False)
     expect(last(page, ".answer .text")).to_have_text("".join(model.script))
-    expect(last(page, ".figures")).to_contain_text(f"{len(request.token_ids)} tokens in3 out")
+    count = 1 + sum(len(engine.tokenizer.encode(piece)) for piece in model.script)
+    expect(last(page, ".figures")).to_contain_text(f"{len(request.token_ids)} tokens in{count} out")
     expect(last(page, ".figures")).to_contain_text("to first token")
     expect(last(page, "figcaption").nth(1)).to_have_text("dropped.png90×60 → 84×56 · 6 tokens")  # noqa: RUF001
 
@@ -251,7 +253,7 @@ def test_boxes_and_points_land_on_the_picture(page, model):
     pick(page, "tall.png", picture(280, 560))  # taller than it is shown
     model.script = [
         "<|object_ref_start|>cats<|object_ref_end|><|box_start|>(100,200),",
-        "(500,900)<|box_end|><|box_start|>(900,900),(1200,700)<|box_end|> <|box_start|>(250,750)<|box_end|>",
+        "(500,900)<|box_end|><|box_start|>(900,900),(1200,700)<|box_end|> or <|box_start|>(250,750)<|box_end|>",
         "<|quad_start|>(100,100),(300,150),(280,400),(50,300)<|quad_end|> <|box_start|>(1,2,3)<|box_end|>",
         '```json\n[{"label": "a {b}", "bbox_2d": [70, 140, 140, 280]}, {"point_2d": [140, 420]}, {"bbox_2d": "no"}]```',
         '<points x1="10" y1="20" x2="30" y2="40" alt="eyes">eyes</points> <|box_start|>(5,5),(9',
@@ -269,23 +271,57 @@ def test_boxes_and_points_land_on_the_picture(page, model):
     ]
     assert marks(page) == on_the_grid
 
-    page.get_by_label("Box coordinates").select_option("pixels")
-    assert marks(page)[4:6] == [("a {b}", 25, 25, 50, 50), ("", 50, 75, 50, 75)]
-
-    page.get_by_label("Box coordinates").select_option("grid")
     page.get_by_label("Picture to draw on").select_option(index=0)
     blank = last(page, ".drawing .blank").bounding_box()
     assert blank["width"] == 2 * blank["height"]
     assert marks(page) == on_the_grid
 
+    page.get_by_label("Box units").select_option("processed_pixels")
+    ask(page, "Again.")
+    assert marks(page)[4:6] == [("a {b}", 25, 25, 50, 50), ("", 50, 75, 50, 75)]
 
-def test_the_models_name_decides_the_coordinates(page):
-    script = """async (names) => {
-        const {extent} = await import("./playground/grounding.js");
-        return names.map((name) => extent("auto", name, {width: 90, processed_width: 84, processed_height: 56}));
-    }"""
-    names = ["Qwen/Qwen2-VL-2B-Instruct", "Qwen/Qwen2.5-VL-7B-Instruct", "/models/qwen2_5_vl", "Qwen/Qwen3-VL-8B"]
-    assert page.evaluate(script, names) == [[1000, 1000], [84, 56], [84, 56], [1000, 1000]]
+    page.get_by_label("Box units").select_option("1024")
+    assert ask(page, "Again.")["box_units"] == 1024
+
+
+def pdf(*sizes):
+    first, *rest = (Image.new("RGB", size, "white") for size in sizes)
+    first.save(file := io.BytesIO(), "PDF", save_all=True, append_images=rest, resolution=72)
+    return file.getvalue()
+
+
+def test_pdfs_send_their_chosen_pages_and_each_page_can_be_drawn_on(page, model):
+    pick(page, "whole.pdf", pdf((54, 54), (54, 27)), "application/pdf")
+    pick(page, "part.pdf", pdf(*[(27, 54)] * 5), "")
+    page.get_by_label("Pages of part.pdf").fill("9")
+    ask(page, "Read.")
+    expect(last(page, ".error")).to_contain_text("“part.pdf” has no page 9")
+    page.get_by_label("Pages of part.pdf").fill("3, 4-")  # as if they went on from the first file's
+    model.script = ['<p data-bbox="100 200 500 900">Hi</p>']
+    ask(page, "Read.")
+    assert len(model.requests[-1].spans) == 5
+    for _ in range(2):
+        expect(last(page, "figcaption")).to_contain_text(["whole.pdf2 of 2 pages", "part.pdf3 of 5 pages"])
+        page.get_by_label("Picture to draw on").select_option("2. whole.pdf, page 2")
+        sheet = last(page, ".drawing .blank").bounding_box()
+        assert (round(sheet["width"] / sheet["height"]), marks(page)) == (2, [("p", 10, 20, 50, 90)])
+        page.reload()
+    page.get_by_label("API key").fill(KEY)
+    assert [part["file"].get("pages") for part in ask(page, "And?")["messages"][0]["content"][:2]] == [None, "3, 4-"]
+
+
+def test_a_web_page_named_like_a_pdf_is_not_opened_as_one(page):
+    pick(page, "page.pdf", b"<h1>Hi</h1>", "text/html")
+    with page.expect_popup() as opened:
+        page.get_by_label("Open page.pdf").click()
+    with opened.value as popup:
+        assert popup.evaluate("document.contentType") == "application/pdf"
+
+
+def test_a_loop_is_ended_and_says_so(page, model):
+    model.ending = "repetition"
+    assert ask(page, "Hi")["repetition_detection"] == "auto"
+    expect(last(page, ".ending")).to_have_text("Ended because it repeated itself")
 
 
 def test_answers_labels_and_file_names_stay_text(page, model):

@@ -1,9 +1,10 @@
-// An image or a video that the user chose.
+// An image, a PDF or a video that the user chose.
 
 import { element } from "./dom.js";
 import { deleteFile } from "./storage.js";
 
 const VIDEO_NAME = /\.(mp4|m4v|mov|mkv|webm|avi|mpe?g)$/i; // for systems that give these files no type
+const PDF = "application/pdf";
 const MAX_MIB = 256; // in base64, a file much larger is longer than a string may be
 
 export class Attachment {
@@ -22,28 +23,57 @@ export class Attachment {
   constructor(id, file, dataUrl) {
     this.id = id; // in the browser's storage
     this.name = file.name;
-    this.kind = file.type.startsWith("video/") || VIDEO_NAME.test(file.name) ? "video" : "image";
-    this.part = { type: `${this.kind}_url`, [`${this.kind}_url`]: { url: dataUrl } };
-    this.previewUrl = URL.createObjectURL(file);
-    this.size = undefined; // its entry in a reply's `media`
+    this.kind = kindOf(file);
+    this.dataUrl = dataUrl;
+    // A PDF's link opens it, so its type is forced: a web page that is named like a PDF must not run here.
+    this.previewUrl = URL.createObjectURL(this.kind === "pdf" ? new Blob([file], { type: PDF }) : file);
+    this.pages = ""; // those of a PDF that are sent, as in "1-3,7". Empty means all.
+    this.sizes = []; // its entries in a reply's `media`
+  }
+
+  get part() {
+    const { kind, name, dataUrl, pages } = this;
+    if (kind === "pdf") return { type: "file", file: { filename: name, file_data: dataUrl, ...(pages && { pages }) } };
+    return { type: `${kind}_url`, [`${kind}_url`]: { url: dataUrl } };
+  }
+
+  /** The same file with other pages. This one stays as it is, since a turn may have sent it. */
+  withPages(pages) {
+    return Object.assign(Object.create(Attachment.prototype), this, { pages, sizes: [] });
   }
 
   /** The server reads formats that browsers do not, such as HEIC and TIFF. Those get a blank in their place. */
   preview({ controls = true } = {}) {
+    if (this.kind === "pdf") {
+      const link = { href: this.previewUrl, target: "_blank", ariaLabel: `Open ${this.name}` };
+      return element("a", { className: "pdf", ...link }, "PDF");
+    }
     const view =
       this.kind === "video"
         ? element("video", { src: this.previewUrl, controls, muted: true, ariaLabel: this.name })
         : element("img", { src: this.previewUrl, alt: this.name });
-    view.onerror = () => {
-      const blank = element("div", { className: "blank" }, "No preview");
-      if (this.size) blank.style.aspectRatio = `${this.size.width} / ${this.size.height}`;
-      view.replaceWith(blank);
-    };
+    view.onerror = () => view.replaceWith(blank("No preview", this.sizes[0]));
     return view;
+  }
+
+  /** What boxes are drawn on. A browser cannot draw one page of a file, so that is an empty sheet of its shape. */
+  backdrop(size) {
+    return size.page ? blank(`Page ${size.page}`, size) : this.preview();
   }
 
   release() {
     URL.revokeObjectURL(this.previewUrl);
     deleteFile(this.id);
   }
+}
+
+function kindOf({ name, type }) {
+  if (type === PDF || /\.pdf$/i.test(name)) return "pdf";
+  return type.startsWith("video/") || VIDEO_NAME.test(name) ? "video" : "image";
+}
+
+function blank(text, size) {
+  const view = element("div", { className: "blank" }, text);
+  if (size) view.style.aspectRatio = `${size.width} / ${size.height}`;
+  return view;
 }

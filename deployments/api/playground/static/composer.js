@@ -82,7 +82,7 @@ export class Composer {
 
   /** Takes out a draft that was put back, unless the user has changed it. */
   withdraw({ text, attachments }) {
-    const ids = (files) => files.map(({ id }) => id).join();
+    const ids = (files) => files.map(({ id, pages }) => `${id}:${pages}`).join(" ");
     if (text !== this.text.value || ids(attachments) !== ids(this.#attachments)) return;
     this.text.value = "";
     this.#show([]);
@@ -98,16 +98,30 @@ export class Composer {
 
   #show(attachments) {
     this.#attachments = attachments;
-    this.tray.replaceChildren(...attachments.map((attachment) => this.#chip(attachment)));
+    this.tray.replaceChildren(...attachments.map((attachment, index) => this.#chip(attachment, index)));
   }
 
-  #chip(attachment) {
+  #chip(attachment, index) {
     const onclick = () => {
-      this.#show(this.#attachments.filter((other) => other !== attachment));
+      this.#show(this.#attachments.toSpliced(index, 1));
       this.#onRemove([attachment]);
       this.text.focus();
     };
     const remove = element("button", { type: "button", ariaLabel: `Remove ${attachment.name}`, onclick }, "×");
-    return element("li", {}, attachment.preview({ controls: false }), element("span", {}, attachment.name), remove);
+    const name = element("span", {}, attachment.name);
+    const pages = attachment.kind === "pdf" ? [this.#pagesField(attachment, index)] : [];
+    return element("li", {}, attachment.preview({ controls: false }), name, ...pages, remove);
+  }
+
+  #pagesField(attachment, index) {
+    return element("input", {
+      value: attachment.pages,
+      ariaLabel: `Pages of ${attachment.name}`,
+      placeholder: "All pages",
+      title: "Pages to send, such as 1-3,7",
+      oninput: ({ target }) => {
+        this.#attachments = this.#attachments.with(index, attachment.withPages(target.value.trim()));
+      },
+    });
   }
 }

@@ -3,6 +3,7 @@
 import { CHAT_URL, modelName, streamChat } from "./api.js";
 import { Composer } from "./composer.js";
 import { curlCommand } from "./curl.js";
+import { noteSizes } from "./pictures.js";
 import { Reply } from "./reply.js";
 import { explain, requestBody } from "./request.js";
 import { sample } from "./sample.js";
@@ -21,7 +22,6 @@ let serverWantsKey = false;
 
 const turnControls = {
   curl: (turn) => curlCommand(CHAT_URL, requestBody(turn), serverWantsKey || settings.key !== ""),
-  units: () => settings.units,
   retry: (turn) =>
     run((signal) => {
       composer.withdraw(turn.draft);
@@ -44,7 +44,7 @@ async function ask(draft, signal, repeated) {
   let failure;
   try {
     for await (const chunk of streamChat(requestBody(turn), settings.key, signal)) {
-      chunk.media?.forEach((size, index) => (turn.files[index].size = size));
+      if (chunk.media) noteSizes(turn.files, chunk.media);
       reply.add(chunk);
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(() => turn.render());
@@ -84,8 +84,8 @@ function setRunning(controller) {
 }
 
 function releaseUnused(files) {
-  const used = new Set([composer, ...turns].flatMap(({ draft }) => draft.attachments));
-  for (const file of files) if (!used.has(file)) file.release();
+  const used = new Set([composer, ...turns].flatMap(({ draft }) => draft.attachments.map(({ id }) => id)));
+  for (const file of files) if (!used.has(file.id)) file.release();
 }
 
 /** A Hub id is shown whole, and a folder by its end. */
@@ -160,7 +160,6 @@ $("sample").onclick = () => {
   composer.attach([file]);
 };
 
-$("units").onchange = () => turns.forEach((turn) => turn.render());
 $("key").onchange = findModel;
 followGrowth($("scroller"), $("log"));
 findModel();

@@ -5,11 +5,11 @@ import { element } from "./dom.js";
 const SVG = "http://www.w3.org/2000/svg";
 const COLOURS = ["#ffd60a", "#4cf0ff", "#ff8ad8", "#8cff66", "#ffa552", "#c3b1ff"];
 
-/** Elements to lay over a picture whose far corner is at [width, height]. Marks with one label share a colour. */
-export function overlay(marks, [width, height]) {
+/** Elements to lay over a picture. A mark's points are fractions of it. Marks with one label share a colour. */
+export function overlay(marks) {
   const labels = [...new Set(marks.map((mark) => mark.label))];
   return marks.map(({ label, points }) => {
-    const percents = points.map(([x, y]) => [percent(x, width), percent(y, height)]);
+    const percents = points.map((point) => point.map(percent));
     const [left, top] = [0, 1].map((axis) => Math.min(...percents.map((point) => point[axis])));
     const anchor = element("span", { className: points.length === 1 ? "anchor point" : "anchor" });
     anchor.classList.toggle("leftward", left > 70);
@@ -23,8 +23,8 @@ export function overlay(marks, [width, height]) {
   });
 }
 
-function percent(value, whole) {
-  return Math.min(Math.max((100 * value) / whole, 0), 100);
+function percent(fraction) {
+  return Math.min(Math.max(100 * fraction, 0), 100);
 }
 
 function outline(percents) {

@@ -3,6 +3,7 @@
 export class Reply {
   text = "";
   reasoning = "";
+  boxes = [];
   model = "";
   usage = null;
   ending = null; // a finish reason, "stopped" or "failed"
@@ -20,6 +21,7 @@ export class Reply {
     if (!text && !reasoning && !choice?.finish_reason) return;
     this.text += text;
     this.reasoning += reasoning;
+    this.boxes = choice.boxes ?? [];
     this.ending = choice.finish_reason;
     this.lastTokenMs = performance.now() - this.#began;
     this.firstTokenMs ??= this.lastTokenMs;

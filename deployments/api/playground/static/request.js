@@ -6,7 +6,9 @@ export function requestBody({ draft, history, options }) {
   const earlier = history.flatMap((turn) => [userMessage(turn.draft), { role: "assistant", content: turn.reply.text }]);
   return {
     ...options,
-    skip_special_tokens: false, // boxes are written with them
+    return_boxes: true,
+    repetition_detection: "auto",
+    skip_special_tokens: false, // later turns must show the model its boxes as it wrote them
     stream: true,
     stream_options: { include_usage: true },
     messages: [...earlier, userMessage(draft)],

@@ -8,7 +8,7 @@ import { Turn } from "./turn.js";
 export function pack(turns, draft) {
   const packDraft = ({ text, attachments }) => ({
     text,
-    attachments: attachments.map(({ id, name, size }) => ({ id, name, size })),
+    attachments: attachments.map(({ id, name, pages, sizes }) => ({ id, name, pages, sizes })),
   });
   return {
     draft: packDraft(draft),
@@ -26,15 +26,17 @@ export async function unpack(state, controls) {
   const saved = [...state.turns.map((turn) => turn.draft), state.draft].flatMap((draft) => draft.attachments);
   const found = new Map();
   const lost = [];
-  for (const { id, name, size } of new Map(saved.map((file) => [file.id, file])).values()) {
+  for (const { id, name } of new Map(saved.map((file) => [file.id, file])).values()) {
     const file = await loadFile(id);
     const attachment = file && (await Attachment.read(file, id).catch(() => null));
-    if (attachment) found.set(id, Object.assign(attachment, { size }));
+    if (attachment) found.set(id, attachment);
     else lost.push(name);
   }
   const unpackDraft = ({ text, attachments }) => ({
     text,
-    attachments: attachments.map(({ id }) => found.get(id)).filter(Boolean),
+    attachments: attachments
+      .filter(({ id }) => found.has(id))
+      .map(({ id, pages = "", sizes = [] }) => Object.assign(found.get(id).withPages(pages), { sizes })),
   });
   const turns = [];
   for (const { draft, history, options, reply } of state.turns) {

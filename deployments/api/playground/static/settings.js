@@ -14,15 +14,12 @@ export class Settings {
     return $("key").value.trim();
   }
 
-  get units() {
-    return $("units").value;
-  }
-
   /** A request's fields. Each has a seed of its own, so that its copy as curl gives the same answer. */
   options() {
     const number = (id) => ($(id).value ? $(id).valueAsNumber : undefined);
     const [seed] = crypto.getRandomValues(new Uint32Array(1));
-    return { temperature: number("temperature"), max_tokens: number("max-tokens"), seed };
+    const units = Number($("units").value) || $("units").value || undefined;
+    return { temperature: number("temperature"), max_tokens: number("max-tokens"), seed, box_units: units };
   }
 
   /** Whether every value can be sent. If one cannot, the browser points to it and says why. */
