@@ -12,10 +12,11 @@ ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu22.04
 FROM python:3.11-slim-bookworm AS torch
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # Triton's launcher and the CPU kernels are compiled at run time, and KubeRay's default probes run wget.
+# PDFium needs the fonts for Chinese, Japanese and Korean text in a PDF that does not embed its own.
 # Debian keeps only the newest version of a package, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ wget \
+    && apt-get install --yes --no-install-recommends fonts-noto-cjk g++ wget \
     && rm -rf /var/lib/apt/lists/*
 COPY scripts/tested-versions.txt /opt/qwen2vl/tested-versions.txt
 # PyPI's torch brings the CUDA libraries, so the node supplies only the driver.
@@ -52,7 +53,7 @@ COPY deployments /opt/qwen2vl/source/deployments
 COPY scripts/demo_model/checkpoint /opt/qwen2vl/demo-model
 # Ray asks the cloud metadata addresses which cloud it is on, unless it finds ray_bootstrap_config.yaml in HOME.
 # hadolint ignore=DL3013
-RUN pip install --constraint /opt/qwen2vl/tested-versions.txt /opt/qwen2vl/source \
+RUN pip install --constraint /opt/qwen2vl/tested-versions.txt "/opt/qwen2vl/source[batch]" \
     && chmod -R a+rX /opt/qwen2vl \
     && useradd --uid 1000 --create-home ray \
     && echo '{}' >/home/ray/ray_bootstrap_config.yaml \

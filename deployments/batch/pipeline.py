@@ -71,14 +71,19 @@ def until_all_are_answered(
 ) -> Iterator[Answered]:
     """A row that crashes a worker takes its neighbours with it. They run again, a few at a time and then alone."""
     left = {row.number: row for row in rows}
-    for size, block_size in [(at_once, _ROWS_PER_BLOCK), *((size, 1) for size in _ROWS_AT_ONCE_AFTER_A_LOSS)]:
-        if block_size == 1:
-            logger.warning("%d row(s) were lost with their worker. They run again, %d at a time.", len(left), size)
-        for answered in run(list(left.values()), size, block_size):
+
+    def attempt(some: Iterable[Row], at_once: int, block_size: int = 1) -> Iterator[Answered]:
+        for answered in run(list(some), at_once, block_size):
             if left.pop(row_number(json.loads(answered.line)), None):
                 yield answered
-        if not left:
-            return
+
+    yield from attempt(rows, at_once, _ROWS_PER_BLOCK)
+    for fewer in _ROWS_AT_ONCE_AFTER_A_LOSS:
+        if left:
+            logger.warning("%d row(s) were lost with their worker. They run again, %d at a time.", len(left), fewer)
+            yield from attempt(left.values(), fewer)
+    for row in list(left.values()):  # Ray Data may have sent it to a worker that was already dead
+        yield from attempt([row], 1)
     error = ApiError(500, "This row ended its worker's process each time, also when it ran alone.", code="worker_lost")
     body = json.loads(bytes(error_response(error, CHAT_URL).body))
     for row in left.values():
@@ -90,5 +95,9 @@ def _configure() -> None:
     context.max_errored_blocks = -1
     context.execution_no_progress_timeout_s = -1  # the replicas' watchdogs judge that
     context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)  # its advice is for jobs whose blocks are large and quick
+    # Its advice is for other kinds of job, and it prints a traceback for each lost block. Both stay in its log file.
+    logging.getLogger("ray.data").propagate = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no other spelling yet

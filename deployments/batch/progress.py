@@ -6,6 +6,8 @@ from collections import Counter
 from datetime import timedelta
 from typing import Any
 
+from deployments.telemetry import status
+
 logger = logging.getLogger(__name__)
 
 _FAILURES_SHOWN = 10
@@ -17,6 +19,7 @@ class Progress:
         self.failures: Counter[str] = Counter()  # by error code
         self._cut_short: Counter[str] = Counter()  # answers, by finish reason
         self._rows = self._pages = self._shown = 0  # in this run
+        self._last_row_seconds = 0.0
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -37,7 +40,8 @@ class Progress:
     def count(self, row: dict[str, Any], pages: int) -> None:
         self.count_earlier(row)
         self._rows, self._pages = self._rows + 1, self._pages + pages
-        if row["error"] and (self._shown < _FAILURES_SHOWN):
+        self._last_row_seconds = self.seconds
+        if row["error"] and self._shown < _FAILURES_SHOWN:
             self._shown += 1
             fields = {"id": row["id"], "custom_id": row["custom_id"], "error": row["error"]["message"]}
             logger.warning("A row failed.", extra={"fields": fields})
@@ -50,12 +54,16 @@ class Progress:
             "%d of %d rows are done, %d failed, %.2f rows a second%s.", self.done, self.total, failed, rate, left
         )
 
+    def finish(self) -> None:
+        logger.info("%s", self.summary())
+        status.report(status.BatchFinished(self._rows, self._last_row_seconds))
+
     def summary(self) -> str:
         sentences = [f"All {self.total} rows are written, and {self.failures.total()} failed{_listed(self.failures)}."]
         if self._cut_short:
             sentences.append(f"{self._cut_short.total()} answers were cut short{_listed(self._cut_short)}.")
         if self._rows:
-            seconds = self.seconds
+            seconds = self._last_row_seconds
             sentences.append(
                 f"This run answered {self._rows} rows in {seconds:.1f} seconds: "
                 f"{self._pages / seconds:.2f} pages a second, and {self._rows / seconds:.2f} rows a second."

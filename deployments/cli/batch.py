@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deployments.cli.local_ray import local_ray, loopback_environment, ray_failure, stop_on_signals
+from deployments.cli.local_ray import local_ray, loopback_environment, stop_on_signals
 from deployments.settings import Settings
 from deployments.settings.types import as_object
 from engine.errors import SetupError
@@ -74,11 +74,14 @@ def run_batch(args: argparse.Namespace, settings: Settings) -> None:
             job = Job(settings, Task(Location.of(paths[0]), body, args.prompt, args.dpi), output)
             if job.rows_left:
                 try:
-                    _run_on(args.ray_address, job) if args.ray_address else _run_here(job)
+                    if args.ray_address:
+                        _run_on(args.ray_address, job)
+                    else:
+                        _run_here(job)
                 except KeyboardInterrupt:
                     logger.info("The job was stopped. Run the same command again to finish it.")
                     raise
-    logger.info("%s", job.progress.summary())
+    job.progress.finish()
     if job.progress.failures.total() == job.progress.total:
         raise SetupError("Every row failed. Each row's error says why.")
 
@@ -113,6 +116,6 @@ def _run_on(address: str, job: "Job") -> None:
     try:
         ray.init(address)
     except ConnectionError as error:
-        raise ray_failure(f"There is no Ray at {address}", error) from None
+        raise SetupError(f"The Ray cluster at {address} cannot be reached: {error}") from None
     stop_on_signals()  # Ray has put in its own handler
     run_on_cluster(job, *for_hardware(job.settings, cluster_gpus()))

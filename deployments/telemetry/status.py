@@ -23,10 +23,15 @@ class ShardStarted(NamedTuple):
     graph_fell_back: bool
 
 
-Kind = TypeVar("Kind", Serving, ShardStarted)
+class BatchFinished(NamedTuple):
+    rows: int  # in this run
+    seconds: float  # since the model was ready
 
 
-def report(event: Serving | ShardStarted) -> None:
+Kind = TypeVar("Kind", Serving, ShardStarted, BatchFinished)
+
+
+def report(event: Serving | ShardStarted | BatchFinished) -> None:
     if path := os.environ.get(VARIABLE):
         with open(path, "a") as file:
             file.write(json.dumps([type(event).__name__, *event]) + "\n")

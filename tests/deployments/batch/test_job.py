@@ -303,7 +303,8 @@ def test_only_a_row_that_ends_its_worker_fails(seed):
 
     def run(some, at_once, block_size):
         for start in range(0, len(some), at_once):
-            if not deadly.intersection(together := some[start : start + at_once]):
+            together, before = some[start : start + at_once], some[max(0, start - at_once) : start]
+            if not deadly.intersection(before + together):  # the next rows may be sent to the dead worker
                 answers = [Answered(output_line(row.number, row.custom_id, 200, {}), 1) for row in together]
                 yield from answers + answers[:1]  # Ray Data may deliver a block twice
 

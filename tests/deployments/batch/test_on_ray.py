@@ -1,5 +1,6 @@
 """`qwen2vl batch` itself, on a Ray cluster that outlives it."""
 
+import secrets
 import sys
 from contextlib import contextmanager
 
@@ -11,11 +12,12 @@ from tests.support.cluster import cluster
 from tests.support.http import wait_for
 
 PAGES = 120
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextmanager
 def batch(*arguments):
-    with running([sys.executable, "-m", "deployments", "batch", *map(str, arguments)], port=0) as job:
+    with running([sys.executable, "-m", "deployments", "batch", *map(str, arguments)], 0, TOKEN) as job:
         yield job
 
 
@@ -23,7 +25,7 @@ def test_a_job_survives_its_own_death_and_that_of_a_shard(tiny, engine, tmp_path
     files = {f"{first:03}.tif": scan(range(first, first + 40), "TIFF") for first in range(0, PAGES, 40)}
     folder, out = write_files(tmp_path / "in", files | {"bad.pdf": b"%PDF-1.7"}), tmp_path / "out"
     body = '{"max_tokens": 24, "temperature": 0, "repetition_detection": null}'
-    with cluster({"RAY_AUTH_MODE": "disabled"}) as (ray, nodes):
+    with cluster(TOKEN) as (ray, nodes):
         nodes.add({"CPU": 2})
         flags = ["--model-id", tiny, "--dtype", "float32", "--max-batch-size", 1, "--ray-address", nodes.address()]
         arguments = [folder, out, "--prompt", "Read.", "--body", body, *flags]
