@@ -13,6 +13,7 @@ from ray.serve.config import AutoscalingConfig
 
 from deployments.api.routes import create_api
 from deployments.cluster.policy import autoscaling_config
+from deployments.cluster.previous import initial_replicas, previous_counts
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import ReplicaDeployment
 from deployments.replica.watchdog import silence_limit
@@ -60,7 +61,8 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
 
     # On the head node, which is never scaled away, and where it keeps no other node up.
     metrics = deployment(Metrics, ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}).bind()
-    reserved = bundles(settings, config)
+    reserved, previous = bundles(settings, config), previous_counts(settings.previous_server_url)
+    initial = initial_replicas(previous.replicas, settings.replicas)
     scheduler = deployment(
         ReplicaDeployment,
         name="Scheduler",
@@ -70,12 +72,12 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
         health_check_period_s=2,
         health_check_timeout_s=silence_limit(settings.stuck_after(config)) / 3,  # Serve waits for three in a row
         request_router_config=_router_config(settings),
-        **_scaling(settings.replicas, lambda: autoscaling_config(settings)),
+        **_scaling(settings.replicas, lambda: autoscaling_config(settings, initial)),
     )
     ingress = deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": cpu_share(settings.ingress_replicas[1])},
-        **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings)),
+        **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings, previous.ingresses)),
     )
     return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics, create_api)
 
@@ -89,11 +91,12 @@ def _scaling(replicas: tuple[int, int], autoscaling: Callable[[], AutoscalingCon
     return {"num_replicas": most} if fewest == most else {"autoscaling_config": autoscaling()}
 
 
-def _ingress_autoscaling(settings: Settings) -> AutoscalingConfig:
+def _ingress_autoscaling(settings: Settings, previous: int) -> AutoscalingConfig:
     fewest, most = settings.ingress_replicas
     return AutoscalingConfig(
         min_replicas=fewest,
         max_replicas=most,
+        initial_replicas=initial_replicas(previous, settings.ingress_replicas),
         target_ongoing_requests=min(64, settings.requests_per_ingress / 2),
         upscale_delay_s=0,
         downscale_delay_s=300 if settings.scale_down_delay is None else settings.scale_down_delay,

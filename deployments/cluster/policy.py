@@ -28,8 +28,8 @@ START_SECONDS = 10.0, 600.0  # a start that took longer than this waited for quo
 Columns = dict[str, list[float]]  # each field of `engine.scheduling.load.Load`, over the replicas that have reported
 
 
-def autoscaling_config(settings: Settings) -> AutoscalingConfig:
-    """Returns the autoscaling config of the model's deployment."""
+def autoscaling_config(settings: Settings, initial: int | None = None) -> AutoscalingConfig:
+    """Returns the autoscaling config of the model's deployment, which starts with `initial` replicas."""
     fewest, most = settings.replicas
     # One controller takes every replica's reports, so a larger fleet sends them less often.
     interval = min(max(2, most // 100), 10)
@@ -37,6 +37,7 @@ def autoscaling_config(settings: Settings) -> AutoscalingConfig:
     common: dict[str, Any] = {
         "min_replicas": fewest,
         "max_replicas": most,
+        "initial_replicas": initial,
         "metrics_interval_s": interval,
         "look_back_period_s": 5 * interval,
         "upscale_delay_s": 0,
@@ -48,7 +49,7 @@ def autoscaling_config(settings: Settings) -> AutoscalingConfig:
             upscaling_factor=0.3,  # the count swells with the queue while replicas load, and a full step overshoots
             downscale_delay_s=300 if delay is None else delay,
         )
-    arguments = {"target_seconds": settings.target_first_token_seconds, "hold_seconds": delay}
+    arguments = {"target_seconds": settings.target_first_token_seconds, "hold_seconds": delay, "initial": initial or 0}
     policy = AutoscalingPolicy(policy_function=LoadPolicy, policy_kwargs=arguments)
     # The policy has its own delay. After Ray's delay, the count would drop to whatever was wanted in that instant.
     return AutoscalingConfig(**common, downscale_delay_s=0, policy=policy)
@@ -60,8 +61,8 @@ class LoadPolicy:
     It ignores Serve's count of requests, which includes health probes. Ray's wrapper starts the first replica.
     """
 
-    def __init__(self, target_seconds: float, hold_seconds: float | None) -> None:
-        self._hold_seconds = hold_seconds
+    def __init__(self, target_seconds: float, hold_seconds: float | None, initial: int = 0) -> None:
+        self._hold_seconds, self._initial = hold_seconds, initial
         self._demand = _Demand(target_seconds)
         self._start = _StartTimer()
         self._peak = _Peak()
@@ -78,8 +79,11 @@ class LoadPolicy:
         self._start.observe(now, running, target)
         loads = _latest(context)
         reported = len(loads.get("work", ()))
-        if not reported or self._peak.empty:
-            # Neither silence nor a restart of the controller is a reason to stop a replica.
+        if running >= min(self._initial, target):
+            self._initial = 0
+        if not reported or self._peak.empty or self._initial:
+            # Neither silence nor a restart of the controller is a reason to stop a replica. Nor is the lack of
+            # traffic in a new cluster, which gets none until all its initial replicas are up.
             self._peak.add(now, target)
         if not reported:
             return target

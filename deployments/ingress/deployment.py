@@ -4,16 +4,18 @@ import asyncio
 import gc
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import ray
 from fastapi import FastAPI
 from ray._common.utils import get_system_memory  # it knows a container's limit
 from ray.serve.handle import DeploymentHandle
 
+from deployments.cluster.handover import Member, wait_as_ingress
 from deployments.ingress.remote_model import RemoteModel
 from deployments.ingress.service import Service
 from deployments.settings import Settings
-from deployments.telemetry.collector import Reporter
+from deployments.telemetry.collector import Reporter, look
 from deployments.telemetry.logs import configure_logging
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
@@ -49,7 +51,8 @@ class Ingress:
         tally = Tally()
         self._observer = observer = RequestObserver(tally, self._tracer)
         self._service = Service(settings, spec, tokenizer, model, observer, get_system_memory())
-        self._reporter = Reporter(metrics, tally, self._gauges)
+        await wait_as_ingress(partial(look, metrics), model.name)
+        self._reporter = Reporter(metrics, tally, self._gauges, self._member)
         self._api = create_api(self._service, self._reporter.scrape)
         # A full collection holds up every stream. So it is spared all that was imported, and is made rarer, as Serve
         # does in its proxy.
@@ -62,6 +65,11 @@ class Ingress:
     def _gauges(self) -> dict[str, float]:
         waiting = self._service.admission.waiting
         return {"qwen2vl_ingress_replicas": 1, "qwen2vl_requests_open": self._observer.open, "tgi_queue_size": waiting}
+
+    def _member(self) -> Member:
+        # A retrieval request sends its prompts a few at a time.
+        sent = 0 if self._service.spec.pooling else self._model.sent_for_good
+        return Member(self._model.name, self._observer.open - sent)
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new requests, and give the open ones this long. True if all of them ended."""

@@ -50,6 +50,10 @@ class _Attempt:
         self.changed = asyncio.Event()
 
     @property
+    def caller(self) -> str:
+        return self._record.id
+
+    @property
     def ever_queued(self) -> bool:
         """Whether a replica has queued the request, in this attempt or an earlier one."""
         return self._record.replica is not None
@@ -81,7 +85,7 @@ class RemoteModel:
     """`deployments.ingress.service.Model`. Only a request for an answer wakes a model that is scaled to zero."""
 
     def __init__(self, scheduler: DeploymentHandle, settings: Settings, config: EngineConfig) -> None:
-        self._scheduler, self._model = scheduler, model_name(config)
+        self._scheduler, self.name = scheduler, model_name(config)
         self._status = ModelStatus(partial(self._call, "limits"), settings)
         self._attempts: dict[str, _Attempt] = {}
         self._receiver = relay.Receiver(self._deliver, self._attempts.__contains__)
@@ -97,6 +101,15 @@ class RemoteModel:
 
     async def limits(self) -> Limits:
         return await self._status.limits()
+
+    @property
+    def sent_for_good(self) -> int:
+        """How many of the callers' requests will make no further call, unless a replica is lost."""
+        callers: dict[str, bool] = {}
+        for attempt in self._attempts.values():
+            final = attempt.queued and not attempt.request.sampling.repetition_retries
+            callers[attempt.caller] = final and callers.get(attempt.caller, True)
+        return sum(callers.values())
 
     def cut(self) -> None:
         """End every answer that is in progress, with an error."""
@@ -184,7 +197,7 @@ class RemoteModel:
 
         Calls inside it share one id, and a custom router would lose all but one of them.
         """
-        return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self._model, **kwargs)
+        return self._own_context.copy().run(getattr(self._scheduler, method).remote, *args, model=self.name, **kwargs)
 
     def _deliver(self, request_id: str, event: relay.Update) -> None:
         if isinstance(event, Output):

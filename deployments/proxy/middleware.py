@@ -1,8 +1,11 @@
 """What we change in Serve's HTTP proxy. Serve calls `set_up` in each proxy, before the proxy starts to listen."""
 
+from typing import Any
+
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.config import HTTP_PROTOCOLS
+from uvicorn.config import HTTP_PROTOCOLS, Config
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from deployments.api.errors import error_response
 from deployments.api.tgi.errors import TGI_PATHS
@@ -13,12 +16,21 @@ _PROBES = ("/health", "/ping")
 _OTHER_PATHS = ("/metrics", "/version", "/detokenize", "/pooling", "/score", "/rerank", "/v2/rerank")
 # With no ingress, the proxy would hold a probe until one has started. An ingress gives up on the model sooner.
 _PROBE_TIMEOUT = (b"x-request-timeout-seconds", b"5")
+# A Kubernetes Service moves only new connections to a new cluster. A busy client would keep its old one until that
+# cluster is deleted, so a reply on a connection of this age tells the client to open another.
+CONNECTION_SECONDS = 60
+
+
+class HttpProtocol(H11Protocol):
+    def __init__(self, config: Config, **kwargs: Any) -> None:
+        config.limit_connection_max_age = CONNECTION_SECONDS  # Serve has no option for it
+        super().__init__(config, **kwargs)
 
 
 def set_up() -> list[Middleware]:
     # The default parser, httptools, drops the body of a request that offers an upgrade to HTTP/2, as Java's client and
     # `curl --http2` do. Serve has no option for the parser, and leaves uvicorn to look up "auto".
-    HTTP_PROTOCOLS["auto"] = HTTP_PROTOCOLS["h11"]
+    HTTP_PROTOCOLS["auto"] = f"{__name__}:HttpProtocol"
     return [Middleware(ProxyErrors), Middleware(Turnstile, applies=_is_ours)]
 
 

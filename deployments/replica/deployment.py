@@ -1,13 +1,15 @@
 """The Serve deployment named "Scheduler": a `ReplicaActor` that also reports its load and its metrics."""
 
+from functools import partial
 from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.cluster.handover import Member, wait_as_replica
 from deployments.replica.actor import ReplicaActor
 from deployments.settings import Settings
-from deployments.telemetry.collector import Reporter
+from deployments.telemetry.collector import Reporter, look
 from deployments.telemetry.logs import configure_logging
 from deployments.transport import relay
 from engine.config import EngineConfig
@@ -21,7 +23,9 @@ class ReplicaDeployment(ReplicaActor):
         configure_logging(settings.json_output)
         context = serve.get_replica_context()
         await self._start(settings, config, context.replica_id.unique_id, max(context.world_size, settings.replicas[1]))
-        self._reporter = Reporter(metrics, self._replica.observer.tally, self._replica.observer.gauges)
+        observer, model = self._replica.observer, self._replica.model
+        self._reporter = Reporter(metrics, observer.tally, observer.gauges, lambda: Member(model))
+        await wait_as_replica(partial(look, metrics), model)
 
     async def generate(self, *args: Any, **kwargs: Any) -> relay.Returned:
         return await self._replica.generate(*args, **kwargs)

@@ -22,8 +22,10 @@ class OtherModel(Exception):
 
 
 def model_name(config: EngineConfig) -> str:
-    """It covers what an ingress and a replica must agree on, for the one's requests to mean the same to the other."""
+    """It covers what an ingress and a replica must agree on, and what must not change in the middle of an answer."""
     changes = [config.hf_overrides, config.task != "auto" and config.task, config.language_model_only and "text only"]
+    changes += [config.quantize, config.fp8_activations and "fp8 activations", config.rope_scaling, config.rope_factor]
+    changes += [f"{name}={value}" for name in ("dtype", "kv_cache_dtype") if (value := getattr(config, name)) != "auto"]
     return ",".join([f"{config.model_id}@{config.revision}", *config.lora_adapters, *map(str, filter(None, changes))])
 
 

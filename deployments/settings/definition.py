@@ -216,6 +216,8 @@ class Settings(BaseModel):
     """The requests on each replica that the requests policy aims for."""
     scale_down_delay: Seconds | None = None
     """Seconds for which a replica must be spare before it is stopped. Default: from the model's load time."""
+    previous_server_url: Annotated[str, Field(pattern="^https?://[^@]+$")] | None = None
+    """The server that this one replaces. This one starts with as many replicas as that has, within its own limits."""
     request_router: Literal["prefix", "ray"] = "prefix"
     """prefix prefers the replica that has seen a prompt's start and its images, and ray is Ray's default router."""
     replica_wait_timeout: Annotated[Seconds, Field(gt=0)] = 600

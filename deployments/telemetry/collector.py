@@ -6,20 +6,25 @@ neither TGI's names nor sums that stay right while replicas come and go. No requ
 
 import asyncio
 import contextvars
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from deployments.cluster.handover import Member, View
 from deployments.telemetry.metrics import Report, Sums, Tally
 
 _REPORTS_PER_SECOND = 100  # this limit is for all the replicas of a deployment together
 _QUIET_PERIODS = 4  # a replica with no news stays silent for this many periods
 _SCRAPE_SECONDS = 5
+_ASK_SECONDS = 2  # for Serve's controller or this deployment, either of which may be restarting
 
 
 class Metrics:
@@ -29,16 +34,48 @@ class Metrics:
     async def add(self, report: Report) -> None:
         self._sums.add(report)
 
+    async def members(self) -> dict[str, Member]:
+        return self._sums.members()
+
     async def render(self) -> bytes:
+        with suppress(TimeoutError, RayError):
+            async with asyncio.timeout(_ASK_SECONDS):
+                failed = (await _application())["status"] == "DEPLOY_FAILED"
+            self._sums.add(Report("controller", {}, {"qwen2vl_update_failed": failed}, math.inf))
         return self._sums.render()
 
 
-class Reporter:
-    """Sends `tally`'s increments and the gauges, once a second unless the deployment is very large."""
+async def look(metrics: DeploymentHandle) -> View:
+    """The application's ingresses and model replicas. What they report is asked for only during an update."""
+    while True:
+        with suppress(TimeoutError, RayError, RayServeException):
+            deployments = (await _application())["deployments"]
+            view = View.of(deployments, {})
+            if not (view.updating and any(replica.state == "RUNNING" for replica in view.replicas)):
+                return view
+            async with asyncio.timeout(_ASK_SECONDS):
+                return View.of(deployments, await metrics.members.remote())
+        await asyncio.sleep(1)
 
-    def __init__(self, metrics: DeploymentHandle, tally: Tally, gauges: Callable[[], dict[str, float]]) -> None:
-        self._metrics, self._tally, self._gauges = metrics, tally, gauges
-        self._sent: tuple[float, dict[str, float]] = 0, {}
+
+async def _application() -> dict[str, Any]:
+    """`serve.status` would not name the replicas."""
+    details = await asyncio.to_thread(lambda: _get_global_client().get_serve_details())  # type: ignore[union-attr]
+    return details["applications"][serve.get_replica_context().app_name]
+
+
+class Reporter:
+    """Sends `tally`'s increments, the gauges and `member`, once a second unless the deployment is very large."""
+
+    def __init__(
+        self,
+        metrics: DeploymentHandle,
+        tally: Tally,
+        gauges: Callable[[], dict[str, float]],
+        member: Callable[[], Member | None] = lambda: None,
+    ) -> None:
+        self._metrics, self._tally, self._gauges, self._member = metrics, tally, gauges, member
+        self._sent: tuple[float, object] = 0, None
         self._own_context = contextvars.copy_context()
         self._loop = asyncio.create_task(self._run())
 
@@ -68,9 +105,10 @@ class Reporter:
             await asyncio.sleep(self._period)
 
     async def _report(self) -> None:
-        increments, gauges, quiet = self._tally.take(), self._gauges(), _QUIET_PERIODS * self._period
-        if increments or gauges != self._sent[1] or time.monotonic() - self._sent[0] >= quiet:
-            self._sent = time.monotonic(), gauges
+        increments, gauges, member = self._tally.take(), self._gauges(), self._member()
+        quiet = _QUIET_PERIODS * self._period
+        if increments or (gauges, member) != self._sent[1] or time.monotonic() - self._sent[0] >= quiet:
+            self._sent = time.monotonic(), (gauges, member)
             sender = serve.get_replica_context().replica_id.unique_id
             with suppress(RayError, RayServeException):  # if the collector died, its sums are lost anyway
-                await self._metrics.add.remote(Report(sender, increments, gauges, 2.5 * quiet))
+                await self._metrics.add.remote(Report(sender, increments, gauges, 2.5 * quiet, member))

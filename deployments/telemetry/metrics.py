@@ -11,6 +11,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
+from deployments.cluster.handover import Member
+
 _SECONDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5))
 _COUNTS = tuple(2**power for power in range(18))
 
@@ -83,6 +85,7 @@ METRICS = {
     "qwen2vl_backlog_seconds": Metric("gauge", "Prompt and image work that is waiting, at the measured speed."),
     "qwen2vl_model_replicas": Metric("gauge", "Copies of the model that are up."),
     "qwen2vl_ingress_replicas": Metric("gauge", "Copies of the ingress that are up."),
+    "qwen2vl_update_failed": Metric("gauge", "1 while Serve reports that the latest config failed to deploy."),
 }
 
 # A metric's name, its label's value, and a bucket's index or _TOTAL.
@@ -112,6 +115,7 @@ class Report(NamedTuple):
     increments: Increments
     gauges: dict[str, float]
     valid_seconds: float  # how long the gauges count, since a sender that dies cannot withdraw them
+    member: Member | None = None
 
 
 class Sums:
@@ -120,21 +124,25 @@ class Sums:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._counts: Increments = defaultdict(float)
-        self._gauges: dict[str, tuple[float, dict[str, float]]] = {}
+        self._latest: dict[str, tuple[float, Report]] = {}  # each sender's, with the time at which it expires
 
     def add(self, report: Report) -> None:
         for key, amount in report.increments.items():
             self._counts[key] += amount
-        if report.sender not in self._gauges:
+        if report.sender not in self._latest:
             self._forget_the_silent()
-        self._gauges[report.sender] = self._clock() + report.valid_seconds, report.gauges
+        self._latest[report.sender] = self._clock() + report.valid_seconds, report
+
+    def members(self) -> dict[str, Member]:
+        self._forget_the_silent()
+        return {sender: report.member for sender, (_, report) in self._latest.items() if report.member}
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Family]:
         self._forget_the_silent()
-        gauges = {name: sum(reported.get(name, 0) for _, reported in self._gauges.values()) for name in METRICS}
+        gauges = {name: sum(report.gauges.get(name, 0) for _, report in self._latest.values()) for name in METRICS}
         accepted, drafted = (
             self._counts[f"qwen2vl_{kind}_tokens_total", "", _TOTAL] for kind in ("accepted", "drafted")
         )
@@ -155,7 +163,7 @@ class Sums:
 
     def _forget_the_silent(self) -> None:
         now = self._clock()
-        self._gauges = {sender: entry for sender, entry in self._gauges.items() if entry[0] > now}
+        self._latest = {sender: entry for sender, entry in self._latest.items() if entry[0] > now}
 
 
 def _family(name: str, metric: Metric) -> Family:

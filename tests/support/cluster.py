@@ -71,14 +71,22 @@ class Nodes:
             ray.init(self._cluster.address)
         return ray
 
-    def replicas(self, deployment):
-        """The node of each running replica."""
+    def _application(self):
         from ray import serve
 
         self._connected()
-        applications = serve.context._get_global_client().get_serve_details()["applications"]
-        replicas = applications["qwen2vl"]["deployments"][deployment]["replicas"]
+        return serve.context._get_global_client().get_serve_details()["applications"]["qwen2vl"]
+
+    def replicas(self, deployment):
+        """The node of each running replica."""
+        replicas = self._application()["deployments"][deployment]["replicas"]
         return [replica["node_id"] for replica in replicas if replica["state"] == "RUNNING"]
+
+    def status(self):
+        """The application's status, and all of Serve's messages about it."""
+        application = self._application()
+        parts = [application, *application["deployments"].values()]
+        return str(application["status"].value), " ".join(part.get("message", "") for part in parts)
 
 
 if __name__ == "__main__":

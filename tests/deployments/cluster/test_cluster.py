@@ -1,5 +1,6 @@
 """The CPU overlay's Serve config, on nodes like its pods. Each test goes on from the last."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from engine.local import Options
 from tests.k8s.render import DEMO_MODEL, node_resources, serve_config
 from tests.support.chats import CHATS
 from tests.support.cluster import cluster
@@ -33,8 +35,8 @@ def deployed():
 
 
 @contextmanager
-def load(server, clients):
-    """Each client streams one request after another. Every answer must equal the one that it got alone.
+def load(server, clients, or_else=()):
+    """Each client streams one request after another. Every answer must equal the one that it got alone, or `or_else`'s.
 
     Yields a growing list: which client each answer went to.
     """
@@ -45,7 +47,7 @@ def load(server, clients):
     def ask(client):
         n = client % len(requests)
         while not stop.is_set():
-            assert streamed_text(server, requests[n]) == calm[n]
+            assert streamed_text(server, requests[n]) in (calm[n], *or_else[n : n + 1])
             answered.append(client)
 
     with ThreadPoolExecutor(clients) as pool:
@@ -83,6 +85,33 @@ def test_load_takes_the_model_to_three_replicas_and_back_and_a_lost_node_loses_n
         wait_for(lambda: len(nodes.replicas("Scheduler")) == len(server.shards()) == 1, 240, every=1)
     metrics = server.metrics()
     assert metrics["tgi_request_success"] == metrics["tgi_request_count"]
+
+
+def test_under_load_failed_updates_and_a_change_of_model_lose_no_request(deployed, tiny, engine, tmp_path):
+    server, nodes, _ = deployed
+    nodes.add(node_resources("cpu-demo")["ingress"])  # as Ray's autoscaler would, for the new ingress
+    damaged = shutil.copytree(tiny, tmp_path / "damaged")
+    for weights in damaged.glob("*.safetensors"):
+        weights.write_bytes(b"")
+    rules = {"max_tokens": 60, "temperature": 1.2, "frequency_penalty": 0.3, "ignore_eos": True}
+    new = [engine.chat(CHATS["one image"], Options(seed=seed, **rules)).text for seed in range(3)]
+
+    def update(model, status, because=""):
+        config = overlay(model_id=str(model), max_replicas=1, max_total_tokens=4096)
+        config["applications"][0]["deployments"][1]["max_constructor_retry_count"] = 1
+        nodes.deploy(config)
+        wait_for(lambda: (now := nodes.status())[0] == status and because in now[1], every=0.5)
+        assert server.metrics()["qwen2vl_update_failed"] == (status == "DEPLOY_FAILED")
+
+    with load(server, clients=2, or_else=new) as answered:
+        serving = [nodes.replicas(name) for name in ("Ingress", "Scheduler")]
+        update(tmp_path / "misspelt", "DEPLOY_FAILED", "misspelt is not a folder")
+        update(damaged, "DEPLOY_FAILED", "safetensors")
+        assert [nodes.replicas(name) for name in ("Ingress", "Scheduler")] == serving
+        answered.clear()
+        wait_for(lambda: len(set(answered)) == 2)
+        update(tiny, "RUNNING")
+    assert streamed_text(server, sampled(0, max_tokens=60)) == new[0]
 
 
 def test_an_update_to_a_model_across_two_nodes_lets_a_stream_finish(deployed, tiny, reference):

@@ -19,9 +19,9 @@ BUSY = IDLE._replace(work=4.0, job_seconds=0.1, requests=500, idle_seconds=0)
 
 
 class Cluster:
-    def __init__(self, target=1, **settings):
+    def __init__(self, target=1, initial=None, **settings):
         self.now = 0
-        config = autoscaling_config(Settings(**{"min_replicas": 0, "max_replicas": 100} | settings))
+        config = autoscaling_config(Settings(**{"min_replicas": 0, "max_replicas": 100} | settings), initial)
         self.controller = Controller(config, target)
 
     def run(self, seconds, *loads, running=None, requests=0):
@@ -126,3 +126,10 @@ def test_rays_policy_counts_requests():
         cluster.run(1, running=cluster.controller.target, requests=20)
     assert cluster.controller.target == 5
     assert cluster.run(10, running=1) == 0
+
+
+def test_a_new_cluster_keeps_its_initial_replicas_until_all_are_up():
+    cluster = Cluster(target=4, initial=4, min_replicas=1, scale_down_delay=60)
+    assert cluster.run(600, IDLE) == 4  # the other three wait for their nodes
+    assert cluster.run(50, *[IDLE] * 4) == 4
+    assert cluster.run(20, *[IDLE] * 4) == 1

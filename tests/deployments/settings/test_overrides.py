@@ -111,6 +111,7 @@ def test_an_override_of_rope_goes_where_the_config_keeps_it(key):
 
 def test_a_replica_with_other_overrides_is_another_model():
     changes = [{}, {"hf_overrides": '{"a": 1}'}, {"hf_overrides": '{"a": 2}'}, {"language_model_only": True}]
+    changes += [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "bfloat16"}, {"rope_factor": 2}]
     assert len({model_name(EngineConfig("m", **change)) for change in changes}) == len(changes)
 
 

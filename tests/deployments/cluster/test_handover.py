@@ -1,0 +1,75 @@
+"""The rules of the handover against a model of Serve's rollout. test_cluster.py tries them under the real one."""
+
+import asyncio
+import random
+
+import pytest
+
+from deployments.cluster import handover
+from deployments.cluster.handover import Member, Process, View, ingress_waits, replica_waits
+
+
+def process(state, model, unsent=0, reported=True):
+    return Process(state, model, Member(model, unsent) if reported else None)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_in_any_order_of_events_an_old_ingress_keeps_a_replica_and_the_update_ends(seed):
+    rng = random.Random(seed)
+    old_ingresses = [process("RUNNING", "old", rng.randrange(4)) for _ in range(rng.randint(1, 3))]
+    old_replicas = [process("RUNNING", "old")] * rng.randint(1, 3)
+    ingresses, replicas = ([process("STARTING", "new", reported=False)] * len(o) for o in (old_ingresses, old_replicas))
+
+    for _ in range(1000):
+        view = View(old_ingresses + ingresses, old_replicas + replicas, updating=True)
+        i, r = rng.randrange(len(ingresses)), rng.randrange(len(replicas))
+        event = rng.choice(["load", "start ingress", "start replica", "send"])
+        if event == "load":
+            replicas[r] = replicas[r]._replace(member=Member("new"))
+        elif event == "start ingress" and ingresses[i].state == "STARTING" and not ingress_waits(view, "new"):
+            assert any(replica.member for replica in replicas)
+            ingresses[i], old_ingresses[i] = process("RUNNING", "new"), old_ingresses[i]._replace(state="STOPPING")
+        elif event == "start replica" and replicas[r].state == "STARTING" and replicas[r].member:
+            if not replica_waits(view, "new"):
+                replicas[r] = process("RUNNING", "new")
+                old_replicas.pop()
+                assert all(each.state == "STOPPING" and not each.member.unsent for each in old_ingresses)
+        elif event == "send":
+            old_ingresses[i] = process(old_ingresses[i].state, "old", max(0, old_ingresses[i].member.unsent - 1))
+    assert {each.state for each in ingresses + replicas} == {"RUNNING"}
+
+
+@pytest.mark.parametrize(
+    ("status", "replicas", "waits"),
+    [
+        ("UPDATING", [("STARTING", "v1")], False),  # the first start, when an ingress holds requests for the model
+        ("HEALTHY", [], False),  # scaled to zero
+        ("HEALTHY", [("RUNNING", "v1")], False),  # one more ingress, even while nothing has been reported
+        ("UPDATING", [("STOPPING", "v1"), ("STARTING", "v2")], False),  # no surge, so nothing else could answer
+        ("UPDATING", [("RUNNING", "v1"), ("STARTING", "v2")], True),
+        ("UPSCALING", [("RUNNING", "v1"), ("STARTING", "v2")], True),
+        ("DEPLOY_FAILED", [("RUNNING", "v1")], True),
+    ],
+)
+def test_an_ingress_waits_only_where_the_old_version_can_serve(status, replicas, waits):
+    listed = [{"replica_id": str(n), "state": state, "version": version} for n, (state, version) in enumerate(replicas)]
+    deployments = {"Ingress": {"replicas": []}, "Scheduler": {"status": status, "replicas": listed}}
+    assert ingress_waits(View.of(deployments, {}), "new") == waits
+
+
+def test_a_change_of_settings_alone_makes_nobody_wait():
+    view = View([process("RUNNING", "same", 5)], [process("RUNNING", "same")], updating=True)
+    assert not (ingress_waits(view, "same") or replica_waits(view, "same"))
+
+
+def test_a_replica_also_waits_for_a_request_that_reached_a_stopping_ingress_late(monkeypatch):
+    monkeypatch.setattr(handover, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(handover, "_SETTLE_SECONDS", 0.3)
+    unsent = [0, 0, 1, 1, 0]
+
+    async def look():
+        ingress = process("STOPPING", "old", unsent.pop(0) if unsent else 0)
+        return View([ingress], [process("RUNNING", "old")], updating=True)
+
+    asyncio.run(handover.wait_as_replica(look, "new"))
+    assert not unsent
