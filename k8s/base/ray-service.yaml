@@ -42,6 +42,9 @@ spec:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             karpenter.sh/do-not-disrupt: "true"
             qwen2vl/restart: "0"  # change it to move to a new cluster, for example after changing a Secret
+            # Each overlay copies its Serve config here, so that every change of it starts a new cluster. After a
+            # failed update in place, Serve would neither heal nor scale the old replicas.
+            qwen2vl/serve-config: ""
         spec:
           enableServiceLinks: false
           securityContext: &non-root

@@ -64,3 +64,23 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Requests keep being resumed because their model replica was lost.
+
+        # KubeRay has no metric for a new cluster that has failed. Such a cluster stays pending, like one without GPUs.
+        - alert: Qwen2VLUpdateStuck
+          expr: |
+            kuberay_service_condition_upgrade_in_progress{namespace="qwen2vl", name="qwen2vl", condition="true"} == 1
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              The new cluster has not taken over, and the old one still serves. Look for pending pods, and at
+              pendingServiceStatus in the RayService's status.
+
+        - alert: Qwen2VLUpdateFailed
+          expr: qwen2vl_update_failed == 1
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: >-
+              An update in place has failed, so Serve neither heals nor scales the old replicas. Apply an overlay
+              again, or correct the config. Serve's status gives the cause.

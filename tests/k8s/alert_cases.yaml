@@ -71,3 +71,37 @@ tests:
           - {labels: '{alertname="Qwen2VLSlowFirstToken"}', value: 1}
           - {labels: '{alertname="Qwen2VLPreempting"}', value: 1}
           - {labels: '{alertname="Qwen2VLReplicasDying"}', value: 1}
+
+  # KubeRay's series is always 1, and the state is in its label `condition`.
+  - name: an update that takes twenty minutes, while another service's is stuck
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x40}
+      - {series: 'qwen2vl_update_failed{job="qwen2vl"}', values: 0+0x40}
+      - series: &updating >-
+          kuberay_service_condition_upgrade_in_progress{namespace="qwen2vl", name="qwen2vl", condition="true"}
+        values: 1+0x20 stale
+      - series: kuberay_service_condition_upgrade_in_progress{namespace="qwen2vl", name="qwen2vl", condition="false"}
+        values: _x20 1+0x40
+      - series: kuberay_service_condition_upgrade_in_progress{namespace="other", name="qwen2vl", condition="true"}
+        values: 1+0x40
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertname=~"Qwen2VLUpdate.*"})', eval_time: 55m, exp_samples: []}
+
+  - name: a new cluster that never takes over
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x40}
+      - {series: *updating, values: 1+0x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="Qwen2VLUpdateStuck"}', value: 1}]}
+
+  - name: an update in place that fails, and is corrected
+    interval: 1m
+    input_series:
+      - {series: 'up{job="qwen2vl"}', values: 1+0x20}
+      - {series: 'qwen2vl_update_failed{job="qwen2vl"}', values: 0+0x4 1+0x9 0+0x5}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m, exp_samples: [{labels: '{alertname="Qwen2VLUpdateFailed"}', value: 1}]}
+      - {expr: *firing, eval_time: 20m, exp_samples: []}

@@ -12,10 +12,11 @@ from tests.k8s.render import K8S, OVERLAYS, manifests, ray_service
 
 SELECTOR = re.compile(r"\b([a-zA-Z_]\w*)\b(?!\s*\()(?:\{([^}]*)\})?(\[[^\]]*\])?")
 GROUPING = re.compile(r"\bby \(([^)]*)\)")
+KUBERAY_GAUGE = "kuberay_service_condition_upgrade_in_progress"  # scripts/check_k8s.py reads it from the operator
 
 
-def monitoring(kind):
-    return next(manifest for manifest in manifests(K8S / "monitoring") if manifest["kind"] == kind)
+def monitoring(kind, name="qwen2vl"):
+    return {(each["kind"], each["metadata"]["name"]): each for each in manifests(K8S / "monitoring")}[kind, name]
 
 
 def alerts():
@@ -31,6 +32,8 @@ def exposed():
         known = series[name]
         for label, value in re.findall(r'(\w+)="([^"]*)"', labels):
             known[label].add(value)
+    service = ray_service("cpu-demo")["metadata"]
+    series[KUBERAY_GAUGE] = {"namespace": {service["namespace"]}, "name": {service["name"]}, "condition": {"true"}}
     return dict(series)
 
 
@@ -46,7 +49,7 @@ def faults(query, exposed):
         found += sorted(grouped - set(exposed[name]))
         for label, values in re.findall(r'(\w+)(?:=~|!~|!=|=)"([^"]*)"', matchers):
             found += [f"{label}={value}" for value in values.split("|") if value not in exposed[name].get(label, ())]
-        gauge = name == "up" or (name in METRICS and METRICS[name].kind == "gauge")
+        gauge = name in ("up", KUBERAY_GAUGE) or (name in METRICS and METRICS[name].kind == "gauge")
         as_rate = bool(window and re.search(rf"(rate|increase)\({name}\b", query))
         if gauge == as_rate:
             found.append(f"rate of {name}" if gauge else f"total of {name}")
@@ -77,7 +80,7 @@ def test_the_alerts_name_only_what_exists(exposed):
 
 
 def test_the_dashboard_names_only_what_exists(exposed):
-    dashboard = json.loads(monitoring("ConfigMap")["data"]["dashboard.json"])
+    dashboard = json.loads(monitoring("ConfigMap", "qwen2vl-dashboard")["data"]["dashboard.json"])
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
 
     assert targets

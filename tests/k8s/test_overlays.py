@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+import shutil
 from pathlib import PurePosixPath
 
 import pytest
@@ -14,7 +15,18 @@ from deployments.app import build, bundles
 from deployments.proxy import middleware as proxy
 from deployments.settings.definition import Settings, to_engine_config
 from deployments.settings.sources import check_serve_args, load_settings, variable_name
-from tests.k8s.render import DEMO_MODEL, K8S, OVERLAYS, ROOT, node_resources, of_kind, pods, ray_service, serve_config
+from tests.k8s.render import (
+    DEMO_MODEL,
+    K8S,
+    OVERLAYS,
+    ROOT,
+    manifests,
+    node_resources,
+    of_kind,
+    pods,
+    ray_service,
+    serve_config,
+)
 
 PODS_PER_REPLICA = {"cpu-demo": 1, "one-gpu": 1, "multi-gpu": 1, "multi-node": 2}
 every_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
@@ -146,6 +158,22 @@ def test_an_update_has_room_for_new_replicas_and_time_for_open_streams(overlay):
         assert groups[group]["maxReplicas"] >= 2 * most
     for budget in of_kind(overlay, "PodDisruptionBudget"):
         assert budget["spec"]["minAvailable"] < settings.min_ingress_replicas  # or no node could be drained
+
+
+@every_overlay
+def test_an_edit_of_the_serve_config_changes_the_spec_that_kuberay_hashes(overlay, tmp_path):
+    folder = shutil.copytree(K8S, tmp_path / "k8s") / "overlays" / overlay
+    file = folder / "serve.yaml"
+    file.write_text(file.read_text().replace("json_output: true", "json_output: false"))
+    before = ray_service(overlay)["spec"]
+    [after] = [manifest["spec"] for manifest in manifests(folder) if manifest["kind"] == "RayService"]
+
+    # KubeRay's hash covers the pod templates, all but their tolerations and scheduling gates.
+    heads = [spec["rayClusterConfig"]["headGroupSpec"]["template"]["metadata"] for spec in (before, after)]
+    assert heads[0] != heads[1]
+    for spec, head in zip((before, after), heads, strict=True):
+        assert spec["serveConfigV2"] in head["annotations"].values()  # whole, so an edit of any other line counts too
+    assert before["upgradeStrategy"] == {"type": "NewCluster"}
 
 
 @every_overlay

@@ -32,3 +32,9 @@ patches:
       kind: PodDisruptionBudget
       metadata:
         name: qwen2vl-ingress
+# KubeRay starts a second cluster only if a pod's spec changes, so the head gets a copy of the Serve config.
+replacements:
+  - source: {kind: RayService, fieldPath: spec.serveConfigV2}
+    targets:
+      - select: {kind: RayService}
+        fieldPaths: [spec.rayClusterConfig.headGroupSpec.template.metadata.annotations.qwen2vl/serve-config]

@@ -18,3 +18,9 @@ patches:
         value:
           requests: {cpu: "3", memory: 12Gi}
           limits: {nvidia.com/gpu: "1", memory: 12Gi}
+# KubeRay starts a second cluster only if a pod's spec changes, so the head gets a copy of the Serve config.
+replacements:
+  - source: {kind: RayService, fieldPath: spec.serveConfigV2}
+    targets:
+      - select: {kind: RayService}
+        fieldPaths: [spec.rayClusterConfig.headGroupSpec.template.metadata.annotations.qwen2vl/serve-config]
