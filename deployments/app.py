@@ -14,6 +14,7 @@ from ray.serve.config import AutoscalingConfig
 from deployments.api.routes import create_api
 from deployments.cluster.policy import autoscaling_config
 from deployments.cluster.previous import initial_replicas, previous_counts
+from deployments.encoder.deployment import EncoderDeployment, encoder_autoscaling
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import ReplicaDeployment
 from deployments.replica.watchdog import silence_limit
@@ -22,6 +23,7 @@ from deployments.settings.sources import check_serve_args, read_launch
 from deployments.telemetry.collector import Metrics
 from deployments.telemetry.logs import configure_logging
 from engine.config import EngineConfig
+from engine.errors import SetupError
 from engine.parallel.plan import plan_shards
 
 logger = logging.getLogger(__name__)
@@ -63,15 +65,28 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
     metrics = deployment(Metrics, ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}).bind()
     reserved, previous = bundles(settings, config), previous_counts(settings.previous_server_url)
     initial = initial_replicas(previous.replicas, settings.replicas)
+    health = {
+        "health_check_period_s": 2,
+        "health_check_timeout_s": silence_limit(settings.stuck_after(config)) / 3,  # Serve waits for three in a row
+    }
+    encoders = None
+    if settings.disaggregated_encoder:
+        encoders = deployment(
+            EncoderDeployment,
+            name="Encoder",
+            ray_actor_options={"num_cpus": _encoder_cpus(settings), "num_gpus": int(config.device == "cuda")},
+            request_router_config=_prefix_router(by_hash=settings.replicas[1] > 1),
+            **health,
+            **_scaling(settings.encoder_replicas, lambda: encoder_autoscaling(settings)),
+        ).bind(settings, config, metrics)
     scheduler = deployment(
         ReplicaDeployment,
         name="Scheduler",
         ray_actor_options={"num_cpus": reserved[0]["CPU"]},
         placement_group_bundles=reserved,
         placement_group_strategy="PACK",
-        health_check_period_s=2,
-        health_check_timeout_s=silence_limit(settings.stuck_after(config)) / 3,  # Serve waits for three in a row
         request_router_config=_router_config(settings),
+        **health,
         **_scaling(settings.replicas, lambda: autoscaling_config(settings, initial)),
     )
     ingress = deployment(
@@ -79,7 +94,7 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
         ray_actor_options={"num_cpus": cpu_share(settings.ingress_replicas[1])},
         **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings, previous.ingresses)),
     )
-    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics), metrics, create_api)
+    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics, encoders), metrics, create_api)
 
 
 def serve_logging(settings: Settings) -> dict[str, Any]:
@@ -104,11 +119,13 @@ def _ingress_autoscaling(settings: Settings, previous: int) -> AutoscalingConfig
 
 
 def _router_config(settings: Settings) -> dict[str, Any]:
-    if settings.request_router == "ray":
-        return {}
+    return {} if settings.request_router == "ray" else _prefix_router(by_hash=settings.ingress_replicas[1] > 1)
+
+
+def _prefix_router(by_hash: bool) -> dict[str, Any]:
     return {
         "request_router_class": "deployments.cluster.router:PrefixRouter",
-        "request_router_kwargs": {"by_hash": settings.ingress_replicas[1] > 1},
+        "request_router_kwargs": {"by_hash": by_hash},
         "request_routing_stats_period_s": 2,
     }
 
@@ -123,9 +140,14 @@ def bundles(settings: Settings, config: EngineConfig) -> list[dict[str, float]]:
 
 
 def reserved_cpus(settings: Settings, config: EngineConfig) -> float:
-    """With the most replicas of both kinds."""
+    """With the most replicas of each kind."""
     ingresses, replica = settings.ingress_replicas[1], sum(bundle["CPU"] for bundle in bundles(settings, config))
-    return ingresses * cpu_share(ingresses) + settings.replicas[1] * replica
+    encoders = settings.encoder_replicas[1] * _encoder_cpus(settings) if settings.disaggregated_encoder else 0
+    return ingresses * cpu_share(ingresses) + settings.replicas[1] * replica + encoders
+
+
+def _encoder_cpus(settings: Settings) -> float:
+    return settings.cpus_per_shard or cpu_share(settings.encoder_replicas[1])
 
 
 def cpu_share(processes: int) -> float:
@@ -138,8 +160,11 @@ def engine_config(settings: Settings, gpus: int) -> EngineConfig:
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
     config = to_engine_config(settings, "cuda" if on_gpus else "cpu", settings.num_shard or 1)
     spec = config.read_spec()
+    if settings.disaggregated_encoder and config.language_model_only:
+        raise SetupError("--disaggregated-encoder has nothing to do on a server that takes no images or videos.")
     if on_gpus and not settings.num_shard:
-        config = replace(config, num_shard=min(max(gpus // settings.replicas[1], 1), spec.text.num_heads))
+        each = (gpus - settings.encoder_replicas[1]) // settings.replicas[1]
+        config = replace(config, num_shard=min(max(each, 1), spec.text.num_heads))
     plan_shards(spec, config.num_shard)
     if settings.device == "auto" and not gpus:
         logger.info("No GPU that torch can use was found, so the model runs on the CPU.")

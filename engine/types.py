@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from engine.errors import ContextOverflow
 
 IntArray = NDArray[np.int32]
+Features = NDArray[Any]  # [tokens, feature size]. NumPy has no bfloat16, so its bits are held as int16.
 FinishReason = Literal["stop", "length", "repetition", "error"]
 PoolingTask = Literal["embed", "rerank", "token-embed"]
 Task = Literal["generate"] | PoolingTask
 
 SCRATCH_PAGE = 0  # takes the writes of padding and warm-up tokens; sequences own the pages from 1
 SPECULATIVE_ROWS = 32  # draft tokens are added only while a step has at most this many tokens
+ENCODER_PASS_TOKENS = 4096  # a disaggregated encoder takes a request's smaller images together, up to this many tokens
 
 # A chunk of tokens reads its recurrent state from a slot of the state pool, and writes the new state to a slot. These
 # stand in for a slot's number.
@@ -83,6 +85,7 @@ class Image:
     pixels: NDArray[np.uint8]  # [height, width, 3], or [frames, height, width, 3]
     grid: tuple[int, int]  # rows and columns of tokens
     adapter: str | None = None  # the LoRA adapter, which changes the image's features
+    features: Features | None = None  # in a plan, in place of the pixels, if a disaggregated encoder made them
 
     @property
     def num_tokens(self) -> int:

@@ -43,6 +43,11 @@ class Job:
     """Making one needs no Ray, so a mistake is refused before any GPU is taken."""
 
     def __init__(self, settings: Settings, task: Task, output: OutputFolder) -> None:
+        if settings.disaggregated_encoder:
+            raise SetupError(
+                "--disaggregated-encoder is for qwen2vl serve, where it keeps streams smooth. A batch has no streams, "
+                "and its replicas encode for themselves. Leave the setting out."
+            )
         self._output = output
         chosen = settings.model_dump(mode="json", include=set(SHAPING_SETTINGS), exclude_defaults=True)
         chosen |= {"model_id": settings.model_id, "prompt": task.prompt, "dpi": task.dpi, "body": task.body or None}

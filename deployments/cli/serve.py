@@ -40,6 +40,7 @@ def run_server(settings: Settings) -> None:
     settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
+    _check_encoder_gpus(settings, config, gpus)
     check_setup(config, gpus, settings.replicas[1])
 
     with local_ray() as ray_is_alive, _plain_failures():
@@ -148,10 +149,20 @@ def _check_gpus(config: EngineConfig, gpus: int, replicas: int) -> None:
         raise SetupError(f"{config.num_shard} shard(s){each} need as many GPUs, but {gpus} can be used.")
 
 
+def _check_encoder_gpus(settings: Settings, config: EngineConfig, gpus: int) -> None:
+    shards, encoders = config.num_shard * settings.replicas[1], settings.encoder_replicas[1]
+    if config.device == "cuda" and encoders and shards + encoders > gpus:
+        raise SetupError(
+            f"{shards} shard(s) and {encoders} encoder(s) need a GPU each, but {gpus} can be used. "
+            "Without --disaggregated-encoder, the shards encode images themselves."
+        )
+
+
 def _check_reservations(settings: Settings, config: EngineConfig) -> None:
     """Ray would wait for ever for bundles that cannot fit."""
     resources, cpus = ray.cluster_resources(), reserved_cpus(settings, config)
     if config.device == "cuda":
+        _check_encoder_gpus(settings, config, int(resources.get("GPU", 0)))
         _check_gpus(config, int(resources.get("GPU", 0)), settings.replicas[1])
     if cpus > resources.get("CPU", 0):
         raise SetupError(

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 
-from deployments.ingress.budget import Budget
+from deployments.budget import Budget
 from deployments.ingress.errors import ApiError, unavailable
 from deployments.settings import Settings
 

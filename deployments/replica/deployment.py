@@ -8,6 +8,8 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster.handover import Member, wait_as_replica
 from deployments.replica.actor import ReplicaActor
+from deployments.replica.prefetch import Prefetcher
+from deployments.replica.remote_encoder import RemoteEncoder, encoder_name
 from deployments.settings import Settings
 from deployments.telemetry.collector import Reporter, look
 from deployments.telemetry.logs import configure_logging
@@ -18,12 +20,15 @@ from engine.types import Limits
 
 class ReplicaDeployment(ReplicaActor):
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, config: EngineConfig, metrics: DeploymentHandle
+        self, settings: Settings, config: EngineConfig, metrics: DeploymentHandle, encoders: DeploymentHandle | None
     ) -> None:
         configure_logging(settings.json_output)
         context = serve.get_replica_context()
         await self._start(settings, config, context.replica_id.unique_id, max(context.world_size, settings.replicas[1]))
         observer, model = self._replica.observer, self._replica.model
+        if encoders:
+            pool, calls = RemoteEncoder(encoders, encoder_name(config)), settings.encoder_replicas[1] + 1
+            self._replica.prefetcher = Prefetcher(pool, settings.max_prefetched_image_tokens, calls, observer.tally)
         self._reporter = Reporter(metrics, observer.tally, observer.gauges, lambda: Member(model))
         await wait_as_replica(partial(look, metrics), model)
 

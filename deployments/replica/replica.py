@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from deployments.cluster.affinity import Piece
+from deployments.replica.prefetch import Prefetcher
 from deployments.telemetry.replica import ReplicaObserver
 from deployments.transport import relay
 from deployments.transport.framing import Address
@@ -44,6 +46,7 @@ class _Call:
     reply_to: Address
     outputs: list[Output] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    features: ExitStack = field(default_factory=ExitStack)  # closing it lets go of what the encoders made for it
 
 
 class Replica:
@@ -57,6 +60,7 @@ class Replica:
         self._calls: dict[str, _Call] = {}
         self._relay = relay.Sender(self._drop_calls_of, self._drop_call)
         self._core = EngineCore(scheduler, self)
+        self.prefetcher: Prefetcher | None = None  # set with --disaggregated-encoder
 
     async def run(self) -> None:
         """Runs steps for ever. If this raises, the shards may be out of step and must not be used again."""
@@ -80,12 +84,19 @@ class Replica:
         try:
             self.observer.arrived(request, work, pieces)
             self._relay.send([(reply_to, request.id, relay.Notice(self._name, running=False))])
+            if self.prefetcher and (images := self.prefetcher.wanted(request, work.images)):
+                # Adding the request has checked it and shown what the caches lack. It waits outside the queue.
+                self._core.cancel(request.id)
+                await self.prefetcher.fetch(images, request.priority, call.features)
+                if not call.ended.is_set():
+                    self._core.add(request, Detokenizer.of(self._tokenizer, request.sampling))
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
                 raise ConnectionError("The model replica's connection to the ingress closed.")
             return tuple(map(tuple, call.outputs))
         finally:
             del self._calls[request.id]
+            call.features.close()
             self._core.cancel(request.id)
 
     async def limits(self, *, model: str, ping: bool) -> Limits:
@@ -110,12 +121,16 @@ class Replica:
         if admitted := [new.request_id for new in plan.admitted if new.request_id in self._calls]:
             started = relay.Notice(self._name, running=True)
             self._relay.send((self._calls[name].reply_to, name, started) for name in admitted)
+        if self.prefetcher:
+            self.prefetcher.attach(plan)
         return self._shards.step(plan)
 
     def _deliver(self, outputs: list[tuple[str, Output]]) -> None:
         events: list[tuple[Address, str, relay.Update]] = []
         for request_id, output in outputs:
             call = self._calls[request_id]
+            if not call.outputs:
+                call.features.close()
             call.outputs.append(output)
             if output.finish_reason:
                 call.ended.set()

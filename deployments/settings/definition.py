@@ -208,6 +208,14 @@ class Settings(BaseModel):
     """The fewest copies of the ingress, which fetches and prepares images."""
     max_ingress_replicas: Count | None = None
     """The most copies of the ingress. Default: one for every four of --max-replicas."""
+    disaggregated_encoder: bool = False
+    """Run the vision encoder in a pool of its own, so that encoding a picture does not stall other requests."""
+    min_encoder_replicas: CountOrZero = 1
+    """The fewest encoders in that pool. Each takes a GPU. While none is up, the shards encode."""
+    max_encoder_replicas: Count | None = None
+    """The most encoders in that pool. Default: the minimum, and at least 1."""
+    max_prefetched_image_tokens: Count = 32768
+    """Tokens of that pool's features that each model replica may hold for prompts that have yet to run."""
     autoscaling_policy: Literal["load", "requests"] = "load"
     """load scales on measured work, and requests is Ray's policy, which counts requests."""
     target_first_token_seconds: Annotated[Seconds, Field(gt=0)] = 3.0
@@ -242,6 +250,12 @@ class Settings(BaseModel):
     def ingress_replicas(self) -> tuple[int, int]:
         fewest = self.min_ingress_replicas
         return fewest, self.max_ingress_replicas or max(fewest, math.ceil(self.replicas[1] / 4))
+
+    @property
+    def encoder_replicas(self) -> tuple[int, int]:
+        if not self.disaggregated_encoder:
+            return 0, 0
+        return self.min_encoder_replicas, self.max_encoder_replicas or max(1, self.min_encoder_replicas)
 
     @property
     def requests_per_ingress(self) -> int:
@@ -281,7 +295,14 @@ class Settings(BaseModel):
     def stuck_after(self, config: EngineConfig) -> float:
         return self.step_timeout or (60 if config.device == "cuda" else 600)
 
-    @field_validator("max_replicas", "max_ingress_replicas")
+    @field_validator("min_encoder_replicas", "max_encoder_replicas", "max_prefetched_image_tokens")
+    @classmethod
+    def _only_with_the_pool(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value != cls.model_fields[str(info.field_name)].default and info.data.get("disaggregated_encoder") is False:
+            raise ValueError("it has no effect without --disaggregated-encoder")
+        return value
+
+    @field_validator("max_replicas", "max_ingress_replicas", "max_encoder_replicas")
     @classmethod
     def _not_below_the_minimum(cls, most: int | None, info: ValidationInfo) -> int | None:
         name = str(info.field_name).replace("max_", "min_")

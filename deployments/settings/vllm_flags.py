@@ -148,9 +148,10 @@ _REFUSALS = {
         worker-cls=auto worker-extension-cls scheduler-cls model-class-overrides""",
     "To free the GPUs while the server is idle, use --min-replicas 0.": """
         enable-sleep-mode! sleep-mode-offload-cudagraph! sleep-preserve-parameter-names... enable-nccl-comm-suspend!""",
-    "Each replica encodes, prefills and decodes for itself, with the weights that it started with.": """
-        kv-transfer-config kv-events-config ec-transfer-config ec-manager-config mm-encoder-only! enable-scale-out!
-        weight-transfer-config""",
+    "Each replica prefills and decodes for itself, with the weights that it started with.": """
+        kv-transfer-config kv-events-config enable-scale-out! weight-transfer-config""",
+    "One server runs both the encoders and the model. Use --disaggregated-encoder.": """
+        ec-transfer-config ec-manager-config mm-encoder-only!""",
     "Answers carry no watermark, and none of the model's inner values.": """
         watermark-config enable-return-routed-experts! return-sampling-mask! enable-trace-replay! aux-output-config""",
 }

@@ -71,6 +71,13 @@ METRICS = {
     "qwen2vl_image_cache_total": Metric(
         "counter", "Images in prompts, by whether a cache saved encoding them.", (), "result", ("hit", "miss")
     ),
+    "qwen2vl_encoder_images_total": Metric(
+        "counter", "Images that the pool of encoders was asked for.", (), "result", ("encoded", "cached")
+    ),
+    "qwen2vl_encoder_fallbacks_total": Metric("counter", "Images that the shards encoded although there is a pool."),
+    "qwen2vl_encoder_wait_seconds": _seconds("Seconds that a request waited for the pool's features."),
+    "qwen2vl_encoder_calls_open": Metric("gauge", "Calls that are running or waiting on the encoders."),
+    "qwen2vl_encoder_replicas": Metric("gauge", "Encoders that are up."),
     "qwen2vl_preemptions_total": Metric("counter", "Times that a request lost its KV pages to an older one."),
     "qwen2vl_resumes_total": Metric("counter", "Times that a request went on after losing its replica."),
     "qwen2vl_repetition_stops_total": Metric("counter", "Answers that ended with the finish reason repetition."),

@@ -51,7 +51,7 @@ class ReplicaObserver:
         tally.add("tgi_batch_inference_count", label=method)
         tally.add("tgi_batch_inference_duration", seconds, method)
         tally.add("tgi_batch_next_size", len(set(plan.chunks[:, REQUEST_INDEX].tolist())))
-        if plan.encode_images:
+        if any(image.features is None for image in plan.encode_images):
             tally.add("qwen2vl_vision_seconds", vision_seconds)
 
     def load(self) -> Load:

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from engine.kernels.contract import Kernels
+from engine.kernels.transfer import upload
 from engine.model.vision import VisionEncoder
 from engine.parallel.group import Group
-from engine.types import Image
+from engine.types import Features, Image
 
 # The tensor-parallel encoder does two all-reduces per block, which we assume doubles its time.
 _SPLIT_COST = 2
@@ -29,6 +30,11 @@ class ImageFeatures(dict[str, torch.Tensor]):
         """Encode and store the images. Returns a function that waits for the device and gives the seconds taken."""
         assert self.split, "without an encoder, requests with media are refused before they are scheduled"
         stop = _stopwatch(self.split.device)
+        for image in images:
+            if image.features is not None:
+                self[image.key] = _from_host(image.features, self.split.device, self.split.dtype)
+        if not (images := [image for image in images if image.features is None]):
+            return stop()
         owners = _owners(images, self._group.size) if self.whole else None
         if self.whole and owners:
             own = [image for image, owner in zip(images, owners, strict=True) if owner == self._group.rank]
@@ -45,6 +51,18 @@ class ImageFeatures(dict[str, torch.Tensor]):
             # A view would keep the whole pass's features alive for as long as one image is cached.
             self[image.key] = rows.clone() if len(images) > 1 else rows
         return stop()
+
+
+def to_host(rows: torch.Tensor) -> Features:
+    """A copy, since a view would keep its whole pass's features alive."""
+    rows = rows.to("cpu", copy=True)
+    return (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
+
+
+def _from_host(features: Features, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """With --dtype auto, an encoder on another kind of card may have chosen another dtype."""
+    rows = upload(features, device)
+    return (rows.view(torch.bfloat16) if rows.dtype == torch.int16 else rows).to(dtype)
 
 
 def _owners(images: list[Image], ranks: int) -> list[int] | None:

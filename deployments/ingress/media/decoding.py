@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from deployments.ingress.budget import Budget
+from deployments.budget import Budget
 from deployments.ingress.media.pixel_cache import PixelCache
 from engine.errors import RequestError
 from engine.media.base import Media

@@ -7,7 +7,7 @@ import tracemalloc
 import httpx
 import pytest
 
-from deployments.ingress.budget import Budget
+from deployments.budget import Budget
 from deployments.ingress.media.decoding import Decoder
 from deployments.ingress.prepare import Preparer
 from deployments.settings import Settings
