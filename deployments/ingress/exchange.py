@@ -1,7 +1,7 @@
 """`Exchange`: one caller's request, from its admission to the last event of its answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from deployments.ingress.errors import ApiError, as_api_error, wrong_task
 from deployments.ingress.prepare import Prepared
 from deployments.settings.definition import REQUEST_OVERHEAD_BYTES
-from deployments.telemetry.record import Record
+from deployments.telemetry.record import Inference, Record
 from engine.errors import RequestError
 from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.output.repair import Repair, check_streamable
 from engine.prompt.chat import Chat
+from engine.prompt.encoding import Tokenized
 from engine.prompt.options import Options
 from engine.types import Output, Request, Sampling
 
@@ -27,6 +28,7 @@ MAX_POOLED_VALUES = 2**24  # in their vectors, where each token gets one
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of one seed are not those of the next
 _BYTES_PER_TOKEN = 16  # an id and three positions
 _BYTES_PER_LISTED_ID = 48  # a Python integer, in the body's list and in the request's
+_TRACED_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "seed")
 
 # An answer's number and what it has gained, which may be nothing. Answers are numbered prompt by prompt.
 Events = tuple[int, list[Event]]
@@ -54,6 +56,29 @@ class Exchange:
         self.service.admission.trade_bytes(self._bytes, size)
         self._bytes = size
 
+    @contextmanager
+    def _downloads(self) -> Iterator[Callable[[int], None]]:
+        """Files count against the ingress's memory as they arrive. The function takes each part's size."""
+        total = 0
+
+        def hold(size: int) -> None:
+            nonlocal total
+            self._hold(self._bytes + size)
+            total += size
+
+        try:
+            yield hold
+        finally:
+            self._hold(self._bytes - total)
+
+    def _note_inference(self, operation: str, options: Options) -> None:
+        given = {name: value for name in _TRACED_OPTIONS if (value := getattr(options, name)) is not None}
+        self.record.inference = Inference(operation, options.adapter_id or self.service.settings.model_names[0], given)
+
+    async def tokenize(self, chat: Chat) -> Tokenized:
+        with self._downloads() as hold:
+            return await self.service.preparer.tokenize(chat, hold)
+
     async def prepare(self, chat: Chat, options: Options) -> Prepared:
         """Keep no reference to the chat: its URLs may hold megabytes of base64, and the request may wait long."""
         settings = self.service.settings
@@ -68,8 +93,11 @@ class Exchange:
         if max(map(len, options.stops), default=0) > (most := settings.max_stop_length):
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
         options.check(self.service.spec, chat.needs_grammar)
+        self._note_inference("text_completion" if chat.form == "raw" else "chat", options)
         self.record.enter("wait")
-        prepared = await self.service.preparer.prepare(chat, options, await self.service.model.limits(), self.record)
+        limits = await self.service.model.limits()
+        with self._downloads() as hold:
+            prepared = await self.service.preparer.prepare(chat, options, limits, self.record, hold)
         self._hold(self._bytes + _held_bytes(prepared))
         return prepared
 
@@ -82,9 +110,11 @@ class Exchange:
                 raise RequestError(f"The inputs together have more than {most} tokens. Send them in several requests.")
 
         options.check(spec)
+        self._note_inference("rerank" if spec.task == "rerank" else "embeddings", options)
         self.record.enter("wait")
         limits = await self.service.model.limits()
-        prompts = await self.service.preparer.prepare_all(chats, options, limits, self.record, check)
+        with self._downloads() as hold:
+            prompts = await self.service.preparer.prepare_all(chats, options, limits, self.record, check, hold)
         rows = self.record.prompt_tokens if spec.task == "token-embed" else len(prompts)
         self._hold(self._bytes + sum(map(_held_bytes, prompts)) + 4 * rows * spec.pooled_size)
         return prompts
@@ -135,7 +165,7 @@ class Exchange:
 
         `first` numbers the answers apart from those of the exchange's other calls.
         """
-        admission = self.service.admission
+        admission, self.record.choices = self.service.admission, n
         pixel_bytes = n * sum(each.pixel_bytes for each in prompts)  # Ray copies the pixels for each answer
         with noting_errors(self.record), ExitStack() as claims:  # a stream's errors never reach `accept`
             with closing(admission.turn(claims, len(prompts) * n, pixel_bytes, prompts[0].request.priority)) as waits:
@@ -166,6 +196,7 @@ class Exchange:
                 async for index, outputs in batches:
                     lengths[index] += len(outputs) + sum(outputs[-1].discarded if outputs else ())
                     record.longest_answer = max(record.longest_answer, lengths[index])
+                    record.note_outputs(first + index, outputs)
                     reason = outputs[-1].finish_reason if outputs else None
                     if reason == "error":
                         yield index, outputs[:-1]

@@ -11,7 +11,7 @@ from dataclasses import fields
 from functools import partial
 
 from deployments.ingress.media.decoding import Decoder
-from deployments.ingress.media.fetch import Fetcher, is_inline
+from deployments.ingress.media.fetch import Fetcher, Hold, hold_nothing, is_inline
 from deployments.ingress.threads import aside_if_large
 from deployments.settings import Settings
 from deployments.telemetry.record import Record
@@ -67,9 +67,11 @@ class Preparer:
         self._grammars = ThreadPoolExecutor(2, "grammar")  # each waits for a process, and should hold up nothing else
         self.decoder = Decoder(settings.max_decoding_bytes, settings.max_cached_pixel_bytes)
 
-    async def prepare(self, chat: Chat, options: Options, limits: Limits, record: Record) -> Prepared:
+    async def prepare(
+        self, chat: Chat, options: Options, limits: Limits, record: Record, hold: Hold = hold_nothing
+    ) -> Prepared:
         """Adds to `record`, which may be that of several prompts."""
-        return (await self.prepare_all([chat], options, limits, record))[0]
+        return (await self.prepare_all([chat], options, limits, record, hold=hold))[0]
 
     async def prepare_all(
         self,
@@ -78,6 +80,7 @@ class Preparer:
         limits: Limits,
         record: Record,
         check: Callable[[Record], None] = lambda _: None,
+        hold: Hold = hold_nothing,
     ) -> list[Prepared]:
         """The limits on downloads hold for the chats together, and a file that several of them name is fetched once.
 
@@ -92,7 +95,7 @@ class Preparer:
                 raise limits.overflow(f"The messages take more than {most} tokens (--max-input-tokens).")
         chats = [with_template_defaults(chat, self._template_defaults, options.thinking_token_budget) for chat in chats]
         prepared = []
-        async with self._opened(chats, record) as (opened, file_bytes):
+        async with self._opened(chats, record, hold) as (opened, file_bytes):
             for chat in opened:
                 prompt = await aside_if_large(_weight(chat), partial(self._builder.prompt, chat, options, limits))
                 prepared.append(prompt)
@@ -121,15 +124,17 @@ class Preparer:
         prepared.media = [item.describe() for item in prompt.media]
         return prompt.finish({item: result.spans for item, result in decoded.items()})
 
-    async def tokenize(self, chat: Chat) -> Tokenized:
+    async def tokenize(self, chat: Chat, hold: Hold = hold_nothing) -> Tokenized:
         """Only the files' headers are read, and no model is needed."""
         limit = max(_MIN_TOKENS_LISTED, 2 * self._policy.context_tokens)
         chat = with_template_defaults(chat, self._template_defaults)
-        async with self._opened([chat], Record("")) as ([opened], _):
+        async with self._opened([chat], Record(""), hold) as ([opened], _):
             return await asyncio.to_thread(self._builder.tokenize, opened, limit)
 
     @asynccontextmanager
-    async def _opened(self, chats: Sequence[Chat], record: Record) -> AsyncIterator[tuple[Sequence[Chat], int]]:
+    async def _opened(
+        self, chats: Sequence[Chat], record: Record, hold: Hold
+    ) -> AsyncIterator[tuple[Sequence[Chat], int]]:
         """The chats with their sources fetched and their headers read, and the size of their files."""
         by_chat = [[part for part in chat.parts if isinstance(part, MediaSource)] for chat in chats]
         if not any(by_chat):
@@ -148,7 +153,7 @@ class Preparer:
             for index, url in enumerate(source.urls):
                 urls.setdefault(url, f"{source.where} (frame {index})" if source.kind == "frames" else source.where)
         async with nullcontext() if all(map(is_inline, urls)) else self._downloading:
-            files = await self._fetcher.fetch_all(urls)
+            files = await self._fetcher.fetch_all(urls, hold)
             record.enter("prepare")
             threads = self._pdf_headers if any(map(is_pdf, files.values())) else self._headers
             opened = await asyncio.get_running_loop().run_in_executor(threads, self._open, chats, sources, files)

@@ -2,11 +2,11 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from engine.types import FinishReason
+from engine.types import FinishReason, Output
 
 StageName = Literal["read", "wait", "fetch", "prepare", "queue", "prefill", "generate", "resume"]
 
@@ -15,6 +15,14 @@ class Stage(NamedTuple):
     name: StageName
     start: float  # seconds after the request arrived
     end: float
+
+
+class Inference(NamedTuple):
+    """What the request asks of the model."""
+
+    operation: str
+    model: str  # the adapter's name, if it has one
+    parameters: Mapping[str, float]  # the sampling options that the client set
 
 
 @dataclass
@@ -29,6 +37,10 @@ class Record:
     # This is the error's status, or 200 once the answer is complete. None means that the client left.
     status: int | None = None
     finish_reason: FinishReason | None = None
+    inference: Inference | None = None  # None if it was refused first, or only counts tokens
+    choices: int = 1  # answers to each prompt
+    finish_reasons: dict[int, FinishReason] = field(default_factory=dict)  # by the answer's number
+    cached_tokens: int = 0
     images: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
@@ -50,6 +62,12 @@ class Record:
         if stage != self.stage:
             self.end_stage()
             self.stage = stage
+
+    def note_outputs(self, answer: int, outputs: Sequence[Output]) -> None:
+        if outputs and answer % self.choices == 0:  # a prompt counts once
+            self.cached_tokens += outputs[0].cached_tokens
+        if outputs and (reason := outputs[-1].finish_reason):
+            self.finish_reasons[answer] = reason
 
     def note_retry(self, discarded: int) -> None:
         self.repetition_retries += 1

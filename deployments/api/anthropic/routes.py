@@ -61,6 +61,6 @@ async def count_tokens(body: Annotated[CountTokensRequest, Body(examples=[_EXAMP
     service = exchange.service
     adapter_named(body.model, service.spec.adapters, service.settings)
     exchange.record.enter("prepare")
-    count = len((await service.preparer.tokenize(await aside_if_large(exchange.body_bytes, body.as_chat))).ids)
+    count = len((await exchange.tokenize(await aside_if_large(exchange.body_bytes, body.as_chat))).ids)
     exchange.record.status, exchange.record.prompt_tokens = 200, count
     return JSONResponse({"input_tokens": count}, headers={"request-id": exchange.record.id})

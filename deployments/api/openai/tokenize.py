@@ -57,7 +57,7 @@ async def count_tokens(body: TokenizePromptRequest | TokenizeChatRequest, exchan
         chat = await asyncio.to_thread(body.as_chat, settings.max_video_frames)
     else:
         [chat] = raw_chats({"prompt": body.prompt}, settings.max_images)
-    ids = (await service.preparer.tokenize(replace(chat, add_special_tokens=body.add_special_tokens))).ids
+    ids = (await exchange.tokenize(replace(chat, add_special_tokens=body.add_special_tokens))).ids
     limits = await service.probe()
     longest = limits.max_total_tokens if limits else settings.max_total_tokens or service.spec.text.trained_length
 

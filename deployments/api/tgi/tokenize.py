@@ -15,7 +15,7 @@ from engine.prompt.chat import Chat
 async def list_tokens(exchange: Exchange, chat: Chat, shape: Callable[[str, list[SimpleToken]], object]) -> Response:
     """`shape` makes the reply's JSON from the prompt's text and its tokens."""
     exchange.record.enter("prepare")
-    text, ids, offsets = await exchange.service.preparer.tokenize(chat)
+    text, ids, offsets = await exchange.tokenize(chat)
 
     def write() -> str:
         byte_at = [0, *accumulate(len(character.encode()) for character in text)]  # TGI counts bytes of UTF-8

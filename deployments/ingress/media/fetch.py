@@ -15,6 +15,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpx
 
+from deployments.ingress.errors import ApiError
 from deployments.settings import Settings
 from engine.errors import RequestError
 
@@ -27,6 +28,11 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 Resolver = Callable[[str, int], Awaitable[list[str]]]
+Hold = Callable[[int], None]  # it is told of so many more bytes, and raises an `ApiError` if there is no room for them
+
+
+def hold_nothing(size: int) -> None:
+    pass
 
 
 class _Refused(Exception):
@@ -36,8 +42,8 @@ class _Refused(Exception):
 class _Allowance:
     """What the downloads of one request share."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._spent = limit, 0
+    def __init__(self, limit: int, hold: Hold) -> None:
+        self._limit, self._hold, self._spent = limit, hold, 0
         self.turns = asyncio.Semaphore(_AT_ONCE)
 
     def check(self, size: int) -> None:
@@ -48,6 +54,7 @@ class _Allowance:
 
     def spend(self, size: int) -> None:
         self.check(size)
+        self._hold(size)
         self._spent += size
 
 
@@ -69,9 +76,9 @@ class Fetcher:
         # that was kept open could be reused for a name that its certificate was never checked against.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
-    async def fetch_all(self, urls: Mapping[str, str]) -> dict[str, bytes]:
+    async def fetch_all(self, urls: Mapping[str, str], hold: Hold = hold_nothing) -> dict[str, bytes]:
         """`urls` maps each distinct URL to its place in the request, which is how errors name it."""
-        allowance, seconds = _Allowance(self._settings.max_download_bytes), self._settings.max_download_seconds
+        allowance, seconds = _Allowance(self._settings.max_download_bytes, hold), self._settings.max_download_seconds
         deadline = asyncio.get_running_loop().time() + seconds
 
         async def fetch(url: str, name: str) -> bytes:
@@ -96,7 +103,7 @@ class Fetcher:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = {url: group.create_task(fetch(url, name)) for url, name in urls.items()}
-        except* RequestError as failures:
+        except* (RequestError, ApiError) as failures:
             raise failures.exceptions[0] from None
         return {url: task.result() for url, task in tasks.items()}
 

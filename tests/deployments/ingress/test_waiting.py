@@ -12,8 +12,8 @@ from deployments.settings.definition import REQUEST_OVERHEAD_BYTES, Settings
 from engine.media.images import ImageFile
 from engine.types import Output
 from tests.support.api import LocalModel, local_api
-from tests.support.chats import as_openai, png, user
-from tests.support.http import wait_for
+from tests.support.chats import as_openai, image_part, png, user
+from tests.support.http import picture_host, wait_for
 from tests.support.tgi import http
 
 PLACES = 3
@@ -134,3 +134,15 @@ def test_a_large_host_holds_more_unless_the_flag_is_given():
         return admission.bytes_held // (4 * 10**6)
 
     assert pages(8 * 2**30) == pages(64 * 2**30, max_held_bytes=4 * 2**30) < 1600 < pages(64 * 2**30)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_a_download_counts_against_the_memory_while_it_arrives(engine, path):
+    with picture_host({"/large": bytes(5_000_000)}) as (host, _):
+        body = {"messages": [{"role": "user", "content": [image_part(f"http://{host}/large")]}]}
+        with holding(engine, max_held_bytes=6_000_000, allowed_media_hosts=(host,)) as (api, start):
+            assert http.post(api.url + path, json=body).status_code == 400  # alone, it is read, and is no picture
+            start()
+            refused = http.post(api.url + path, json=body)
+    assert refused.status_code == 429
+    assert "--max-held-bytes" in refused.text
