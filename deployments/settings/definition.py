@@ -184,6 +184,8 @@ class Settings(BaseModel):
     """The time to open a PDF, or to render one of its pages."""
     max_render_bytes: Bytes = 2**30
     """Memory for each process that renders PDFs, besides the files and the page's pixels."""
+    max_render_processes: Annotated[Count, Field(le=8)] = 8
+    """The most such processes for one ingress. There are no more than its host has cores, or two if that is more."""
     max_held_bytes: Bytes = 4 * 2**30
     """Memory that the open requests of one ingress may hold together. A request that does not fit gets a 429."""
     max_schema_bytes: Bytes = 2**16

@@ -32,6 +32,7 @@ class MediaPolicy:
     context_tokens: int = 32768
     max_render_seconds: float = 20  # to open a PDF, or to render one of its pages
     max_render_bytes: int = 2**30  # for the same, besides the file and the page's pixels
+    max_render_processes: int = 8
 
 
 @dataclass(frozen=True)

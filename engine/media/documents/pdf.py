@@ -9,7 +9,7 @@ from engine.checkpoint.spec import VisionSpec
 from engine.errors import RequestError
 from engine.media.base import Description, Media, MediaPolicy, Sizing
 from engine.media.documents.document import Document
-from engine.media.documents.pdfium_pool import Failure, pool
+from engine.media.documents.pdfium_pool import Failure, Pool, pool
 from engine.media.images import keyed
 from engine.types import Image
 
@@ -37,13 +37,17 @@ class Pdf(Document):
         if _is_cut_off(data):
             raise self.error("is damaged: it is cut off before its end")
         try:
-            self.num_pages, self._may_have_user_units = pool().call(self, "survey").value
+            self.num_pages, self._may_have_user_units = self.renderers.call(self, "survey").value
         except Failure as failure:
             raise self.error(str(failure)) from None
 
+    @property
+    def renderers(self) -> Pool:
+        return pool(self.policy.max_render_processes)
+
     def _pages(self, numbers: Sequence[int], spec: VisionSpec, sizing: Sizing, dpi: float | None) -> list[Media]:
         try:
-            sizes = pool().call(self, "measure", list(numbers), self._may_have_user_units).value
+            sizes = self.renderers.call(self, "measure", list(numbers), self._may_have_user_units).value
         except Failure as failure:
             raise self.error(str(failure)) from None
         pages: list[Media] = []
@@ -74,7 +78,7 @@ class PdfPage(Media):
     def decode(self) -> list[Image]:
         width, height = self.processed_size
         try:
-            reply = pool().call(
+            reply = self._pdf.renderers.call(
                 self._pdf, "render", self.number, width, height, size=3 * width * height, wanted=lambda: self.is_wanted
             )
         except Failure as failure:

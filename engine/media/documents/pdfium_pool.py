@@ -161,12 +161,16 @@ class Pool:
                 self._idle.pop().end()
 
 
-_pools: dict[int, Pool] = {}
+_pools: dict[tuple[int, int], Pool] = {}
 
 
-def pool() -> Pool:
+def pool(most: int = MAX_PROCESSES) -> Pool:
     """This process's own. A forked process must not talk to its parent's."""
-    return _pools.setdefault(os.getpid(), Pool(MAX_PROCESSES))
+    size = min(most, MAX_PROCESSES)
+    return _pools.setdefault((os.getpid(), size), Pool(size))
 
 
-atexit.register(lambda: pool().close())
+@atexit.register
+def _close_pools() -> None:
+    for _, size in list(_pools):
+        pool(size).close()

@@ -35,7 +35,7 @@ def read(spec):
 def one_process(monkeypatch):
     """A pool of its own. Returns a function that gives its idle process."""
     pool = pdfium_pool.Pool(1)
-    monkeypatch.setattr("engine.media.documents.pdf.pool", lambda: pool)
+    monkeypatch.setattr("engine.media.documents.pdf.pool", lambda most: pool)
     yield lambda: pool._idle[0]
     pool.close()
 
@@ -195,6 +195,14 @@ def test_a_lost_process_is_blamed_on_a_file_only_if_a_new_one_is_lost_too(spec, 
     monkeypatch.setattr(pdfium_pool._Process, "_watch", lambda self, *_: self._usage.kill())
     with pytest.raises(RequestError, match="Page 2 of the PDF at here crashed the renderer"):
         slow.decode()
+
+
+def test_pages_wait_for_each_other_where_only_one_process_is_allowed(spec):
+    document = open_document(GREYS, "here", MediaPolicy(max_render_processes=1))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: document.page(number, spec.vision).decode(), range(1, 21)))
+    assert len(document.renderers._idle) == 1
+    document.renderers.close()
 
 
 def test_an_abandoned_page_stops(spec, one_process):
