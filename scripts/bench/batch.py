@@ -36,6 +36,7 @@ class Run(NamedTuple):
     seconds: float  # from when the model is ready
     whole_seconds: float  # from the start of the program
     peak_bytes: int = 0
+    shard_bytes: int = 0  # the shards' part of that peak
 
 
 def write_pdfs(folder: Path, pages: int) -> Path:
@@ -50,21 +51,27 @@ def write_pdfs(folder: Path, pages: int) -> Path:
     return folder
 
 
-def by_batch(model: str, folder: Path, body: dict[str, object], dpi: float) -> Run:
+def by_batch(model: str, folder: Path, body: dict[str, object], dpi: float, weigh: bool = False) -> Run:
+    """With `weigh`, this also samples the memory of all the processes, which slows them."""
     body = body | {"repetition_detection": None}  # random weights loop, and every side must write as many tokens
     flags = ["--model-id", model, "--prompt", _PROMPT, "--dpi", str(dpi), "--body", json.dumps(body)]
-    started, peak = time.perf_counter(), 0
+    started, peak = time.perf_counter(), (0, 0)
     with running([sys.executable, "-m", "deployments", "batch", str(folder), f"{folder}-out", *flags], 0) as job:
-        while job.process.poll() is None:
+        while weigh and job.process.poll() is None:
             with suppress(psutil.Error):
                 processes = [psutil.Process(job.process.pid), *job.descendants()]
-                peak = max(peak, sum(process.memory_full_info().pss for process in processes))
+                peak = max(peak, (_bytes(processes), _bytes(job.shards())))
             with suppress(subprocess.TimeoutExpired):
-                job.process.wait(3)
+                job.process.wait(1)
+        job.process.wait()
         whole_seconds = time.perf_counter() - started
         if not (finished := job.reported(status.BatchFinished)) or '"error": {' in _text(Path(f"{folder}-out")):
             sys.exit(job.log)
-        return Run(finished[0].seconds, whole_seconds, peak)
+        return Run(finished[0].seconds, whole_seconds, *peak)
+
+
+def _bytes(processes: list[psutil.Process]) -> int:
+    return sum(process.memory_full_info().pss for process in processes)
 
 
 def _text(output: Path) -> str:
@@ -117,15 +124,16 @@ def main() -> None:
     body = {"max_tokens": args.tokens, "temperature": 0, "ignore_eos": True}
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_pdfs(Path(scratch, "pages"), args.pages)
-        runs = {("batch", args.pages): by_batch(args.model, folder, body, args.dpi)}
+        runs = {("batch", args.pages): by_batch(args.model, folder, body, args.dpi, weigh=args.what == "growth")}
         if args.what == "rate":
             runs["server", args.pages] = by_server(args.model, folder, body, args.dpi)
             runs["transformers", args.pages] = by_transformers(args.model, folder, args.tokens, args.dpi)
         else:
             more = write_pdfs(Path(scratch, "more"), 10 * args.pages)
-            runs["batch", 10 * args.pages] = by_batch(args.model, more, body, args.dpi)
+            runs["batch", 10 * args.pages] = by_batch(args.model, more, body, args.dpi, weigh=True)
     for (side, pages), run in runs.items():
-        memory = f", peak memory {run.peak_bytes / 2**20:.0f} MiB" if run.peak_bytes else ""
+        peak, shards = run.peak_bytes // 2**20, run.shard_bytes // 2**20
+        memory = f", peak memory {peak} MiB, of which {shards} in the shards" if peak else ""
         rates = f"{pages / run.seconds:.2f} pages a second, or {pages / run.whole_seconds:.2f} with the start"
         print(f"{side}, {pages} pages: {rates}{memory}.")
 

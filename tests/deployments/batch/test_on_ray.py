@@ -32,7 +32,8 @@ def test_a_job_survives_its_own_death_and_that_of_a_shard(tiny, engine, tmp_path
         with batch(*arguments) as job:
             wait_for(lambda: written(out) or job.process.poll() is not None, 180, every=0.05)
             job.process.kill()
-            assert 0 < len(before := written(out)) < PAGES, job.log
+            before = written(out)
+            assert 0 < len(before) < PAGES, job.log
         wait_for(lambda: nodes.placement_groups() == ["REMOVED"] and not ray.shards())
 
         with batch(*arguments) as job:

@@ -59,7 +59,8 @@ def test_an_ingress_waits_only_where_the_old_version_can_serve(status, replicas,
 
 def test_a_change_of_settings_alone_makes_nobody_wait():
     view = View([process("RUNNING", "same", 5)], [process("RUNNING", "same")], updating=True)
-    assert not (ingress_waits(view, "same") or replica_waits(view, "same"))
+    assert not ingress_waits(view, "same")
+    assert not replica_waits(view, "same")
 
 
 def test_a_replica_also_waits_for_a_request_that_reached_a_stopping_ingress_late(monkeypatch):
