@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engine.checkpoint.families import read_spec, with_rope_scaling
-from engine.checkpoint.files import Checkpoint, parse_adapters, read_json
+from engine.checkpoint.files import Checkpoint, parse_adapters, pin_adapters, read_json
 from engine.checkpoint.names import as_stored, has_mtp_head
 from engine.checkpoint.overrides import processor_kwargs, with_generation_overrides, with_video_kwargs
 from engine.checkpoint.pooling import TaskSetting
@@ -91,6 +91,10 @@ class EngineConfig:
     @property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.model_id, self.revision)
+
+    def pinned(self) -> "EngineConfig":
+        """Returns it with the model and the adapters at their commits of now, so that every process reads the same."""
+        return replace(self, revision=self.checkpoint.pinned().revision, lora_adapters=pin_adapters(self.lora_adapters))
 
     @property
     def required_length(self) -> int:

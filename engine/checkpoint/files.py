@@ -2,52 +2,58 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-
+from engine.checkpoint.hub.retries import HubError
+from engine.checkpoint.hub.snapshot import Snapshot, resolve
 from engine.checkpoint.names import tensor_names
-from engine.checkpoint.progress import DownloadProgress
 from engine.errors import SetupError
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ALWAYS_READ = (
     *("config.json", "generation_config.json", "processor_config.json"),
-    *("tokenizer_config.json", "tokenizer.json"),
+    *("tokenizer_config.json", "tokenizer.json", "adapter_config.json"),
 )
 _METADATA = [
     *_ALWAYS_READ,
     *("preprocessor_config.json", "video_preprocessor_config.json", "chat_template.json", "chat_template.jinja"),
-    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "adapter_config.json"),
+    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *(f"{single}.index.json" for single in _WEIGHTS),
 ]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder or a Hub id. Each process resolves it for itself, since it may be on another node."""
+    """A folder or a Hub id. Give other processes the `pinned` one, or they may each find another commit."""
 
     model_id: str
     revision: str | None = None
+    patience: float | None = field(default=None, compare=False)  # fewer seconds than usual to wait for a busy Hub
+
+    def pinned(self) -> "Checkpoint":
+        """Returns it with the commit that its revision stands for now. A folder or a commit stays as it is."""
+        if self._is_folder():
+            return self
+        return replace(self, revision=resolve(self.model_id, self.revision, self.patience))
 
     def metadata_folder(self) -> Path:
         """A folder that holds the config and the tokenizer. Downloads no weights."""
-        return self._fetch(_METADATA)
+        if not (snapshot := self._snapshot()):
+            return Path(self.model_id)
+        if snapshot.missing(_metadata_in_use(snapshot)):
+            snapshot.fetch(_METADATA)
+        return snapshot.folder
 
     def weight_files(self) -> list[Path]:
         """Every file of the model's weights, downloaded if need be, and preferred as transformers prefers them."""
         for single, index in self._layouts():
-            names = sorted(set(self._weight_map(index).values()))
-            if not (folder := self.metadata_folder()).joinpath(single).is_file():
-                folder = self._fetch([*names, single])
-            if (folder / single).is_file():  # an index may be left over from another layout
-                return [folder / single]
-            if names:
+            if whole := self.first_file([single]):  # an index may be left over from another layout
+                return [whole]
+            if names := sorted(set(self._weight_map(index).values())):
+                folder = self._fetch(names)
                 if missing := next((name for name in names if not (folder / name).is_file()), None):
                     raise SetupError(f"{self.model_id} has no {missing}.")
                 return [folder / name for name in names]
@@ -55,14 +61,20 @@ class Checkpoint:
 
     def tensor_names(self) -> list[str]:
         """Returns the stored names, or [] if unknown. It reads only an index or a header, and downloads no weights."""
-        folder = self.metadata_folder()
-        with suppress(SetupError):  # loading the weights reports a damaged file, and planning needs none
+        folder, snapshot = self.metadata_folder(), self._snapshot()
+        try:
             for single, index in self._layouts():
                 if (folder / single).is_file():
                     return tensor_names(folder / single)
+                if snapshot and single in snapshot.files():
+                    return snapshot.tensor_names(single) if single.endswith(".safetensors") else []
                 if weight_map := self._weight_map(index):
                     return list(weight_map)
-        return [] if Path(self.model_id).is_dir() else _names_on_the_hub(self.model_id, self.revision)
+        except HubError:
+            raise
+        except SetupError:  # loading the weights reports a damaged file, and planning needs none
+            pass
+        return []
 
     def _layouts(self) -> list[tuple[str, str]]:
         """Returns the (single file, index) names of each possible layout. The config may name the one to use."""
@@ -78,33 +90,31 @@ class Checkpoint:
         return [(single, f"{single}.index.json")]
 
     def _weight_map(self, index: str) -> dict[str, str]:
-        folder = self.metadata_folder() if index in _METADATA else self._fetch([index])
-        return read_json(folder / index, required=False).get("weight_map", {})
+        return read_json(self._fetch([index]) / index, required=False).get("weight_map", {})
 
     def first_file(self, names: Sequence[str]) -> Path | None:
         """Returns the first of these files that exists, without downloading the later ones."""
         return next((path for name in names if (path := self._fetch([name]) / name).is_file()), None)
 
-    def _fetch(self, patterns: list[str]) -> Path:
-        if Path(self.model_id).is_dir():
+    def _fetch(self, names: list[str]) -> Path:
+        if not (snapshot := self._snapshot()):
             return Path(self.model_id)
+        snapshot.fetch(names)
+        return snapshot.folder
+
+    def _snapshot(self) -> Snapshot | None:
+        return None if self._is_folder() else Snapshot(self.model_id, str(_pinned_once(self).revision), self.patience)
+
+    def _is_folder(self) -> bool:
+        if Path(self.model_id).is_dir():
+            return True
         if self.model_id.startswith(("/", ".")) or Path(self.model_id).exists():
             raise SetupError(f"{self.model_id} is not a folder. Give a checkpoint's folder, or its Hub id.")
-        try:
-            return _download(self.model_id, self.revision, tuple(patterns))
-        except GatedRepoError:
-            problem = "is gated: accept its terms on its Hub page, and set HF_TOKEN"
-            raise SetupError(f"{self.model_id} {problem}.") from None
-        except RepositoryNotFoundError:
-            problem = "is not a folder, nor on the Hub: check the spelling, or set HF_TOKEN if it is private"
-            raise SetupError(f"{self.model_id} {problem}.") from None
-        except RevisionNotFoundError:
-            raise SetupError(f"{self.model_id} has no revision {self.revision} on the Hub.") from None
-        except Exception as error:  # the Hub's client raises its own errors, its HTTP library's, and OSError
-            cause = " ".join(str(error.__cause__ or error).split())
-            raise SetupError(
-                f"{self.model_id} is not a folder, and fetching it from the Hugging Face Hub failed: {cause}"
-            ) from error
+        return False
+
+
+# The files of a checkpoint that nobody pinned must still all come from one commit.
+_pinned_once = cache(Checkpoint.pinned)
 
 
 def parse_adapters(given: tuple[str, ...]) -> dict[str, Checkpoint]:
@@ -121,22 +131,19 @@ def parse_adapters(given: tuple[str, ...]) -> dict[str, Checkpoint]:
     return places
 
 
-@cache  # each call asks the Hub, even for files that are already here
-def _download(model_id: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    download = partial(snapshot_download, model_id, revision=revision, tqdm_class=DownloadProgress)
-    try:
-        return Path(str(download(allow_patterns=list(patterns))))
-    except OSError as error:
-        # Offline, the Hub's client fails if the cache lacks any requested file, even one that another supersedes.
-        cached = getattr(error, "snapshot_path", None)
-        if not cached or list(patterns) != _METADATA:
-            raise
-        return Path(str(download(allow_patterns=_metadata_in_use(Path(cached)), local_files_only=True)))
+def pin_adapters(given: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the same adapters under the same names, with each one from the Hub at a commit."""
+    entries = []
+    for entry, (name, place) in zip(given, parse_adapters(given).items(), strict=True):
+        pinned = place.pinned()
+        entries.append(entry if pinned == place else f"{name}={pinned.model_id}@{pinned.revision}")
+    return tuple(entries)
 
 
-def _metadata_in_use(folder: Path) -> list[str]:
-    """The files that would be read, given those that `folder` has."""
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+def _metadata_in_use(snapshot: Snapshot) -> list[str]:
+    """The files that would be read, given those that are cached. Another program may have left out the others."""
+    folder = snapshot.folder
+    if (folder / "adapter_config.json").exists() and "config.json" not in snapshot.files():
         return ["adapter_config.json"]
     processor, tokenizer = (
         read_json(folder / f"{of}_config.json", required=False) for of in ("processor", "tokenizer")
@@ -150,15 +157,6 @@ def _metadata_in_use(folder: Path) -> list[str]:
         ("special_tokens_map.json", "added_tokens.json"): "added_tokens_decoder" in tokenizer,
     }
     return [*_ALWAYS_READ, *(name for names, by in superseded.items() if not by for name in names)]
-
-
-@cache
-def _names_on_the_hub(model_id: str, revision: str | None) -> list[str]:
-    """A model in one file has no index, so the start of that file is fetched."""
-    try:
-        return list(parse_safetensors_file_metadata(model_id, _WEIGHTS[0], revision=revision).tensors)
-    except Exception:  # there may be no such file, or no network; the config is then trusted
-        return []
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

@@ -6,12 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deployments.cli.verify.reference import Reference
-from engine.checkpoint import files
 from engine.checkpoint.families import read_spec
 from engine.checkpoint.spec import GenerationDefaults
 from engine.checkpoint.weights import Weights
 from engine.errors import SetupError
-from engine.local import EngineConfig
 from tests.support.agreement import assert_batch_agrees
 from tests.support.chats import CHATS, png, user
 from tests.support.checkpoints import edit_json, load
@@ -131,23 +129,6 @@ def test_shards_read_only_their_own_slices(standin, monkeypatch):
     monkeypatch.setattr(Weights, "read", spy)
     load(standin("tiny7"), num_shard=3)
     assert shapes == [(448, 384), (448, 384), (448, 332)]
-
-
-def test_a_hub_id_downloads_weights_only_when_they_are_needed(tiny, monkeypatch):
-    asked = []
-
-    def download(repo_id, revision, allow_patterns, tqdm_class):
-        asked.append((repo_id, revision, allow_patterns))
-        return str(tiny)
-
-    monkeypatch.setattr(files, "snapshot_download", download)
-    config = EngineConfig("someone/tiny", revision="v2")
-    config.read_spec()
-    assert not any(pattern.endswith("safetensors") for pattern in asked[0][2])
-    config.checkpoint.weight_files()
-    assert asked[1:] == [
-        ("someone/tiny", "v2", [*(f"model-0000{n}-of-00002.safetensors" for n in (1, 2)), "model.safetensors"])
-    ]
 
 
 def test_a_path_that_does_not_exist(tmp_path):
