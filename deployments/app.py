@@ -156,9 +156,9 @@ def cpu_share(processes: int) -> float:
 
 
 def engine_config(settings: Settings, gpus: int) -> EngineConfig:
-    """Fill in what depends on the hardware, and refuse what the checkpoint's config rules out."""
+    """Fill in what depends on the hardware and on the Hub, and refuse what the checkpoint's config rules out."""
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
-    config = to_engine_config(settings, "cuda" if on_gpus else "cpu", settings.num_shard or 1)
+    config = to_engine_config(settings, "cuda" if on_gpus else "cpu", settings.num_shard or 1).pinned()
     spec = config.read_spec()
     if settings.disaggregated_encoder and config.language_model_only:
         raise SetupError("--disaggregated-encoder has nothing to do on a server that takes no images or videos.")

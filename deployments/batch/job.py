@@ -54,17 +54,19 @@ class Job:
         described = {flag_name(name): value for name, value in chosen.items() if value is not None}
         output.require(described)
 
-        # A branch on the Hub may move while a job runs for days, so every run uses the commit of the first.
-        config = to_engine_config(settings, "cpu", 1)
-        commit = output.manifest.get("commit")
-        if not (commit or os.path.isdir(settings.model_id)):
-            commit = config.checkpoint.metadata_folder().name
-        self.settings = settings.model_copy(update={"revision": commit or settings.revision})
+        # A branch on the Hub may move while a job runs for days, so every run uses the commits of the first.
+        config = replace(
+            to_engine_config(settings, "cpu", 1),
+            revision=output.manifest.get("commit") or settings.revision,
+            lora_adapters=tuple(output.manifest.get("adapters", settings.lora_adapters)),
+        ).pinned()
+        self.settings = settings.model_copy(update={"revision": config.revision, "lora_adapters": config.lora_adapters})
+        commit = None if os.path.isdir(settings.model_id) else config.revision
 
-        self._input = self._read_input(task, replace(config, revision=self.settings.revision))
+        self._input = self._read_input(task, config)
         self.task = replace(task, source=self._input.location)
         found = {"sha256": self._input.digest, "rows": self._input.num_rows, "pages": self._input.page_counts}
-        output.claim({"settings": described, "commit": commit, "input": found})
+        output.claim({"settings": described, "commit": commit, "adapters": config.lora_adapters, "input": found})
         self.progress = Progress(self._input.num_rows)
         for row in output.earlier_rows():
             self.progress.count_earlier(row)

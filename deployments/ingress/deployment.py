@@ -40,7 +40,7 @@ class Ingress:
         create_api: CreateApi,
     ) -> None:
         configure_logging(settings.json_output)
-        settings = settings.model_copy(update={"device": config.device})  # no longer auto
+        settings = settings.model_copy(update={"device": config.device, "revision": config.revision})  # as resolved
         spec, tokenizer = config.read_spec(), Tokenizer.from_config(config)
         self._model = model = RemoteModel(scheduler, settings, config)
         await model.listen(ray.util.get_node_ip_address())

@@ -29,6 +29,7 @@ from engine.errors import SetupError
 from tests.support.api import LocalModel
 from tests.support.batches import chat_line, scan, text_of, write_files, written
 from tests.support.chats import data_url, image_part, png
+from tests.support.hub import using_a_mock_hub
 
 GREEDY = {"max_tokens": 4, "temperature": 0, "logprobs": True}
 
@@ -215,6 +216,18 @@ def test_a_job_goes_on_from_what_is_written(run, tmp_path):
     job = run(folder, "Read.", GREEDY, out=out)
     assert job.asked == []
     assert "All 5 rows are written, and 1 failed" in job.progress.summary()
+
+
+def test_every_run_uses_the_commits_of_the_first(tiny, lines, tmp_path, monkeypatch):
+    settings = Settings(model_id="someone/model", lora_adapters="a=someone/model")
+    task = Task(Location.of(str(lines(chat_line("a")))), {}, None, None)
+    with using_a_mock_hub(monkeypatch, tmp_path / "home") as hub:
+        first = hub.push("someone/model", tiny)
+        for _ in range(2):
+            with OutputFolder(Location.of(str(tmp_path / "out"))) as output:
+                _, config = for_hardware(Job(settings, task, output).settings, gpus=0)
+            assert (config.revision, config.lora_adapters) == (first, (f"a=someone/model@{first}",))
+            hub.push("someone/model", tiny)
 
 
 def test_version_1_of_the_folder_opens(run, lines, tiny, tmp_path):
