@@ -70,11 +70,16 @@ class EngineConfig:
     default_chat_template_kwargs: str | None = None
     chat_template: str | None = None  # its text
     language_model_only: bool = False
+    allow_runtime_lora_updating: bool = False
+    max_loras: int = 2
+    max_lora_rank: int = 16
 
     def __post_init__(self) -> None:
         required = self.required_length
         if self.fp8_activations and self.device == "cpu":
             raise SetupError("--fp8-activations is for GPUs. On a CPU, --quantize int8 rounds activations.")
+        if min(self.max_loras, self.max_lora_rank) < 1:
+            raise SetupError("--max-loras and --max-lora-rank must be at least 1.")
         if self.speculative_method != "auto" and not self.speculate:
             raise SetupError("--speculative-method needs --speculate, which says how many tokens to draft.")
         if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
@@ -95,6 +100,11 @@ class EngineConfig:
     def pinned(self) -> "EngineConfig":
         """Returns it with the model and the adapters at their commits of now, so that every process reads the same."""
         return replace(self, revision=self.checkpoint.pinned().revision, lora_adapters=pin_adapters(self.lora_adapters))
+
+    @property
+    def lora_slots(self) -> int:
+        """How many of the adapters that are loaded while serving a rank has memory for."""
+        return self.max_loras if self.allow_runtime_lora_updating else 0
 
     @property
     def required_length(self) -> int:
@@ -250,6 +260,7 @@ class EngineConfig:
             num_states=num_states,
             mtp_head=spec.text.mtp_head,
             task=spec.task,
+            lora_slots=self.lora_slots,
         )
 
     def warn_about(self, limits: Limits, spec: ModelSpec) -> None:

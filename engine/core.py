@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import DetokenizerLike
 from engine.scheduling.waiting import Work
-from engine.types import Output, Request, StepPlan, StepResult
+from engine.types import AdapterLoad, Output, Request, StepPlan, StepResult
 
 # While a decode step runs, the next plan is sent this long before the step should end. It is not sent sooner, because a
 # request that arrives after it was sent has to wait for one more step.
@@ -61,6 +61,16 @@ class EngineCore:
     def cancel(self, request_id: str) -> None:
         self._wake.set()
         self.scheduler.cancel(request_id)
+
+    def place_adapters(self) -> list[AdapterLoad]:
+        """As `Scheduler.place_adapters`. The caller has the shards read them, so that no step waits for a file."""
+        if self.scheduler.adapters.held:
+            self._wake.set()
+        return self.scheduler.place_adapters()
+
+    def adapter_loaded(self, load: AdapterLoad) -> None:
+        self._wake.set()
+        self.scheduler.adapter_loaded(load)
 
     def step(self, plan_ahead: bool = True) -> FinishedStep:
         """Send whatever can be planned, and wait for the oldest step."""

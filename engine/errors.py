@@ -17,6 +17,10 @@ class RequestError(ValueError):
         self.param = param
 
 
+class AdapterUnreadable(RequestError):
+    """A shard cannot use the stored copy of a request's adapter. The fault is the server's, and not the caller's."""
+
+
 class ContextOverflow(RequestError):
     """The prompt, or the prompt and the answer that it asks for, are longer than the model can hold."""
 

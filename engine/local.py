@@ -1,17 +1,22 @@
 """The whole engine in one process, without Ray."""
 
+import shutil
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from engine.checkpoint.spec import BoxUnits
+from engine.checkpoint.stored_adapters import check_name, folder_files, hub_files, store_adapter
 from engine.config import EngineConfig
 from engine.core import EngineCore
-from engine.errors import RequestError
+from engine.errors import RequestError, SetupError
 from engine.media.base import Description, Media, MediaPolicy
 from engine.media.documents import open_document
 from engine.media.source import MediaSource
@@ -21,7 +26,7 @@ from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.output.readouts import Vectors, pooled
 from engine.output.repair import check_streamable, run_with_repairs
-from engine.prompt.builder import RequestBuilder
+from engine.prompt.builder import RequestBuilder, with_adapter
 from engine.prompt.chat import Chat, Format, Message, Tool, ToolChoice
 from engine.prompt.options import Options
 from engine.prompt.template import with_template_defaults
@@ -29,7 +34,7 @@ from engine.runtime.ranks import ProcessRanks, ThreadRanks
 from engine.runtime.runner import OpenWeights, open_files
 from engine.scheduling.scheduler import Scheduler
 from engine.tokenizer import Tokenizer
-from engine.types import Limits, Output, Request, ToolCall
+from engine.types import Limits, Output, Request, StoredAdapter, ToolCall
 
 __all__ = [
     "Box",
@@ -94,7 +99,7 @@ class _PacedScheduler(Scheduler):
 
     @property
     def has_work(self) -> bool:
-        return bool(self.unread) or super().has_work
+        return bool(self.unread or self.adapters.held) or super().has_work
 
     def cancel(self, request_id: str) -> None:
         self.unread.pop(request_id, None)
@@ -114,6 +119,35 @@ class Engine:
         self.scheduler = _PacedScheduler(self.limits)
         self.core = EngineCore(self.scheduler, self.ranks)
         self._media: WeakKeyDictionary[Request, list[Description]] = WeakKeyDictionary()
+        self._max_lora_rank = config.max_lora_rank
+        self._adapter_store = TemporaryDirectory(prefix="qwen2vl-adapters-") if config.lora_slots else None
+        self._adapters: dict[str, StoredAdapter] = {}
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that `Options.adapter_id` may have now."""
+        return (*self.spec.adapters, *self._adapters)
+
+    def load_lora_adapter(self, name: str, path: str | PathLike[str], load_inplace: bool = False) -> None:
+        """`path` is a folder, or a Hub id with an optional @REVISION. With `load_inplace`, the name may be in use.
+
+        A request keeps the adapter that its name stood for when it was made.
+        """
+        if not self._adapter_store:
+            raise SetupError("To load adapters into a running engine, set allow_runtime_lora_updating in its config.")
+        check_name(name, self.spec)
+        if name in self._adapters and not load_inplace:
+            raise SetupError(f"The adapter {name} is already loaded. To replace it, pass load_inplace=True.")
+        folder, rank = Path(path).expanduser(), self._max_lora_rank
+        files = folder_files(folder, str(path)) if folder.is_dir() else hub_files(name, str(path), self.spec, rank)
+        stored = store_adapter(name, files, Path(self._adapter_store.name), self.spec, rank)
+        finalize(stored, shutil.rmtree, stored.folder, ignore_errors=True)  # once no request refers to it either
+        self._adapters[name] = stored
+
+    def unload_lora_adapter(self, name: str) -> None:
+        check_name(name, self.spec)
+        if not self._adapters.pop(name, None):
+            raise SetupError(f"There is no adapter {name} to unload.")
 
     def chat(self, messages: Chat | Messages, options: Options | None = None) -> Completion:
         if self.spec.pooling:
@@ -148,8 +182,14 @@ class Engine:
         chat = with_template_defaults(replace(chat, messages=placed), defaults, options.thinking_token_budget)
         if self.spec.language_model_only and not all(isinstance(part, str) for part in chat.parts):
             raise RequestError("This engine takes no images or videos, since language_model_only is set.", "messages")
+        if stored := self._adapters.get(options.adapter_id or ""):
+            options = replace(options, adapter_id=None)
+        elif self._adapter_store and options.adapter_id not in (None, *self.adapters):
+            loaded = ", ".join(self.adapters) or "none"
+            raise RequestError(f"There is no adapter {options.adapter_id!r:.100}; loaded are {loaded}.", "adapter_id")
         chat = chat.with_media(self._open)
         prompt = self._builder.constrain(self._builder.prompt(chat, options, self.limits), chat)
+        prompt = prompt._replace(request=with_adapter(prompt.request, stored))
         request = prompt.finish({item: item.decode() for item in prompt.distinct_media})
         self._media[request] = [item.describe() for item in prompt.media]
         return request
@@ -178,7 +218,7 @@ class Engine:
         return list(completions.values())
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[str, Output], None, None]:
-        if self.scheduler.waiting or self.scheduler.running or self.scheduler.unread:
+        if self.scheduler.waiting or self.scheduler.running or self.scheduler.unread or self.scheduler.adapters.held:
             raise RuntimeError("Requests that were given to `add` or `stream` are still in progress.")
         try:
             for request in requests:
@@ -204,15 +244,28 @@ class Engine:
         """
         scheduler = self.scheduler
         if not scheduler.unread:
+            self._read_adapters()
             for request_id, output in self.core.step(plan_ahead).outputs:
                 scheduler.unread.setdefault(request_id, deque()).append(output)
         outputs = {request_id: unread.popleft() for request_id, unread in scheduler.unread.items()}
         scheduler.unread = {request_id: unread for request_id, unread in scheduler.unread.items() if unread}
         return outputs
 
+    def _read_adapters(self) -> None:
+        loads = deque(self.core.place_adapters())
+        try:
+            while loads:
+                self.ranks.read_adapter(loads[0])
+                self.core.adapter_loaded(loads.popleft())
+        finally:
+            for load in loads:  # after an error, which ends the requests that waited for these
+                self.scheduler.adapters.failed(load)
+
     def close(self) -> None:
         """Free the model's memory, and end any threads or processes."""
         self.ranks.close()
+        if self._adapter_store:
+            self._adapter_store.cleanup()
 
 
 def _message(given: Message | Mapping[str, Any]) -> Message:

@@ -131,6 +131,28 @@ class OutputShape(NamedTuple):
     xml_tools: dict[str, ArgumentTypes] | None = None  # by each tool's name, if calls are in the XML notation
 
 
+@dataclass(frozen=True)
+class StoredAdapter:
+    """One load of a LoRA adapter while serving: a checked copy of its files, which never changes."""
+
+    name: str
+    folder: str  # its last part is unique to this load
+    sha256: str  # of its config and its weights
+    rank: int
+    source: str  # the folder or the Hub commit that it was copied from
+    created: int  # a Unix time
+
+    @property
+    def key(self) -> str:
+        """What caches and routing know it by, so that a name that is loaded again shares nothing with its old self."""
+        return f"{self.name}@{self.folder.rpartition('/')[2]}"
+
+
+class AdapterLoad(NamedTuple):
+    slot: int
+    adapter: StoredAdapter
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     id: str
@@ -140,11 +162,12 @@ class Request:
     sampling: Sampling
     output_ids: tuple[int, ...] = ()  # the start of the answer, if another copy of the model wrote one
     alone: bool = False  # whether it runs alone until its next token, so that a crash can be blamed on it
-    adapter: str | None = None
+    adapter: str | None = None  # the name of one of --lora-adapters, or the key of `stored_adapter`
     cache_salt: str | None = None  # a hash of the caller's salt; only requests with the same one share cached work
     priority: int = 0  # lower is served sooner, and preempted later
     output_shape: OutputShape = OutputShape()  # noqa: RUF009
     branch_points: tuple[int, ...] = ()  # token indices at which later prompts are likely to part from this one
+    stored_adapter: StoredAdapter | None = None
 
 
 class Placement(NamedTuple):
@@ -278,6 +301,7 @@ class Limits:
     num_states: int = 0  # slots in the pool of recurrent states; 0 if the model has no recurrent layers
     mtp_head: bool = False  # whether drafts come from the checkpoint's MTP head, and not from n-grams
     task: Task = "generate"
+    lora_slots: int = 0  # for adapters that are loaded while serving
 
     @property
     def longest_row(self) -> int:

@@ -49,6 +49,12 @@ def layers(spec: ModelSpec) -> Iterator[LayerLayout]:
         yield LayerLayout(pooling.projection, shape, pooling.projection_bias, "exact")
 
 
+def adaptable_layers(spec: ModelSpec) -> dict[str, LayerLayout]:
+    """The layers that a LoRA adapter may change, by name. Routed experts, whose names hold a {}, are not among them."""
+    matrices = (layer for layer in layers(spec) if layer.kind != "table" and "{}" not in layer.name)
+    return {layer.name: layer for layer in matrices if layer.name not in (EMBEDDING, OUTPUT_HEAD)}
+
+
 def expected_shapes(spec: ModelSpec) -> TensorShapes:
     shapes: TensorShapes = {}
     for layer in layers(spec):

@@ -11,7 +11,8 @@ from engine.checkpoint.adapters import Adapter
 from engine.checkpoint.quant.weight import AnyWeight, QuantizedWeight, stack
 from engine.checkpoint.weights import Weights
 from engine.kernels.precision import GroupedExperts, Precision
-from engine.layers.linear import Layer, Projection, low_rank_updates, padded
+from engine.layers.linear import Layer, Projection, padded
+from engine.layers.lora import FusedLayers, LoraSlots, low_rank_updates
 from engine.layers.norm import Norm
 from engine.parallel.group import Group
 from engine.parallel.plan import aligned, scaled
@@ -23,6 +24,7 @@ class Loader:
     group: Group
     precision: Precision
     adapters: Sequence[Adapter] = ()
+    slots: LoraSlots | None = None
     decode: bool = True  # see `Linear`
 
     def tensor(self, name: str, part: range | None = None) -> torch.Tensor:
@@ -50,15 +52,15 @@ class Loader:
             matmul = linear(whole, torch.cat(biases) if biases else None)
         else:  # a quantizer skipped some of them, or ordered their columns differently
             matmul = partial(_side_by_side, [linear(*pair) for pair in zip_longest(matrices, biases)])
-        updates = low_rank_updates(self.adapters, parts, heights, None, matrices[0].shape[1], self.precision)
-        return Projection(matmul, updates)
+        fused = FusedLayers(parts, heights, None, matrices[0].shape[1])
+        return Projection(matmul, low_rank_updates(self.adapters, self.slots, fused, self.precision))
 
     def row_parallel(self, name: str, channels: range, summed: bool = True, align: bool = False) -> Projection:
         """Load some input channels of a layer. If `summed`, its output is all-reduced. Only rank 0 adds the bias."""
         bias = self.tensor(f"{name}.bias") if self.group.rank == 0 and f"{name}.bias" in self.weights else None
         matrix = self._aligned(self.weights.matrix(name, channels, 1), 1, align)
-        height, width = matrix.shape
-        updates = low_rank_updates(self.adapters, [(name, None)], [height], channels, width, self.precision)
+        fused = FusedLayers([(name, None)], [matrix.shape[0]], channels, matrix.shape[1])
+        updates = low_rank_updates(self.adapters, self.slots, fused, self.precision)
         matmul = self.precision.linear(matrix, bias, decode=self.decode)
         return Projection(matmul, updates, self.group if summed else None)
 

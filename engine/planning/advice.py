@@ -48,6 +48,8 @@ def changes(config: EngineConfig, spec: ModelSpec, hardware: Hardware) -> list[s
     most = config.max_recurrent_states or 0
     if states := _highest(1, most, lambda n: fits(replace(config, max_recurrent_states=n), spec, hardware)):
         found.append(f"It fits with fewer recurrent states: --max-recurrent-states {states}.")
+    if slots := _highest(1, config.lora_slots, lambda n: fits(replace(config, max_loras=n), spec, hardware)):
+        found.append(f"It fits with fewer adapters at once: --max-loras {slots}.")
     if fits(replace(config, max_cached_image_tokens=0), spec, hardware):
         found.append("It fits without the cache of encoded images: --max-cached-image-tokens 0.")
     if hardware.gpu and fits(replace(config, cuda_memory_fraction=1), spec, hardware):

@@ -8,7 +8,7 @@ from engine.checkpoint.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.parallel.plan import Slice, plan_shards
 from engine.planning import sizes
-from engine.planning.weights import Storage, picture_embedding_bytes, rank_bytes
+from engine.planning.weights import Storage, lora_slot_bytes, picture_embedding_bytes, rank_bytes
 
 GIB = 2**30
 
@@ -63,7 +63,8 @@ class RankPlan:
 def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: Slice, rank: int) -> RankPlan:
     size, largest, stored = hardware.itemsize, sizes.largest_step(config, spec), storage(spec, hardware)
     summed = 0 if spec.language_model_only else picture_embedding_bytes(spec.vision, size)
-    weights = rank_bytes(spec, shard, rank, stored) + summed
+    slots = (config.lora_slots * config.max_lora_rank, size, hardware.gpu, hardware.native)
+    weights = rank_bytes(spec, shard, rank, stored) + summed + lora_slot_bytes(spec, shard, *slots)
     peaks = sizes.step_peaks(spec, shard, rank, largest, size, hardware.gpu)
     step = max(peaks) + sizes.feature_bytes(spec, largest, size)
     token_bytes = sizes.kv_bytes_per_token(spec, shard, config.cache_itemsize(size))
@@ -79,7 +80,9 @@ def plan_rank(config: EngineConfig, spec: ModelSpec, hardware: Hardware, shard: 
     room = hardware.memory - weights - overhead - step - image_cache - config.page_size * token_bytes
     plan = RankPlan(rank, weights, peaks, step, image_cache, overhead, token_bytes, state, room)
     plan = with_states_that_fit(config, spec, plan)
-    copy = rank_bytes(spec, plan_shards(spec, 1)[0], 0, stored, VISION) + summed if config.num_shard > 1 else 0
+    [whole], copy = plan_shards(spec, 1), 0
+    if config.num_shard > 1:
+        copy = rank_bytes(spec, whole, 0, stored, VISION) + summed + lora_slot_bytes(spec, whole, *slots, VISION)
     if copy > _VISION_COPY_SHARE * plan.room or plan.room - copy < config.wanted_length(spec) * token_bytes:
         return plan
     return replace(plan, weights=weights + copy, room=plan.room - copy, vision_copy=copy)

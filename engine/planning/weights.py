@@ -4,12 +4,18 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, layers
+from engine.checkpoint.layout import EMBEDDING, OUTPUT_HEAD, LayerLayout, adaptable_layers, layers
 from engine.checkpoint.spec import ModelSpec, Quantization, VisionSpec
 from engine.parallel.plan import Slice, aligned
 
 _FLOAT = 4
 _LEAST_GROUP = 32
+_NATIVE_ROW = 64  # the native kernels pad each row to a multiple of this many weights
+# The layers that `engine.layers` fuses into one matmul, by the last parts of their names.
+_FUSED = (
+    *(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
+    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
+)
 
 
 class Storage(NamedTuple):
@@ -23,24 +29,51 @@ class Storage(NamedTuple):
 def rank_bytes(spec: ModelSpec, shard: Slice, rank: int, storage: Storage, prefix: str = "") -> int:
     """The bytes of this rank's part of the layers whose names begin with `prefix`."""
     text, total = spec.text, 0.0
-    wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
-    wholes["linear_heads"] = text.linear_attention.key_heads if text.linear_attention else 0
     for layer in (layer for layer in layers(spec) if layer.name.startswith(prefix)):
         if layer.name == OUTPUT_HEAD and (spec.pooling or (text.tied_embeddings and not storage.copies_tied_head)):
             continue
-        shape = [layer.shape[0], math.prod(layer.shape[1:])]
-        if layer.share:
-            shape[layer.cut] = (
-                shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(shard, layer.share))
-            )
-        if layer.share == "vision_mlp" and storage.gpu:
-            shape[layer.cut] = aligned(shape[layer.cut])
-        rows, columns = shape
+        rows, columns = _own_shape(layer, spec, shard, storage.gpu)
         if layer.name.endswith((".q_norm", ".k_norm")):  # kept once for each head
             rows *= len(shard.heads if layer.name.endswith("q_norm") else shard.kv_heads)
         bias = rows * storage.itemsize if layer.bias and (rank == 0 or not layer.cut) else 0
         total += layer.copies * (rows * _row_bytes(layer, columns, spec.quantization, storage) + bias)
     return int(total)
+
+
+@lru_cache(maxsize=1024)
+def lora_slot_bytes(
+    spec: ModelSpec, shard: Slice, channels: int, itemsize: int, gpu: bool, native: bool, prefix: str = ""
+) -> int:
+    """The bytes of this rank's LoRA slots, which together have `channels` for each layer: see `engine.layers.lora`."""
+    matmuls: dict[object, list[tuple[int, int]]] = {}  # the shapes of each one's layers
+    for name, layer in adaptable_layers(spec).items() if channels else ():
+        if not name.startswith(prefix) or ("shared_expert" in name and not shard.shared_mlp):
+            continue
+        (block, _, last), (rows, columns) = name.rpartition("."), _own_shape(layer, spec, shard, gpu)
+        if last == "q_proj" and spec.text.attention_gate:  # half of its rows are the gate's, in a matmul of their own
+            matmuls[name] = [(rows := rows // 2, columns)]
+        fused = next((names for names in _FUSED if last in names), last)
+        matmuls.setdefault((block, fused), []).append((rows, columns))
+    total, unit = 0, _NATIVE_ROW if native else 1
+    for shapes in matmuls.values():
+        height, width, depth = sum(rows for rows, _ in shapes), shapes[0][1], channels * len(shapes)
+        total += (depth * -(-width // unit) + height * -(-depth // unit)) * unit * itemsize + depth * _FLOAT
+    return total
+
+
+def _own_shape(layer: LayerLayout, spec: ModelSpec, shard: Slice, gpu: bool) -> tuple[int, int]:
+    """The rows and the columns of this rank's part of a layer."""
+    text = spec.text
+    wholes = {"heads": text.num_heads, "kv_heads": text.num_kv_heads, "vision_heads": spec.vision.num_heads}
+    wholes["linear_heads"] = text.linear_attention.key_heads if text.linear_attention else 0
+    shape = [layer.shape[0], math.prod(layer.shape[1:])]
+    if layer.share:
+        shape[layer.cut] = (
+            shape[layer.cut] // wholes.get(layer.share, shape[layer.cut]) * len(getattr(shard, layer.share))
+        )
+    if layer.share == "vision_mlp" and gpu:
+        shape[layer.cut] = aligned(shape[layer.cut])
+    return shape[0], shape[1]
 
 
 def picture_embedding_bytes(vision: VisionSpec, itemsize: int) -> int:

@@ -24,7 +24,7 @@ from engine.prompt.template import ChatTemplate
 from engine.prompt.thinking import ends_inside_a_thought, thinking_budget, with_thinking_if_budgeted
 from engine.tags import THINKING_BEGINS, THINKING_ENDS
 from engine.tokenizer import Tokenizer
-from engine.types import Image, IntArray, Limits, OutputShape, Request, Sampling, Span
+from engine.types import Image, IntArray, Limits, OutputShape, Request, Sampling, Span, StoredAdapter
 
 _NO_POSITIONS = np.empty((0, 3), np.int32)
 
@@ -56,6 +56,11 @@ class Prompt(NamedTuple):
         if len(request.positions):  # the model numbers its image tokens like text
             return replace(request, spans=tuple(spans))
         return replace(request, spans=tuple(spans), positions=mrope_positions(len(request.token_ids), spans, times))
+
+
+def with_adapter(request: Request, stored: StoredAdapter | None) -> Request:
+    """Call it before `Prompt.finish`, which puts the adapter into the keys of the images."""
+    return replace(request, adapter=stored.key, stored_adapter=stored) if stored else request
 
 
 class RequestBuilder:

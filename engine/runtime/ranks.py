@@ -18,7 +18,7 @@ from engine.parallel.group import Group, host_store
 from engine.runtime.device import use_gpu
 from engine.runtime.runner import LaunchedStep, OpenWeights, Runner, open_files
 from engine.runtime.start import in_use, start
-from engine.types import InUse, Limits, StepPlan, StepResult
+from engine.types import AdapterLoad, InUse, Limits, StepPlan, StepResult
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -47,6 +47,10 @@ class ThreadRanks:
 
     def step(self, plan: StepPlan) -> StepResult:
         return self._launch(plan).result()
+
+    def read_adapter(self, load: AdapterLoad) -> None:
+        for runner in self.runners:
+            runner.adapters.read(load)
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         return self._on_each(lambda runner: runner.launch(plan))
@@ -94,6 +98,9 @@ class ProcessRanks:
     def step(self, plan: StepPlan) -> StepResult:
         return self.submit(plan).result()
 
+    def read_adapter(self, load: AdapterLoad) -> None:
+        _results(worker.submit(_read_adapter, load) for worker in self._workers)
+
     def close(self) -> None:
         while self._pids:  # killed, since one may be waiting in a collective for another that has failed
             with suppress(ProcessLookupError):
@@ -140,6 +147,10 @@ def _load(config: EngineConfig, rank: int, port: int, weights: OpenWeights) -> N
 
 def _start() -> tuple[Limits, InUse]:
     return start(_runner), in_use(_runner)
+
+
+def _read_adapter(load: AdapterLoad) -> None:
+    _runner.adapters.read(load)
 
 
 def _launch(number: int, plan: StepPlan) -> None:

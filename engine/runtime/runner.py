@@ -28,6 +28,7 @@ from engine.parallel.plan import plan_shards
 from engine.planning.advice import require_fit
 from engine.planning.fit import plan_rank
 from engine.runtime import memory
+from engine.runtime.adapters import AdapterLoader
 from engine.runtime.batch import BatchBuilder
 from engine.runtime.cache import allocate_caches
 from engine.runtime.constraints import Constraints
@@ -94,7 +95,8 @@ class Runner:
         require_fit(config, spec, hardware)
         self.budget = plan_rank(config, spec, hardware, self.slice, group.rank)
 
-        load = Loader(weights(config, spec, device), group, self.precision, read_adapters(config.lora_adapters, spec))
+        self.adapters, given = AdapterLoader(config, spec, self.precision), read_adapters(config.lora_adapters, spec)
+        load = Loader(weights(config, spec, device), group, self.precision, given, self.adapters.slots)
         started = time.monotonic()
         with memory.explaining_out_of_memory("loading the weights"):
             split, whole = None if spec.language_model_only else VisionEncoder(load, spec.vision, self.slice), None
@@ -123,7 +125,7 @@ class Runner:
         self.caches += allocate_caches(
             specs, limits.num_pages + 1, limits.page_size, limits.num_states, self.precision.cache_dtype, self.device
         )
-        self.builder = BatchBuilder(text.vocab_size, limits, self.device, self.spec.adapters)
+        self.builder = BatchBuilder(text.vocab_size, limits, self.device, self.adapters.initial_names)
         self.sampler = Sampler(self.constraints, limits, self.device)
         self.graphs = Graphs(self.forward, self.caches[: text.num_layers], self.builder, limits)
         if self.mtp:
@@ -138,6 +140,7 @@ class Runner:
         """On a GPU this only queues the step, so the next can be launched before this one's result is read."""
         if self.group.rank == 0:
             self.sampler.update(plan.released, plan.admitted)
+        self.adapters.install(plan.admitted, self.builder.adapter_numbers)
         self.builder.update(plan.admitted, plan.new_pages)
         for key in plan.free_images:
             self.features.pop(key, None)  # a step that was interrupted may not have made them

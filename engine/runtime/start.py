@@ -94,7 +94,8 @@ def warm_up(runner: Runner) -> None:
 @torch.inference_mode()
 def dummy_run(runner: Runner, size: LargestStep, sampling: Sampling = COSTLIEST_SAMPLING) -> None:
     """Run a made-up step of this size, and leave nothing behind."""
-    lengths, adapter = [size.prefill_tokens] + [1] * (size.sequences - 1), next(iter(runner.spec.adapters), None)
+    lengths = [size.prefill_tokens] + [1] * (size.sequences - 1)
+    adapter = next(iter(runner.adapters.initial_names), None)
     images = [replace(blank_image(size.image_tokens, runner.spec.vision), adapter=adapter)] if size.image_tokens else []
     plan = synthetic_plan(lengths, runner.limits, images, runner.spec.text.vocab_size)
     plan.admitted = [new._replace(adapter=adapter, sampling=sampling) for new in plan.admitted]
@@ -132,7 +133,7 @@ def graph_shapes(runner: Runner) -> list[Padding]:
             return []
     # Only Triton's prefill kernels read the lengths on the device, which a graph needs.
     prefill = captures(runner.device) and back_ends["prefill"] == back_ends.get("delta_prefill", TRITON) == TRITON
-    shapes = paddings(sizes, runner.limits, prefill, adapters=bool(runner.spec.adapters))
+    shapes = paddings(sizes, runner.limits, prefill, adapters=bool(runner.adapters.initial_names))
     return [shape for shape in shapes if shape.prefills or not runner.spec.pooling]  # a pooling model never decodes
 
 

@@ -6,7 +6,7 @@ from engine.types import IntArray, Span
 
 
 def root_key(adapter: str | None, cache_salt: str | None = None) -> bytes:
-    """The parent hash of a first page. An adapter's name is enough, since a replica's adapters never change."""
+    """The parent hash of a first page. `adapter` is a `Request`'s, which never stands for two sets of weights."""
     return sha256(repr((adapter, cache_salt)).encode()).digest()
 
 

@@ -6,13 +6,24 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engine.errors import RequestError
+from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.images import ImageCache
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import DetokenizerLike, Sequence
 from engine.scheduling.states import StatePool
 from engine.scheduling.waiting import RequestQueue, Work
 from engine.scheduling.writer import PlanWriter
-from engine.types import SPECULATIVE_ROWS, Limits, NewRequest, Occupancy, Output, Request, StepPlan, StepResult
+from engine.types import (
+    SPECULATIVE_ROWS,
+    AdapterLoad,
+    Limits,
+    NewRequest,
+    Occupancy,
+    Output,
+    Request,
+    StepPlan,
+    StepResult,
+)
 
 
 @dataclass
@@ -52,6 +63,7 @@ class Scheduler:
         self.pool = PagePool(limits.num_pages, limits.page_size)
         self.states = StatePool(limits.num_states, limits.page_size)
         self.images = ImageCache(limits.max_cached_image_tokens, limits.max_batch_prefill_tokens)
+        self.adapters = AdapterSlots(limits.lora_slots)
         self.waiting = RequestQueue(limits.page_size)
         self.running: dict[str, Sequence] = {}  # oldest first
         self.counts = Counts()
@@ -62,7 +74,7 @@ class Scheduler:
         self._no_room = False  # whether the first waiting sequence is known not to fit
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self.running or request_id in self.waiting
+        return request_id in self.running or request_id in self.waiting or request_id in self.adapters.held
 
     @property
     def has_work(self) -> bool:
@@ -77,7 +89,7 @@ class Scheduler:
         behind = [self._work(s, s.num_computed_tokens) for s in prefilling]
         return Occupancy(
             running=len(self.running),
-            waiting=len(self.waiting),
+            waiting=len(self.waiting) + len(self.adapters.held),
             prefill_tokens=self.waiting.tokens + sum(work.tokens for work in behind),
             vision_tokens=self.waiting.image_tokens + sum(sum(work.images.values()) for work in behind),
             pages_used=self.limits.num_pages - self.pool.num_free,
@@ -96,11 +108,37 @@ class Scheduler:
             if params.max_tokens > room:
                 request = replace(request, sampling=replace(params, max_tokens=room))
         self.limits.check(prompt_length, request.sampling.max_tokens)
-        return self._enqueue(Sequence(request, detokenizer, self.limits.page_size, self.limits.task))
+        sequence = Sequence(request, detokenizer, self.limits.page_size, self.limits.task)
+        if not request.stored_adapter:
+            return self._enqueue(sequence)
+        self.adapters.hold(sequence)
+        return self._work_left(sequence)
+
+    def place_adapters(self) -> list[AdapterLoad]:
+        """Queue the held requests whose adapters have slots. Call it after each `add`, `cancel` and `finish_step`.
+
+        Returns the adapters that the shards must read. Report each to `adapter_loaded`, or to `adapters.failed`.
+        """
+        if not self.adapters.held:
+            return []
+        passed, loads = self.adapters.place(self._adapters_in_use)
+        for sequence in passed:
+            self._enqueue(sequence)
+        return loads
+
+    def adapter_loaded(self, load: AdapterLoad) -> None:
+        for sequence in self.adapters.loaded(load):
+            self._enqueue(sequence)
+
+    def _adapters_in_use(self) -> set[str | None]:
+        """A plan in flight counts even if its request has left, as the shards may still install its adapter."""
+        admitted = {new.adapter for step in self._in_flight for new in step.plan.admitted}
+        return admitted | {sequence.request.adapter for sequence in (*self.running.values(), *self.waiting)}
 
     def cancel(self, request_id: str) -> None:
         """Drop a request and all that it holds. Does nothing if it has ended."""
         self.waiting.discard(request_id)
+        self.adapters.held.pop(request_id, None)
         self._no_room = False
         if request_id in self.running:
             self._release(request_id)
@@ -267,10 +305,13 @@ class Scheduler:
         return sequence
 
     def _enqueue(self, sequence: Sequence, in_front: bool = False) -> Work:
-        work = self._work(sequence, len(self._find_prefix(sequence)[0]) * self.limits.page_size)
+        work = self._work_left(sequence)
         self.waiting.add(sequence, work, in_front)
         self._no_room &= self.waiting.first is not sequence
         return work
+
+    def _work_left(self, sequence: Sequence) -> Work:
+        return self._work(sequence, len(self._find_prefix(sequence)[0]) * self.limits.page_size)
 
     def _work(self, sequence: Sequence, done: int) -> Work:
         images = (span.image for span in sequence.spans_between(done, sequence.num_tokens))

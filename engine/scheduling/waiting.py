@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ class RequestQueue:
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._entries
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return (sequence for sequence, _, _ in self._entries.values())
 
     @property
     def first(self) -> Sequence:

@@ -33,6 +33,9 @@ class LocalShards:
     def step(self, plan):
         return asyncio.get_running_loop().run_in_executor(self._thread, lambda: self._engine.ranks.step(plan))
 
+    async def read_adapter(self, load):
+        await asyncio.to_thread(self._engine.ranks.read_adapter, load)
+
     async def ping(self):
         pass
 

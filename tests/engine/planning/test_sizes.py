@@ -38,9 +38,10 @@ def assert_takes_what_was_planned(runner, live, unplanned=0):
     assert live.now - pages - states - tables - constants - unplanned == runner.budget.weights
 
 
+@pytest.mark.parametrize("slots", [{}, {"allow_runtime_lora_updating": True, "max_loras": 3}], ids=["plain", "slots"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_takes_what_was_planned(monkeypatch, standin, family):
-    config = EngineConfig(str(standin(family)), device="cuda", dtype="bfloat16", num_shard=3)
+def test_each_family_takes_what_was_planned(monkeypatch, standin, family, slots):
+    config = EngineConfig(str(standin(family)), device="cuda", dtype="bfloat16", num_shard=3, **slots)
     with LiveBytes() as live:
         runner, *_ = weightless_rank(monkeypatch, config, 1)
     gc.collect()

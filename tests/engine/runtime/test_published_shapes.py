@@ -11,11 +11,12 @@ from torch._subclasses import FakeTensorMode
 
 pytest.importorskip("triton")
 
+from engine.checkpoint.stored_adapters import folder_files, store_adapter
 from engine.config import EngineConfig
 from engine.runtime import graphs
 from engine.runtime.batch import Padding
 from engine.runtime.synthetic import blank_image, clean_up, synthetic_plan
-from engine.types import Image
+from engine.types import AdapterLoad, Image
 from tests.support.mixed_load import RULES, add_request
 from tests.support.published import META, SIZES, core_over, weightless_rank, write_config, write_shallow
 from tests.support.waits import MadeOnTheDevice, Operators, noting_waits
@@ -89,6 +90,18 @@ def test_no_step_waits_but_for_the_late_read_of_its_tokens(monkeypatch, tmp_path
             assert events[:2] == [0, 0]  # the second step was launched before the first was read
     assert waits == []
     assert bool(reads) == (rank == 0)
+
+
+def test_a_step_that_installs_an_adapter_does_not_wait(monkeypatch, tmp_path):
+    config = gpu_config(write_shallow("7b", tmp_path), allow_runtime_lora_updating=True)
+    runner, *_ = weightless_rank(monkeypatch, config)
+    write_adapter(folder := tmp_path / "adapter")
+    stored = store_adapter("a", folder_files(folder, "a"), tmp_path, runner.spec, config.max_lora_rank)
+    runner.adapters.read(AdapterLoad(1, stored))
+    add_request(core := core_over(runner), runner.spec, "0", 20, [(4, 5)], 9, stored.key)
+    with MadeOnTheDevice(), noting_waits(waits := []):
+        core.step()
+    assert (waits, runner.builder.adapter_numbers[stored.key]) == ([], 2)
 
 
 def test_that_check_notices_a_blocking_copy():
