@@ -8,6 +8,7 @@ import asyncio
 import hmac
 import secrets
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +18,9 @@ from typing import Any, NamedTuple
 _CONNECT_SECONDS = 5
 _LENGTH_BYTES = 8
 _SLICE_BYTES = 2**18  # the most of an array that one connection writes in one turn of the event loop
+# A peer whose host has vanished closes nothing. So the kernel probes an idle link, and gives up after 30 seconds.
+_PROBE_SECONDS, _PROBES = 5, 5
+_IDLE_OPTION = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
 
 
 class Address(NamedTuple):
@@ -40,8 +44,17 @@ def accept(listener: socket.socket, secret: bytes) -> socket.socket:
             if hmac.compare_digest(peer.recv(len(secret)), secret):
                 peer.settimeout(None)
                 peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                _keep_alive(peer)
                 return peer
         peer.close()
+
+
+def _keep_alive(link: socket.socket) -> None:
+    """The peer's kernel answers the probes, so a process that is busy with a long step is not taken for lost."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    link.setsockopt(socket.IPPROTO_TCP, getattr(socket, _IDLE_OPTION), _PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
 
 
 def frame(payload: bytes) -> bytes:
@@ -58,13 +71,22 @@ def read_frame(stream: BufferedIOBase) -> bytearray:
 
 
 class Connection(asyncio.Protocol):
-    """One end of a socket, on an event loop. Sending never waits. A listener's end is given the `secret` to expect."""
+    """One end of a socket, on an event loop. Sending never waits. A listener's end is given the `secret` to expect.
+
+    The kernel sends no probes while data is unacknowledged. With `prompt_peer`, Linux gives up on such data as soon as
+    it would on the probes. That is only for a peer that always reads, since a full receive buffer counts as silence.
+    """
 
     transport: asyncio.Transport
 
     def __init__(
-        self, on_frame: Callable[[bytearray], None], on_close: Callable[[Exception | None], None], secret: bytes = b""
+        self,
+        on_frame: Callable[[bytearray], None],
+        on_close: Callable[[Exception | None], None],
+        secret: bytes = b"",
+        prompt_peer: bool = False,
     ) -> None:
+        self._prompt_peer = prompt_peer
         self._on_frame, self._on_close, self._awaited_secret = on_frame, on_close, secret
         self._unsent: deque[bytes | memoryview] = deque()
         self._received = bytearray()
@@ -99,6 +121,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
+        _keep_alive(link := transport.get_extra_info("socket"))
+        if self._prompt_peer and sys.platform == "linux":
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _PROBE_SECONDS * (1 + _PROBES))
         if self._awaited_secret:
             asyncio.get_running_loop().call_later(_CONNECT_SECONDS, lambda: self._awaited_secret and transport.abort())
 

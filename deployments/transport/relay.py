@@ -52,7 +52,7 @@ class Receiver:
                 if not self._wants(request_id):
                     connection.send(request_id.encode())
 
-        connection = Connection(receive, lambda _: None, address.secret)
+        connection = Connection(receive, lambda _: None, address.secret, prompt_peer=True)
         return connection
 
 
@@ -68,7 +68,8 @@ class Sender:
 
     async def connect(self, address: Address) -> None:
         if address not in self._connections:
-            connection = Connection(lambda name: self._on_unwanted(name.decode()), partial(self._closed, address))
+            closed = partial(self._closed, address)
+            connection = Connection(lambda name: self._on_unwanted(name.decode()), closed, prompt_peer=True)
             self._connections[address] = connection, asyncio.create_task(connection.connect(address))
         connection, connecting = self._connections[address]
         await asyncio.shield(connecting)

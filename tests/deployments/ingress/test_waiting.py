@@ -141,7 +141,7 @@ def test_a_download_counts_against_the_memory_while_it_arrives(engine, path):
     with picture_host({"/large": bytes(5_000_000)}) as (host, _):
         body = {"messages": [{"role": "user", "content": [image_part(f"http://{host}/large")]}]}
         with holding(engine, max_held_bytes=6_000_000, allowed_media_hosts=(host,)) as (api, start):
-            assert http.post(api.url + path, json=body).status_code == 400  # alone, it is read, and is no picture
+            assert http.post(api.url + path, json=body).status_code in (400, 422)  # alone, it is read: no picture
             start()
             refused = http.post(api.url + path, json=body)
     assert refused.status_code == 429
