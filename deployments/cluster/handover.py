@@ -26,7 +26,7 @@ class Member(NamedTuple):
     """What an ingress or a loaded model replica reports about itself."""
 
     model: str
-    unsent: int = 0  # an ingress's requests that may still have to call a replica
+    unsent: int | None = None  # an ingress's requests that may still have to call a replica; None for a replica
 
 
 class Process(NamedTuple):
@@ -46,6 +46,10 @@ class View(NamedTuple):
     @classmethod
     def of(cls, deployments: Mapping[str, Any], members: Mapping[str, Member]) -> "View":
         """`deployments` is from Serve's details of the application."""
+        if not {"Ingress", "Scheduler"} <= deployments.keys():
+            # Serve lists none while it builds a config, or after that has failed. All that report are taken to serve.
+            known = [(Process("RUNNING", "", member), member.unsent is None) for member in members.values()]
+            return cls([p for p, replica in known if not replica], [p for p, replica in known if replica], True)
         ingresses, replicas = (
             [Process(r["state"], r["version"], members.get(r["replica_id"])) for r in deployments[name]["replicas"]]
             for name in ("Ingress", "Scheduler")

@@ -51,7 +51,7 @@ async def look(metrics: DeploymentHandle) -> View:
         with suppress(TimeoutError, RayError, RayServeException):
             deployments = (await _application())["deployments"]
             view = View.of(deployments, {})
-            if not (view.updating and any(replica.state == "RUNNING" for replica in view.replicas)):
+            if deployments and not (view.updating and any(replica.state == "RUNNING" for replica in view.replicas)):
                 return view
             async with asyncio.timeout(_ASK_SECONDS):
                 return View.of(deployments, await metrics.members.remote())

@@ -74,3 +74,12 @@ def test_a_replica_also_waits_for_a_request_that_reached_a_stopping_ingress_late
 
     asyncio.run(handover.wait_as_replica(look, "new"))
     assert not unsent
+
+
+def test_while_serve_lists_no_deployments_the_old_version_heals_and_the_new_one_still_waits():
+    members = {"ingress": Member("old", 0), "replica": Member("old")}
+    view = View.of({}, members)
+    assert [ingress_waits(view, model) for model in ("old", "new")] == [False, True]
+    view = View.of({}, members | {"loaded": Member("new")})
+    assert replica_waits(view, "new")
+    assert not replica_waits(view, "old")
