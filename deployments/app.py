@@ -15,6 +15,7 @@ from deployments.api.routes import create_api
 from deployments.cluster.policy import autoscaling_config
 from deployments.cluster.previous import initial_replicas, previous_counts
 from deployments.encoder.deployment import EncoderDeployment, encoder_autoscaling
+from deployments.ingress.adapters.registry import prepare_store
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import ReplicaDeployment
 from deployments.replica.watchdog import silence_limit
@@ -38,6 +39,7 @@ def build(args: dict[str, Any]) -> Application:
     configure_logging(settings.json_output)
     for notice in notices:
         logger.warning("%s", notice)
+    settings = prepare_store(settings)
     gpus = 0 if settings.device == "cpu" else visible_gpus()
     config = engine_config(settings, gpus)
     if config.device == "cuda" and config.num_shard > gpus:

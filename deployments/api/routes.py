@@ -15,6 +15,7 @@ from deployments.api import mixed
 from deployments.api.anthropic import routes as anthropic
 from deployments.api.errors import handle_error
 from deployments.api.http.shapes import VERSION
+from deployments.api.openai import adapters
 from deployments.api.openai import routes as openai
 from deployments.api.openai.retrieval import routes as retrieval
 from deployments.api.playground.routes import add_playground
@@ -47,6 +48,9 @@ def create_api(service: Service, scrape: Callable[[], Awaitable[bytes | None]]) 
     described_key = [Security(scheme) for scheme in schemes if settings.api_key]  # `Service` checks it
     for router in (openai.router, anthropic.router, retrieval.router, tgi.router, mixed.router):
         app.include_router(router, dependencies=described_key)
+    app.include_router(
+        adapters.router, dependencies=described_key, include_in_schema=settings.allow_runtime_lora_updating
+    )
 
     @app.get("/health", tags=["Operating"])
     @app.get("/ping", tags=["Operating"])

@@ -60,7 +60,8 @@ class Job:
             revision=output.manifest.get("commit") or settings.revision,
             lora_adapters=tuple(output.manifest.get("adapters", settings.lora_adapters)),
         ).pinned()
-        self.settings = settings.model_copy(update={"revision": config.revision, "lora_adapters": config.lora_adapters})
+        pinned = {"revision": config.revision, "lora_adapters": config.lora_adapters}
+        self.settings = settings.model_copy(update=pinned | {"allow_runtime_lora_updating": False})  # a job has no API
         commit = None if os.path.isdir(settings.model_id) else config.revision
 
         self._input = self._read_input(task, config)

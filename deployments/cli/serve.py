@@ -17,6 +17,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
 from deployments.cli.local_ray import local_ray, ray_failure
+from deployments.ingress.adapters.registry import local_store
 from deployments.settings import Settings
 from deployments.settings.sources import SERVE_VARIABLES
 from deployments.telemetry import status
@@ -37,6 +38,11 @@ _FAILING_SECONDS = 8  # the time that waiting requests get to learn that the mod
 
 def run_server(settings: Settings) -> None:
     """Runs until interrupted. All that can be checked without Ray is checked first."""
+    with local_store(settings) as settings:
+        _run(settings)
+
+
+def _run(settings: Settings) -> None:
     settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
     gpus = visible_gpus()
     config = engine_config(settings, gpus)

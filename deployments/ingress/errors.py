@@ -1,6 +1,6 @@
 """Refusals and failures, with the HTTP status that each deserves. Each wire format gives them a body of its own."""
 
-from engine.errors import ContextOverflow, RequestError
+from engine.errors import AdapterUnreadable, ContextOverflow, RequestError
 
 
 class ApiError(Exception):
@@ -25,6 +25,8 @@ def unavailable(message: str, retry: bool = True) -> ApiError:
 
 
 def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, AdapterUnreadable):
+        return ApiError(500, str(error), code="adapter_unreadable")
     if isinstance(error, RequestError):
         refusal = ApiError(400, str(error), error.param)
         if isinstance(error, ContextOverflow):

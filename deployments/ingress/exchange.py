@@ -14,10 +14,11 @@ from engine.errors import RequestError
 from engine.output.events import Answer, Event, collect
 from engine.output.parser import OutputParser
 from engine.output.repair import Repair, check_streamable
+from engine.prompt.builder import with_adapter
 from engine.prompt.chat import Chat
 from engine.prompt.encoding import Tokenized
 from engine.prompt.options import Options
-from engine.types import Output, Request, Sampling
+from engine.types import Output, Request, Sampling, StoredAdapter
 
 if TYPE_CHECKING:
     from deployments.ingress.service import Service
@@ -44,6 +45,7 @@ class Exchange:
     def __init__(self, service: "Service", record: Record, held: AsyncExitStack) -> None:
         self.service, self.record, self.held = service, record, held
         self._bytes = self.body_bytes = 0
+        self._adapter: StoredAdapter | None = None
         held.callback(self._hold, 0)
         self.hold_body(0)
 
@@ -79,6 +81,15 @@ class Exchange:
         with self._downloads() as hold:
             return await self.service.preparer.tokenize(chat, hold)
 
+    async def adapter(self, name: str | None) -> StoredAdapter | None:
+        """Looks up an adapter that was loaded while serving. All of the exchange's prompts keep it to their ends."""
+        if name is None or name in self.service.spec.adapters or not (adapters := self.service.adapters):
+            return None
+        if not (self._adapter and self._adapter.name == name):
+            self._adapter = await adapters.find(name)
+            self.held.enter_context(adapters.using(self._adapter))
+        return self._adapter
+
     async def prepare(self, chat: Chat, options: Options) -> Prepared:
         """Keep no reference to the chat: its URLs may hold megabytes of base64, and the request may wait long."""
         settings = self.service.settings
@@ -92,12 +103,15 @@ class Exchange:
             )
         if max(map(len, options.stops), default=0) > (most := settings.max_stop_length):
             raise RequestError(f"A stop string is longer than the limit of {most} (--max-stop-length).", "stop")
+        if stored := await self.adapter(options.adapter_id):
+            options = replace(options, adapter_id=None)
         options.check(self.service.spec, chat.needs_grammar)
         self._note_inference("text_completion" if chat.form == "raw" else "chat", options)
         self.record.enter("wait")
         limits = await self.service.model.limits()
         with self._downloads() as hold:
             prepared = await self.service.preparer.prepare(chat, options, limits, self.record, hold)
+        prepared.request = with_adapter(prepared.request, stored)
         self._hold(self._bytes + _held_bytes(prepared))
         return prepared
 
@@ -109,12 +123,16 @@ class Exchange:
             if record.prompt_tokens > most:
                 raise RequestError(f"The inputs together have more than {most} tokens. Send them in several requests.")
 
+        if stored := await self.adapter(options.adapter_id):
+            options = replace(options, adapter_id=None)
         options.check(spec)
         self._note_inference("rerank" if spec.task == "rerank" else "embeddings", options)
         self.record.enter("wait")
         limits = await self.service.model.limits()
         with self._downloads() as hold:
             prompts = await self.service.preparer.prepare_all(chats, options, limits, self.record, check, hold)
+        for prepared in prompts:
+            prepared.request = with_adapter(prepared.request, stored)
         rows = self.record.prompt_tokens if spec.task == "token-embed" else len(prompts)
         self._hold(self._bytes + sum(map(_held_bytes, prompts)) + 4 * rows * spec.pooled_size)
         return prompts

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
+from deployments.ingress.adapters.runtime import RuntimeAdapters
 from deployments.ingress.admission import Admission
 from deployments.ingress.errors import ApiError, unavailable
 from deployments.ingress.exchange import Exchange, noting_errors
@@ -40,6 +41,7 @@ class Service:
     ) -> None:
         self.settings, self.spec, self.tokenizer, self.model = settings, spec, tokenizer, model
         self.preparer = Preparer(spec, tokenizer, settings)
+        self.adapters = RuntimeAdapters(settings, spec) if settings.allow_runtime_lora_updating else None
         self._observer = observer
         self.admission = Admission(settings, host_memory)
         self.stopping = False

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from deployments.cluster.affinity import Piece
+from deployments.replica.adapters import AdapterReader
 from deployments.replica.prefetch import Prefetcher
 from deployments.telemetry.replica import ReplicaObserver
 from deployments.transport import relay
@@ -16,7 +17,7 @@ from engine.core import EngineCore
 from engine.output.detokenizer import Detokenizer
 from engine.scheduling.scheduler import Scheduler
 from engine.tokenizer import Tokenizer
-from engine.types import Limits, Output, Request, StepPlan, StepResult
+from engine.types import AdapterLoad, Limits, Output, Request, StepPlan, StepResult
 
 
 class OtherModel(Exception):
@@ -25,15 +26,23 @@ class OtherModel(Exception):
 
 def model_name(config: EngineConfig) -> str:
     """It covers what an ingress and a replica must agree on, and what must not change in the middle of an answer."""
-    changes = [config.hf_overrides, config.task != "auto" and config.task, config.language_model_only and "text only"]
+    changes: list[object] = [
+        config.hf_overrides,
+        config.task != "auto" and config.task,
+        config.language_model_only and "text only",
+    ]
     changes += [config.quantize, config.fp8_activations and "fp8 activations", config.rope_scaling, config.rope_factor]
     changes += [f"{name}={value}" for name in ("dtype", "kv_cache_dtype") if (value := getattr(config, name)) != "auto"]
+    changes += [config.lora_slots and f"adapters up to rank {config.max_lora_rank}"]
     return ",".join([f"{config.model_id}@{config.revision}", *config.lora_adapters, *map(str, filter(None, changes))])
 
 
 class Shards(Protocol):
     def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:
         """Sends the plan at once. Plans run in the order in which they were sent."""
+
+    async def read_adapter(self, load: AdapterLoad) -> None:
+        """Has every shard prepare an adapter, beside its steps."""
 
     async def ping(self) -> object:
         """Returns only if every shard answers."""
@@ -46,6 +55,7 @@ class _Call:
     reply_to: Address
     outputs: list[Output] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    error: Exception | None = None
     features: ExitStack = field(default_factory=ExitStack)  # closing it lets go of what the encoders made for it
 
 
@@ -60,12 +70,14 @@ class Replica:
         self._calls: dict[str, _Call] = {}
         self._relay = relay.Sender(self._drop_calls_of, self._drop_call)
         self._core = EngineCore(scheduler, self)
+        self._adapters = AdapterReader(self._core, lambda load: shards.read_adapter(load), self._drop_call)
         self.prefetcher: Prefetcher | None = None  # set with --disaggregated-encoder
 
     async def run(self) -> None:
         """Runs steps for ever. If this raises, the shards may be out of step and must not be used again."""
         async for step in self._core.steps():
             self._deliver(step.outputs)
+            self._adapters.advance()
             if not step.skipped:
                 self.observer.stepped(step.plan, step.seconds, step.vision_seconds)
 
@@ -90,14 +102,16 @@ class Replica:
                 await self.prefetcher.fetch(images, request.priority, call.features)
                 if not call.ended.is_set():
                     self._core.add(request, Detokenizer.of(self._tokenizer, request.sampling))
+            self._adapters.advance()
             await call.ended.wait()
             if not (call.outputs and call.outputs[-1].finish_reason):
-                raise ConnectionError("The model replica's connection to the ingress closed.")
+                raise call.error or ConnectionError("The model replica's connection to the ingress closed.")
             return tuple(map(tuple, call.outputs))
         finally:
             del self._calls[request.id]
             call.features.close()
             self._core.cancel(request.id)
+            self._adapters.advance()
 
     async def limits(self, *, model: str, ping: bool) -> Limits:
         """With `ping`, this answers only if every shard does."""
@@ -144,8 +158,9 @@ class Replica:
             if call.reply_to == ingress:
                 self._drop_call(request_id)
 
-    def _drop_call(self, request_id: str) -> None:
+    def _drop_call(self, request_id: str, error: Exception | None = None) -> None:
         if call := self._calls.get(request_id):
+            call.error = error
             self._core.cancel(request_id)
             call.ended.set()
 

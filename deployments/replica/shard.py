@@ -11,13 +11,13 @@ from deployments.telemetry.logs import configure_logging
 from deployments.transport.framing import Address
 from deployments.transport.step_link import Listener
 from engine.config import EngineConfig
-from engine.types import Limits
+from engine.types import AdapterLoad, Limits
 
 
 class Shard:
     """The methods import torch themselves, so that a process that only names this class need not load it.
 
-    Every method but `ping` runs on one thread, which matters since torch's thread pool belongs to its caller.
+    All but `ping` and `read_adapter` run on one thread, which matters since torch's thread pool belongs to its caller.
     """
 
     def __init__(self, config: EngineConfig, rank: int, json_output: bool) -> None:
@@ -29,6 +29,10 @@ class Shard:
     def ping(self) -> int:
         """Returns how many blocks of the model this rank has finished. It answers during a step too."""
         return self._runner.group.progress.finished()
+
+    @ray.method(concurrency_group="adapters")
+    def read_adapter(self, load: AdapterLoad) -> None:
+        self._runner.adapters.read(load)
 
     def host(self) -> tuple[str, int, str]:
         """Returns this node's id, its physical cores and this shard's GPU. Hyperthreads do not speed up a matmul."""

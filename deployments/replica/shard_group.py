@@ -15,7 +15,7 @@ from deployments.replica.shard import Shard
 from deployments.transport.step_link import Links
 from engine.config import EngineConfig
 from engine.errors import SetupError
-from engine.types import Limits, StepPlan, StepResult
+from engine.types import AdapterLoad, Limits, StepPlan, StepResult
 
 
 class ShardGroup:
@@ -26,7 +26,7 @@ class ShardGroup:
         self._ping: asyncio.Task[list[int]] | None = None
         self._links = Links()
         self._cpus = sum(bundle["CPU"] for bundle in group.bundle_specs) / config.num_shard
-        actor_class = ray.remote(concurrency_groups={"probe": 1})(Shard)  # type: ignore[call-overload]
+        actor_class = ray.remote(concurrency_groups={"probe": 1, "adapters": 1})(Shard)  # type: ignore[call-overload]
         self._shards: list[Any] = [
             actor_class.options(
                 num_cpus=bundle["CPU"],
@@ -68,6 +68,13 @@ class ShardGroup:
     def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:
         """Sends the plan at once, behind any that are still running."""
         return self._links.send(plan)
+
+    async def read_adapter(self, load: AdapterLoad) -> None:
+        """Waits for every shard even if one fails, so that none is still reading when the slot is given out again."""
+        reads = (shard.read_adapter.remote(load) for shard in self._shards)
+        for result in await asyncio.gather(*reads, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result.cause if isinstance(result, RayTaskError) else result
 
     @property
     def running_step(self) -> int | None:

@@ -94,6 +94,16 @@ class Settings(BaseModel):
     """Round activations to FP8 too in large steps, for FP8 tensor cores. It is less exact."""
     lora_adapters: Adapters = ()
     """Adapters that requests may name, as NAME=PATH,... A path is a folder, or a Hub id with an optional @REVISION."""
+    allow_runtime_lora_updating: bool = False
+    """Load and unload adapters while serving, through the API. It needs --api-key."""
+    allowed_lora_path: Folder | None = None
+    """A folder, on every ingress's node, from which those may be loaded. Default: none, which leaves the Hub."""
+    lora_store: Folder | None = None
+    """A folder that every node shares, which keeps those across updates. Default on one machine: a temporary one."""
+    max_loras: Count = 2
+    """How many of those a replica runs at once. Requests for another wait their turn."""
+    max_lora_rank: Count = 16
+    """The highest rank that those may have."""
     rope_scaling: RopeKind | None = None
     """yarn or linear, for contexts past the trained length. Default: the checkpoint's."""
     rope_factor: Annotated[Number, Field(ge=1)] | None = None

@@ -26,6 +26,7 @@ SERVE_VARIABLES = {
 _SET_ANYWAY = SERVE_VARIABLES | {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}  # by `qwen2vl serve`
 # Other programs use such names for variables of their own. Containers set HOSTNAME, for one.
 _WITHOUT_VARIABLES = JSON_SETTINGS | {"hostname", "task", "language_model_only", "chat_template"}
+_FOR_RUNTIME_ADAPTERS = ("allowed_lora_path", "lora_store", "max_loras", "max_lora_rank")
 _TEXT_KEYS = TEXT_SETTINGS | {name.replace("_", "-") for name in TEXT_SETTINGS} | {"model", "host"}
 
 
@@ -45,8 +46,14 @@ def read_launch(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapp
     line, keys = VllmTranslation(tgi.flags), VllmTranslation(file, is_file=True)
     if tgi.hub_cache and line.hub_cache not in (None, tgi.hub_cache):
         raise SetupError("--download-dir contradicts --huggingface-hub-cache. Give only one of them.")
-    settings = load_settings(line.values, tgi.environ, keys.values, line.defaults or keys.defaults)
+    defaults: dict[str, Any] = dict(line.defaults or keys.defaults)
+    if environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        defaults["allow_runtime_lora_updating"] = True
+    settings = load_settings(line.values, tgi.environ, keys.values, defaults)
     notices = [*tgi.notices, *line.notices, *keys.notices]
+    for name in () if settings.allow_runtime_lora_updating else _FOR_RUNTIME_ADAPTERS:
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            notices.append(f"{flag_name(name)} has no effect without --allow-runtime-lora-updating.")
     if environ.get("VLLM_API_KEY") and not settings.api_key:
         notices.append("The environment variable VLLM_API_KEY has no effect here, so clients need no key. Set API_KEY.")
     return Launch(settings, notices, tgi.hub_cache or line.hub_cache or keys.hub_cache)

@@ -89,8 +89,9 @@ _NOTICES = {
     "Each shard reads its own slices from the checkpoint's files.": """
         safetensors-load-strategy safetensors-prefetch-num-threads safetensors-prefetch-block-size ignore-patterns...
         model-loader-extra-config use-tqdm-on-load! pt-load-map-location max-parallel-loading-workers code-revision""",
-    "The adapters of --lora-modules are all loaded at the start, whatever their ranks and layers.": """
-        enable-lora! max-loras max-lora-rank lora-dtype enable-tower-connector-lora! max-cpu-loras fully-sharded-loras!
+    "An adapter that has no slot (--max-loras) is read again from its file when it is needed.": "max-cpu-loras",
+    "Adapters need only --lora-modules or --allow-runtime-lora-updating, and are applied whole.": """
+        enable-lora! lora-dtype enable-tower-connector-lora! fully-sharded-loras!
         specialize-active-lora! enable-mixed-moe-lora-format! enable-moe-shared-loras! max-lora-cls-labels""",
     "The log has one line for each request, without its text. See --json-output.": """
         logging-config log-level log-config-file uvicorn-log-level disable-uvicorn-access-log! max-log-len
@@ -194,6 +195,6 @@ SHARED_SETTINGS = frozenset(
     """
     revision served_model_name task port device dtype kv_cache_dtype attention_backend rope_scaling trust_remote_code
     api_key allowed_local_media_path language_model_only chat_template default_chat_template_kwargs hf_overrides
-    override_generation_config mm_processor_kwargs
+    override_generation_config mm_processor_kwargs max_loras max_lora_rank
     """.split()
 )

@@ -60,7 +60,7 @@ class CountTokensRequest(ApiObject):
         **{name: [] for name in ("container", "compaction", "thread", "resumption", "mm_payload")},
     }
     model: str | None = None
-    """A name of the model, or of one of --lora-adapters. If there are no adapters, any name means the model."""
+    """A name of the model, or of an adapter. If the server takes no adapters, any name means the model."""
     system: Annotated[list[TextBlockParam], Field(fail_fast=True), text_or_list(TextBlockParam)] = []
     """Instructions for the model, as text or as a list of text blocks."""
     messages: list[MessageParam] = Field(min_length=1, fail_fast=True)

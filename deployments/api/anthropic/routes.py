@@ -59,7 +59,7 @@ async def messages(
 async def count_tokens(body: Annotated[CountTokensRequest, Body(examples=[_EXAMPLE])], exchange: Accepted) -> Response:
     """How many tokens the same request's prompt has on /v1/messages. It may be longer than the context."""
     service = exchange.service
-    adapter_named(body.model, service.spec.adapters, service.settings)
+    await exchange.adapter(adapter_named(body.model, service.spec.adapters, service.settings))
     exchange.record.enter("prepare")
     count = len((await exchange.tokenize(await aside_if_large(exchange.body_bytes, body.as_chat))).ids)
     exchange.record.status, exchange.record.prompt_tokens = 200, count

@@ -61,7 +61,7 @@ class GenerateParameters(ApiObject):
     return_full_text: bool = False
     """Put `inputs` before the answer."""
     adapter_id: str | None = None
-    """One of --lora-adapters."""
+    """An adapter's name."""
     cache_salt: str | None = None
     """Only requests with the same salt share cached prompts and images."""
     priority: int | None = None

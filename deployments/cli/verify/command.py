@@ -48,6 +48,7 @@ def verify(settings: Settings, long_context: bool) -> bool:
     one_replica = {"device": config.device, "num_shard": config.num_shard, "min_replicas": 1, "max_replicas": 1}
     # The reference writes its prompts without these.
     plain = {"json_output": False, "default_chat_template_kwargs": None}
+    plain["allow_runtime_lora_updating"] = False  # it needs a key, which this server has not
     pinned = {"revision": config.revision, "lora_adapters": config.lora_adapters}
     settings = _for_the_checks(settings.model_copy(update=one_replica | plain | pinned), gpus, long_context)
     run = _Run(engine_config(settings, gpus), settings.max_images)

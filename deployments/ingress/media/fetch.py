@@ -6,22 +6,20 @@ import binascii
 import ipaddress
 import os
 import socket
-import stat
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack, aclosing
-from pathlib import Path
+from contextlib import aclosing
 from typing import BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpx
 
+from deployments.ingress.confined import open_inside
 from deployments.ingress.errors import ApiError
 from deployments.settings import Settings
 from engine.errors import RequestError
 
 MAX_REDIRECTS = 5
 _AT_ONCE = 8
-_LONGEST_PATH = 4096
 _HEADERS = {"User-Agent": "qwen2vl-serve", "Accept": "image/*,video/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 _ENCODINGS = ("identity", "gzip", "deflate")  # with others, or with layers, one packet can unpack to gigabytes
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -174,25 +172,11 @@ def is_public(address: str) -> bool:
 
 def _open_inside(folder: str, url: str) -> BinaryIO:
     """One refusal for every cause, so that a client learns nothing about what lies outside the folder."""
-    refusal = _Refused("is not a readable file under --allowed-local-media-path")
-    parts, root = urlsplit(url), Path(os.path.realpath(folder))
+    parts = urlsplit(url)
     path = unquote(parts.path)
-    if parts.netloc not in ("", "localhost") or not os.path.isabs(path) or len(path) > _LONGEST_PATH:
-        raise refusal
-    with ExitStack() as opened:
-        try:
-            *folders, name = Path(os.path.realpath(path)).relative_to(root).parts
-            # Step by step and through no link, in case one was made since the check. A FIFO must not block.
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            descriptor = None
-            for step in (str(root), *folders, name):
-                descriptor = os.open(step, flags, dir_fd=descriptor)
-                opened.callback(os.close, descriptor)
-        except (OSError, ValueError):
-            raise refusal from None
-        if descriptor is None or not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            raise refusal
-        return open(os.dup(descriptor), "rb")
+    if parts.netloc in ("", "localhost") and os.path.isabs(path) and (file := open_inside(folder, path)):
+        return file
+    raise _Refused("is not a readable file under --allowed-local-media-path")
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api.http.body import ApiObject
-from deployments.api.http.model_names import adapter_named
+from deployments.api.http.model_names import adapter_named, may_name_an_adapter
 from deployments.api.http.repetition import RepetitionFields
 from deployments.api.openai.fields.content import MediaOptions
 from deployments.settings import Settings
@@ -51,7 +51,7 @@ class ExtraArguments(ApiObject):
 
 class GenerationFields(RepetitionFields):
     model: Any = None
-    """A name of the model, or of one of --lora-adapters. If there are no adapters, any name means the model."""
+    """A name of the model, or of an adapter. If the server takes no adapters, any name means the model."""
     adapter_id: str | None = None
     """The adapter's name, as TGI spells it."""
     stream: bool = False
@@ -133,7 +133,7 @@ class GenerationFields(RepetitionFields):
             raise RequestError("prompt_logprobs cannot go with stream.", "prompt_logprobs")
         if self.adapter_id is None:
             self.adapter_id = adapter_named(self.model, adapters, settings)
-        elif self.model in adapters and self.model != self.adapter_id:
+        elif self.model != self.adapter_id and may_name_an_adapter(self.model, adapters, settings):
             raise RequestError("model and adapter_id name two different adapters.", "adapter_id")
         return self.adapter_id or settings.model_names[0]
 

@@ -145,7 +145,7 @@ async def _run(
 ) -> _Results:
     service, outputs = exchange.service, await exchange.pool(prompts)
     usages = [Usage(len(p.request.token_ids), 0, o.cached_tokens) for p, o in zip(prompts, outputs, strict=True)]
-    model = prompts[0].request.adapter or service.settings.model_names[0]
+    model = adapter_named(body.model, service.spec.adapters, service.settings) or service.settings.model_names[0]
     head = {"id": f"{name}-{exchange.record.id}", "object": "list", "created": int(time.time()), "model": model}
     vectors = await asyncio.to_thread(lambda: [pooled(service.spec, each, dimensions, activation) for each in outputs])
     return _Results(vectors, head | {"usage": total_usage(usages, n=1)})
