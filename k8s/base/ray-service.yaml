@@ -58,6 +58,14 @@ spec:
             - name: ray
               image: qwen2vl-serve
               securityContext: *unprivileged
+              # KubeRay runs this in the shell that then starts Ray. Many shared volumes ignore fsGroup, and only root
+              # could change their owner.
+              args: &choose-cache
+                - >-
+                  mkdir -p "$HF_HOME/hub" && [ -w "$HF_HOME" ] && [ -w "$HF_HOME/hub" ] || {
+                  echo '{"level": "WARNING", "message": "This pod cannot write to the model cache, so it downloads the
+                  model to its own disk. Make the volume writable for user 1000."}' >&2;
+                  export HF_HOME="$HOME/models"; }
               env:
                 # Every pod has the key, so that the application has one wherever Ray builds it.
                 - &api-key
@@ -70,6 +78,10 @@ spec:
                     secretKeyRef: {name: qwen2vl-hub-token, key: token, optional: true}
                 - &hub-cache {name: HF_HOME, value: /models}
                 - &no-usage-reports {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # Every process writes to the container's log and not to Ray's files. Ray's own add only their warnings.
+                - &log-to-stderr {name: RAY_LOG_TO_STDERR, value: "1"}
+                - &quiet-core {name: RAY_BACKEND_LOG_LEVEL, value: warning}
+                - &quiet-agents {name: RAY_LOGGER_LEVEL, value: warning}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -104,7 +116,8 @@ spec:
         minReplicas: 0
         maxReplicas: 100
         resources: {CPU: "0", ingress: "1"}  # an Ingress replica reserves this, and so has a pod to itself
-        rayStartParams: {}
+        rayStartParams:
+          object-store-memory: "1610612736"  # 1.5 GiB, for the third of max_held_bytes that is decoded pixels
         template:
           metadata:
             labels: {app.kubernetes.io/part-of: qwen2vl, app.kubernetes.io/component: ingress}
@@ -123,18 +136,22 @@ spec:
               - name: ray
                 image: qwen2vl-serve
                 securityContext: *unprivileged
+                args: *choose-cache
                 env: &worker-variables
                   - *api-key
                   - *hub-token
                   - *hub-cache
                   - *no-usage-reports
+                  - *log-to-stderr
+                  - *quiet-core
+                  - *quiet-agents
                   # On SIGTERM, time for a replacement to start and then for open requests to finish.
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "280"}
                 ports:
                   - {name: serve, containerPort: 8000}
-                resources:
-                  requests: {cpu: "4", memory: 8Gi}
-                  limits: {memory: 8Gi}
+                resources:  # docs/deployment.md adds up the budgets that this must cover
+                  requests: {cpu: "4", memory: 20Gi}
+                  limits: {memory: 20Gi}
                 readinessProbe:  # fails until the proxy has a replica to call, and again once it drains
                   httpGet: {path: /-/healthz, port: serve}
                   periodSeconds: 5
@@ -160,6 +177,7 @@ spec:
               - name: ray
                 image: qwen2vl-serve
                 securityContext: *unprivileged
+                args: *choose-cache
                 env: *worker-variables
                 resources: {}  # from the overlay
                 readinessProbe: *node-is-ready

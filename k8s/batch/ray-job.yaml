@@ -6,7 +6,7 @@ spec:
   # --max-replicas is the number of GPUs below. Without it, the job would use only those that are there as it starts.
   entrypoint: >-
     qwen2vl batch s3://my-bucket/pdfs s3://my-bucket/text
-    --model-id Qwen/Qwen2-VL-7B-Instruct --device cuda --max-replicas 4 --json-output
+    --model-id Qwen/Qwen2-VL-7B-Instruct --device cuda --max-replicas 4 --max-render-processes 4 --json-output
     --prompt "Write out this page as Markdown." --body.max_tokens 4096
   backoffLimit: 3  # each retry gets a new cluster, and goes on from the rows that are written
   shutdownAfterJobFinishes: true
@@ -63,7 +63,8 @@ spec:
         replicas: 4
         minReplicas: 4
         maxReplicas: 4
-        rayStartParams: {}
+        rayStartParams:
+          object-store-memory: "4294967296"  # 4 GiB. Ray's default would leave too little for a worker's budgets.
         template:
           metadata:
             labels: {app.kubernetes.io/part-of: qwen2vl-batch, app.kubernetes.io/component: model}

@@ -62,3 +62,12 @@ def node_resources(overlay: str) -> dict[str, dict[str, float]]:
         }
         for name, node in config["available_node_types"].items()
     }
+
+
+def container(pod: dict) -> dict:
+    return pod["spec"]["containers"][0]
+
+
+def container_command(pod: dict, ray_start: str) -> list[str]:
+    """As KubeRay makes it: the container's own arguments, and then Ray in the same shell."""
+    return ["/bin/bash", "-c", "--", f" {' '.join(container(pod)['args'])}  && ulimit -n 4096; {ray_start}"]

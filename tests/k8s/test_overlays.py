@@ -20,6 +20,7 @@ from tests.k8s.render import (
     K8S,
     OVERLAYS,
     ROOT,
+    container,
     manifests,
     node_resources,
     of_kind,
@@ -43,10 +44,6 @@ def settings_of(overlay):
 
 def options(overlay, deployment):
     return next(given for given in application(overlay)["deployments"] if given["name"] == deployment)
-
-
-def container(pod):
-    return pod["spec"]["containers"][0]
 
 
 def variables(pod):

@@ -13,18 +13,26 @@ patches:
       - op: replace
         path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 500m, memory: 2Gi}
+          requests: {cpu: 250m, memory: 2Gi}
           limits: {memory: 6Gi}
+      - op: add  # small requests, so that an update's second cluster fits on the same node
+        path: /spec/rayClusterConfig/autoscalerOptions/resources
+        value:
+          requests: {cpu: 100m, memory: 256Mi}
+          limits: {memory: 512Mi}
       - op: replace  # the ingress pods
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
           requests: {cpu: 250m, memory: 1Gi}
-          limits: {memory: 3Gi}
+          limits: {memory: 4Gi}
+      - op: replace
+        path: /spec/rayClusterConfig/workerGroupSpecs/0/rayStartParams/object-store-memory
+        value: "134217728"  # 128 MiB
       - op: replace  # the model's pods. Ray counts two CPUs in each, which is room for one replica.
         path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
         value:
-          requests: {cpu: 500m, memory: 1Gi}
-          limits: {cpu: "2", memory: 3Gi}
+          requests: {cpu: 250m, memory: 1Gi}
+          limits: {cpu: "2", memory: 4Gi}
   # With one ingress, the budget would forbid every drain.
   - patch: |
       $patch: delete

@@ -28,6 +28,12 @@ spec:
           max_batch_total_tokens: 16384
           min_replicas: 1
           max_replicas: 3
+          # Small budgets, to fit the ingress pod's memory.
+          max_held_bytes: 384 MiB
+          max_decoding_bytes: 256 MiB
+          max_cached_pixel_bytes: 64 MiB
+          max_render_bytes: 256 MiB
+          max_render_processes: 1
           graceful_termination_timeout: 120
           json_output: true
         deployments:

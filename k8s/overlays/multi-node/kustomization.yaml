@@ -18,6 +18,12 @@ patches:
         value:
           requests: {cpu: "12", memory: 96Gi}
           limits: {nvidia.com/gpu: "4", memory: 96Gi}
+      - op: add  # Serve watches only the scheduler's pod, so a pod that holds only shards drains that one too.
+        path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/lifecycle
+        value:
+          preStop:
+            exec:
+              command: [timeout, "15", python, -m, deployments.cluster.drain]
 # KubeRay starts a second cluster only if a pod's spec changes, so the head gets a copy of the Serve config.
 replacements:
   - source: {kind: RayService, fieldPath: spec.serveConfigV2}

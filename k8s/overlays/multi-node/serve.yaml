@@ -28,6 +28,7 @@ spec:
           max_replicas: 2
           min_ingress_replicas: 2
           max_ingress_replicas: 2
+          max_render_processes: 4  # an ingress pod has the CPUs and the memory for four
           graceful_termination_timeout: 120
           json_output: true
         deployments:
