@@ -64,6 +64,9 @@ class Cluster:
         private = [f"--kubeconfig={self.folder / 'kubeconfig'}", f"--cache-dir={self.folder / 'cache'}"]
         return run("kubectl", *private, "--namespace=qwen2vl", *arguments, stdin=stdin)
 
+    def get(self, *arguments: object) -> Manifest:
+        return json.loads(self.kubectl("get", *arguments, "--output=json"))
+
     def apply(self, *arguments: object, stdin: str = "") -> None:
         self.kubectl("apply", "--validate=strict", "--warnings-as-errors", *arguments, stdin=stdin)
 
@@ -150,24 +153,43 @@ def core(kind: str, name: str, spec: Manifest, **metadata: Any) -> Manifest:
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
 
 
+def create_as_pod(cluster: Cluster, name: str, template: Manifest, labels: dict[str, str]) -> None:
+    """KubeRay's schema knows a pod's fields, but not its rules, so each template is also submitted as a pod."""
+    metadata = template["metadata"] | {"labels": template["metadata"]["labels"] | labels}
+    pod = core("Pod", name, template["spec"] | {"nodeName": "node"}, **metadata)
+    as_root = deepcopy(pod)
+    as_root["spec"]["securityContext"]["runAsUser"] = 0
+    cluster.must_refuse(as_root, because="violates PodSecurity")
+    cluster.create(pod)
+
+
+def groups_of(config: Manifest) -> dict[str, Manifest]:
+    return {"head": config["headGroupSpec"]} | {group["groupName"]: group for group in config["workerGroupSpecs"]}
+
+
+def check_batch(cluster: Cluster) -> None:
+    cluster.apply("--kustomize", K8S / "batch")
+    stored = cluster.get("rayjob", "qwen2vl-batch")
+    cluster.must_refuse(stored | {"spec": stored["spec"] | {"entryPoint": ""}}, because="unknown field")
+    for name, group in groups_of(stored["spec"]["rayClusterSpec"]).items():
+        create_as_pod(cluster, f"batch-{name}", group["template"], {})
+    create_as_pod(cluster, "batch-submitter", stored["spec"]["submitterPodTemplate"], {})
+    cluster.kubectl("delete", "rayjob", "qwen2vl-batch")
+
+
 def check_overlay(cluster: Cluster, overlay: Path) -> None:
     cluster.apply("--kustomize", overlay)
-    stored = json.loads(cluster.kubectl("get", "rayservice", "qwen2vl", "--output=json"))
+    stored = cluster.get("rayservice", "qwen2vl")
     misspelt = stored | {"spec": stored["spec"] | {"serveConfigV3": ""}}
     cluster.must_refuse(misspelt, because="unknown field")
+    head = stored["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]
+    if stored["spec"]["serveConfigV2"] not in head["metadata"]["annotations"].values():
+        raise CheckFailed("The head has no copy of the Serve config, so KubeRay would update it in place.")
 
-    # KubeRay's schema knows a pod's fields, but not its rules, so each template is also submitted as a pod.
-    config, labels = stored["spec"]["rayClusterConfig"], {"overlay": overlay.name}
-    groups = {"head": config["headGroupSpec"]} | {group["groupName"]: group for group in config["workerGroupSpecs"]}
+    groups, labels = groups_of(stored["spec"]["rayClusterConfig"]), {"overlay": overlay.name}
     addresses = {name: f"192.0.2.{number}" for number, name in enumerate(groups, 1)}  # reserved for examples
     for name, group in groups.items():
-        template = group["template"]
-        metadata = template["metadata"] | {"labels": template["metadata"]["labels"] | labels}
-        pod = core("Pod", f"{overlay.name}-{name}", template["spec"] | {"nodeName": "node"}, **metadata)
-        as_root = deepcopy(pod)
-        as_root["spec"]["securityContext"]["runAsUser"] = 0
-        cluster.must_refuse(as_root, because="violates PodSecurity")
-        cluster.create(pod)
+        create_as_pod(cluster, f"{overlay.name}-{name}", group["template"], labels)
         status = {"podIPs": [{"ip": addresses[name]}], "conditions": [{"type": "Ready", "status": "True"}]}
         patch = json.dumps({"status": status | {"podIP": addresses[name]}})
         cluster.kubectl("patch", "pod", f"{overlay.name}-{name}", "--subresource=status", "--patch", patch)
@@ -177,7 +199,7 @@ def check_overlay(cluster: Cluster, overlay: Path) -> None:
 
     def only_the_ingress_gets_traffic() -> None:
         owned = f"--selector=kubernetes.io/service-name={overlay.name}"
-        slices = json.loads(cluster.kubectl("get", "endpointslices", owned, "--output=json"))["items"]
+        slices = cluster.get("endpointslices", owned)["items"]
         ports = {
             endpoint["addresses"][0]: [port["port"] for port in part["ports"] or []]
             for part in slices
@@ -200,7 +222,13 @@ def check_manifests(folder: Path, crds: list[Path]) -> None:
         for overlay in sorted((K8S / "overlays").iterdir()):
             check_overlay(cluster, overlay)
             print(f"ok       {overlay.name}: applied, pods admitted as restricted, only the ingress gets traffic")
-        if "monitoring.coreos.com" in cluster.kubectl("get", "crd", "--output=name"):
+        known = cluster.kubectl("get", "crd", "--output=name")
+        if "rayjobs.ray.io" in known:
+            check_batch(cluster)
+            print("ok       batch: applied, pods admitted as restricted")
+        else:
+            print("skipped  batch: give KubeRay's RayJob CRD to apply it")
+        if "monitoring.coreos.com" in known:
             cluster.apply("--kustomize", K8S / "monitoring")
             print("ok       monitoring: applied")
         else:
@@ -230,7 +258,7 @@ def check_dockerfile() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("crd", type=Path, nargs="+", help="KubeRay's RayService CRD, then any of Prometheus' CRDs")
+    parser.add_argument("crd", type=Path, nargs="+", help="KubeRay's RayService CRD, then its RayJob's and Prometheus'")
     crds = parser.parse_args().crd
     missing = [program for program in NEEDED if not shutil.which(program)]
     if not any(map(shutil.which, DOCKERFILE_LINTERS)):

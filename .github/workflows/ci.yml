@@ -23,3 +23,11 @@ jobs:
         env:
           # The runner has no GPU, and torch's default wheel brings gigabytes of CUDA.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  # This job has never run. docs/deployment.md says what has been checked in its place.
+  kind:
+    runs-on: ubuntu-latest  # it has docker, kind, kubectl, helm and jq
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/kind-check
