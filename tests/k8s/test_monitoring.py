@@ -12,7 +12,7 @@ from tests.k8s.render import K8S, OVERLAYS, manifests, ray_service
 
 SELECTOR = re.compile(r"\b([a-zA-Z_]\w*)\b(?!\s*\()(?:\{([^}]*)\})?(\[[^\]]*\])?")
 GROUPING = re.compile(r"\bby \(([^)]*)\)")
-KUBERAY_GAUGE = "kuberay_service_condition_upgrade_in_progress"  # scripts/check_k8s.py reads it from the operator
+KUBERAY_GAUGE = "kuberay_service_condition_upgrade_in_progress"  # from ray_service_metrics.go in KubeRay 1.7.0
 
 
 def monitoring(kind, name="qwen2vl"):
