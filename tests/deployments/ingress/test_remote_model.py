@@ -176,6 +176,11 @@ def test_a_replica_of_another_model_is_no_loss():
     assert replicas.record.resumes == 0
 
 
+def test_replicas_of_another_model_are_tried_only_as_long_as_a_request_would_wait():
+    with pytest.raises(ApiError, match="--replica-wait-timeout"):
+        Replicas(*[raised_there(OtherModel())] * 20_000, replica_wait_timeout=0.05).answer()
+
+
 def test_a_refusal_is_not_tried_again():
     with pytest.raises(RequestError, match="too long"):
         Replicas(raised_there(RequestError("too long"))).answer()
