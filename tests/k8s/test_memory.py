@@ -22,6 +22,7 @@ RAY_NODE = 0.75 * GIB  # `ray start`, the raylet, its agents and Serve's proxy
 RAY_HEAD = 3 * GIB  # the control store, the dashboard, Serve's controller, Metrics, and the build step with torch
 PROCESS = 0.5 * GIB  # an ingress, a scheduler or a batch job's own process, with its tokenizer
 GPU_SHARD = 4 * GIB  # an estimate: torch, CUDA's libraries, NCCL's share of /dev/shm, and a tensor that is loading
+FEATURE_BYTES = 4 * 4096 * 2  # for a token of Qwen3-VL-8B, whose four levels are far wider than Qwen2-VL's one
 
 
 def limit(group):
@@ -78,6 +79,10 @@ def test_the_servers_pods_cover_their_budgets(overlay):
     assert_covered(groups["ingress"], **budgets, proxy=budgets["requests"])  # the proxy may hold each body again
     assert_covered(groups["model"], **replica(settings, groups["model"]))
     assert_covered(cluster["headGroupSpec"], head=RAY_HEAD)
+    if settings.disaggregated_encoder:
+        assert settings.max_prefetched_image_tokens * FEATURE_BYTES <= object_store(groups["model"])
+        cache = settings.max_cached_image_tokens * FEATURE_BYTES
+        assert_covered(groups["encoder"], process=PROCESS, torch=GPU_SHARD, cache=cache)
 
 
 def test_a_batch_jobs_pods_cover_their_budgets():

@@ -29,7 +29,7 @@ from tests.k8s.render import (
     serve_config,
 )
 
-PODS_PER_REPLICA = {"cpu-demo": 1, "one-gpu": 1, "multi-gpu": 1, "multi-node": 2}
+PODS_PER_REPLICA = {"cpu-demo": 1, "one-gpu": 1, "multi-gpu": 1, "multi-node": 2, "encoder-pool": 1}
 every_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
@@ -102,7 +102,7 @@ def test_a_model_replica_fills_whole_model_pods_and_fits_no_other(overlay):
     assert total(shards).get("GPU", 0) == count * nodes["model"].get("GPU", 0)
     assert options(overlay, "Scheduler")["placement_group_strategy"] == ("STRICT_PACK" if count == 1 else "PACK")
     for bundle in (scheduler, *shards):
-        assert copies_that_fit(bundle, nodes["head"]) == copies_that_fit(bundle, nodes["ingress"]) == 0
+        assert [name for name, offered in nodes.items() if copies_that_fit(bundle, offered)] == ["model"]
 
 
 @every_overlay
@@ -111,7 +111,17 @@ def test_an_ingress_replica_fills_an_ingress_pod_and_fits_no_other(overlay):
     wanted = {"CPU": actor["num_cpus"], **actor["resources"]}
 
     fits = {name: copies_that_fit(wanted, offered) for name, offered in node_resources(overlay).items()}
-    assert fits == {"head": 0, "ingress": 1, "model": 0}
+    assert {name: copies for name, copies in fits.items() if copies} == {"ingress": 1}
+
+
+def test_an_encoder_fills_an_encoder_pod_and_fits_no_other():
+    actor, templates = options("encoder-pool", "Encoder")["ray_actor_options"], pods("encoder-pool")
+    wanted = {"CPU": actor["num_cpus"], "GPU": actor["num_gpus"], **actor["resources"]}
+
+    fits = {name: copies_that_fit(wanted, offered) for name, offered in node_resources("encoder-pool").items()}
+    assert fits == {"head": 0, "ingress": 0, "model": 0, "encoder": 1}
+    assert settings_of("encoder-pool").disaggregated_encoder
+    assert templates["encoder"]["spec"]["tolerations"] == templates["model"]["spec"]["tolerations"]
 
 
 @every_overlay

@@ -1,0 +1,46 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: qwen2vl
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options: {host: 0.0.0.0, port: 8000}
+    controller_options:
+      runtime_env:
+        env_vars:
+          # Or a frozen replica would hold its pod and its streams for the whole graceful timeout.
+          RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+          # For Java's HTTP client, and for errors in JSON when no ingress answers.
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.set_up
+          # Less CPU for each request: see docs/configuration.md.
+          RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+          RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+    applications:
+      - name: qwen2vl
+        import_path: deployments.app:build
+        args:  # docs/configuration.md lists them
+          model_id: Qwen/Qwen2-VL-2B-Instruct
+          device: cuda
+          num_shard: 1
+          min_replicas: 1
+          max_replicas: 8
+          disaggregated_encoder: true
+          min_encoder_replicas: 1
+          max_encoder_replicas: 8
+          max_batch_prefill_tokens: 1024  # so that prefilling a picture stalls the streams only briefly
+          min_ingress_replicas: 2
+          max_ingress_replicas: 4
+          max_render_processes: 4  # an ingress pod has the CPUs and the memory for four
+          graceful_termination_timeout: 120
+          json_output: true
+        deployments:
+          - name: Ingress
+            ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
+            max_surge_percent: 25
+          - name: Scheduler
+            placement_group_strategy: STRICT_PACK  # all of a replica in one pod
+            max_surge_percent: 25
+          - name: Encoder
+            ray_actor_options: {num_cpus: 0, num_gpus: 1, resources: {encoder: 1}}
+            max_surge_percent: 25
