@@ -57,8 +57,8 @@ class EncoderDeployment:
             _end()
             raise
 
-    async def ping(self, *, model: str) -> None:
-        self._encoder.require(model)
+    async def ping(self, *, model: str) -> bool:
+        return model == self._encoder.model
 
     async def check_health(self) -> None:
         """Serve replaces an encoder that is too frozen to return from this. Every other fault ends the process."""

@@ -62,8 +62,8 @@ class RemoteEncoder:
             finally:
                 self._calls.remove(call)
                 call.cancel()
-            if not (call.cancelled() or call.exception()):
-                return call.result()
+            if features := _result(call):
+                return features
         return None
 
     async def _watch(self) -> None:
@@ -81,13 +81,16 @@ class RemoteEncoder:
                     call.cancel()
 
     async def _answers(self) -> bool:
-        """Asks one more encoder each second, since one may be frozen, or of another model."""
+        """Asks one more encoder each second, since one may be frozen, or of another model.
+
+        While the pool is down it asks only one, because the autoscaler counts a waiting ping as load.
+        """
         pings: list[asyncio.Task[Any]] = []
         try:
-            for _ in range(_ENCODERS_ASKED):
+            for _ in range(_ENCODERS_ASKED if self.up else 1):
                 pings.append(self._start("ping"))
                 await asyncio.wait(pings[-1:], timeout=PING_SECONDS)
-                if any(ping.done() and not (ping.cancelled() or ping.exception()) for ping in pings):
+                if any(map(_result, pings)):
                     return True
             return False
         finally:
@@ -107,5 +110,10 @@ class RemoteEncoder:
                 raise
 
         task = asyncio.create_task(call(), context=self._own_context.copy())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # or asyncio would log an unread error
+        task.add_done_callback(_result)  # or asyncio would log an error that nobody read
         return task
+
+
+def _result(call: asyncio.Task[Any]) -> Any:
+    """None unless it has succeeded. Serve logs why a call failed."""
+    return call.result() if call.done() and not (call.cancelled() or call.exception()) else None
