@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from deployments.ingress.errors import ApiError, as_api_error
 from deployments.ingress.exchange import Exchange
 from deployments.ingress.prepare import media_policy
 from deployments.ingress.service import Service
-from engine.errors import RequestError
+from engine.errors import RequestError, SetupError
 from engine.media.documents import Document, open_document
 from engine.media.source import MediaSource
 from engine.prompt.chat import Chat
@@ -38,6 +39,7 @@ PAGE_MARKER = "<image>"
 _PAGE_URL = "data:,page"
 _OPEN_DOCUMENTS = 4  # a file's rows arrive together, and a page that is in progress keeps its own document open
 _BUSY_SECONDS = 0.5
+_LENGTH_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
     route.path: route.endpoint
     for router in (openai.router, retrieval.router, anthropic.router)
@@ -54,6 +56,22 @@ class Task:
     body: Json = field(default_factory=dict)  # the fields of every request, unless its line has its own
     prompt: str | None = None
     dpi: float | None = None
+
+    def defaults_for(self, url: str, own: Json) -> Json:
+        """`body`, with its limit on an answer's length under this route's name for it, unless the line has its own."""
+        defaults = {name: value for name, value in self.body.items() if name not in _LENGTH_NAMES}
+        lengths = [self.body[name] for name in _LENGTH_NAMES if name in self.body]
+        if lengths and own.keys().isdisjoint(_LENGTH_NAMES):
+            defaults["max_output_tokens" if url == "/v1/responses" else "max_tokens"] = lengths[0]
+        return defaults
+
+    def check_field_names(self) -> None:
+        """The routes ignore a field that they do not know, but here a misspelt one would spoil a whole job."""
+        types = [ChatRequest] if self.prompt is not None else map(body_type, _ROUTES.values())
+        known = {name for each in types for name in (*each.model_fields, *getattr(each, "unsupported", ()))}
+        for name in self.body.keys() - known:
+            guesses = "".join(f" Did you mean {guess}?" for guess in get_close_matches(name, known, 1))
+            raise SetupError(f"--body has {name!r}, which is not a field of a request.{guesses}")
 
     def page_request(self) -> "_PageRequest":
         """The page goes at the marker in the prompt, or else before it."""
@@ -144,14 +162,18 @@ class Answerer:
         if not isinstance(body := request.get("body"), dict):
             raise RequestError(f"Line {row.number} must have a body that is a JSON object.", "body")
         asked.url = url
-        given = {name: value for name, value in body.items() if value is not None}
-        return _whole(typed_body(self._task.body | given, body_type(_ROUTES[url]), self._settings))
+        # Clients write null for a length that they did not set. In any other field, it cancels the default.
+        body = {name: value for name, value in body.items() if value is not None or name not in _LENGTH_NAMES}
+        return _whole(typed_body(self._task.defaults_for(url, body) | body, body_type(_ROUTES[url]), self._settings))
 
     async def _read_page(self, row: Page, exchange: Exchange) -> BaseModel:
         exchange.hold_body(row.size // max(1, row.pages))
         document = await asyncio.shield(self._document(row.path, row.size))
+        if not row.pages:
+            problem = "could not be opened when the job first started, so its pages have no rows"
+            raise RequestError(f"{row.path} {problem}. It opens now, so read it in a job of its own.")
         if document.num_pages != row.pages:
-            raise RequestError(f"{row.path} has changed, or could not be opened when the job first started.")
+            raise RequestError(f"{row.path} has changed since the job started.")
         return await asyncio.to_thread(self._with_page, document, row.page)
 
     def _open(self, path: str, size: int) -> Document:

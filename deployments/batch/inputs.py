@@ -112,23 +112,28 @@ class PageFolder:
         self.location, self._sizes = _list(location, output)
         policy = media_policy(settings, spec)
 
-        def survey(path: str) -> tuple[bytes, int]:
-            data = b""
-            try:
-                data = read_file(self.location, path, self._sizes[path], settings)
-                pages = open_document(data, path, policy).num_pages if page_counts is None else 0
-            except RequestError:  # its row will say why
-                pages = 0
-            return json.dumps([path, self._sizes[path], hashlib.sha256(data).hexdigest()]).encode(), pages
+        earlier = dict(zip(self._sizes, page_counts or (), strict=False))
 
-        logger.info("Reading %d file(s) in %s.", len(self._sizes), self.location)
-        digest, counted, paths = hashlib.sha256(), [], iter(self._sizes)
+        def survey(path: str) -> tuple[bytes, int]:
+            """Only the name counts of a file that could not be opened, so mending it does not change the input."""
+            if (pages := earlier.get(path)) != 0:
+                try:
+                    data = read_file(self.location, path, self._sizes[path], settings)
+                    pages = pages or open_document(data, path, policy).num_pages
+                    return json.dumps([path, hashlib.sha256(data).hexdigest()]).encode(), pages
+                except RequestError as error:  # its row will say why
+                    if pages:
+                        raise SetupError(f"The input differs from an earlier run's, or a limit does. {error}") from None
+            return json.dumps([path]).encode(), 0
+
+        digest, counted, paths = hashlib.sha256(), list[int](), iter(self._sizes)
         with ThreadPoolExecutor(_READERS) as readers:
             while some := list(islice(paths, _FILES_AT_ONCE)):
+                logger.info("Reading %s: %d of %d file(s) so far.", self.location, len(counted), len(self._sizes))
                 for summary, pages in readers.map(survey, some):
                     digest.update(summary)
                     counted.append(pages)
-        self.digest, self.page_counts = digest.hexdigest(), list(page_counts or counted)
+        self.digest, self.page_counts = digest.hexdigest(), counted
         self.num_rows = sum(max(1, pages) for pages in self.page_counts)
 
     def rows(self) -> Iterator[Page]:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pyarrow.fs import FileType
 
 from deployments.batch.answers import Answered, Task
+from deployments.batch.fingerprint import fingerprint
 from deployments.batch.inputs import Input, PageFolder, RequestFile
 from deployments.batch.output import OutputFolder
 from deployments.batch.progress import Progress
@@ -50,6 +51,7 @@ class Job:
             )
         self._output = output
         chosen = settings.model_dump(mode="json", include=set(SHAPING_SETTINGS), exclude_defaults=True)
+        task.check_field_names()
         chosen |= {"model_id": settings.model_id, "prompt": task.prompt, "dpi": task.dpi, "body": task.body or None}
         described = {flag_name(name): value for name, value in chosen.items() if value is not None}
         output.require(described)
@@ -67,7 +69,8 @@ class Job:
         self._input = self._read_input(task, config)
         self.task = replace(task, source=self._input.location)
         found = {"sha256": self._input.digest, "rows": self._input.num_rows, "pages": self._input.page_counts}
-        output.claim({"settings": described, "commit": commit, "adapters": config.lora_adapters, "input": found})
+        model = {"commit": commit, "adapters": config.lora_adapters, "fingerprint": fingerprint(config)}
+        output.claim({"settings": described, **model, "input": found})
         self.progress = Progress(self._input.num_rows)
         for row in output.earlier_rows():
             self.progress.count_earlier(row)

@@ -52,7 +52,10 @@ class OutputFolder(ExitStack):
         self.manifest = self._read_manifest()  # another run may have made it while the input was read
         self.require(job["settings"])
         if self.manifest.get("input", job["input"])["sha256"] != job["input"]["sha256"]:
-            raise SetupError(f"{self.location} was made from other input. {_START_ANEW}")
+            problem = "was made from other input: a file has been added, removed or changed"
+            raise SetupError(f"{self.location} {problem}. {_START_ANEW}")
+        if self.manifest.get("fingerprint", job.get("fingerprint")) != job.get("fingerprint"):
+            raise SetupError(f"{self.location} was made with other files of the model or an adapter. {_START_ANEW}")
         if not self.location.is_local:  # an object store has no locks, so the newest run takes over
             (self.location / _WRITER).write(self._run.encode())
         if not self.manifest:

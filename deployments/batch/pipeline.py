@@ -92,6 +92,7 @@ def until_all_are_answered(
 
 def _configure() -> None:
     context = ray.data.DataContext.get_current()
+    context.target_max_block_size = 1  # in bytes, so that each answer leaves its worker at once
     context.max_errored_blocks = -1
     context.execution_no_progress_timeout_s = -1  # the replicas' watchdogs judge that
     context.enable_progress_bars = context.print_on_execution_start = False

@@ -18,6 +18,7 @@ class Progress:
         self.total, self.done = total, 0
         self.failures: Counter[str] = Counter()  # by error code
         self._cut_short: Counter[str] = Counter()  # answers, by finish reason
+        self._repaired = 0  # answers that were sampled again after a loop
         self._rows = self._pages = self._shown = 0  # in this run
         self._last_row_seconds = 0.0
         self.start_clock()
@@ -34,6 +35,7 @@ class Progress:
         if row["error"]:
             self.failures[row["error"]["code"]] += 1
         for choice in row["response"]["body"].get("choices", ()):
+            self._repaired += bool(choice.get("repetition_retries"))
             if choice["finish_reason"] in ("length", "repetition"):
                 self._cut_short[choice["finish_reason"]] += 1
 
@@ -62,6 +64,8 @@ class Progress:
         sentences = [f"All {self.total} rows are written, and {self.failures.total()} failed{_listed(self.failures)}."]
         if self._cut_short:
             sentences.append(f"{self._cut_short.total()} answers were cut short{_listed(self._cut_short)}.")
+        if self._repaired:
+            sentences.append(f"{self._repaired} answers looped and were sampled again, as repetition_retries shows.")
         if self._rows:
             seconds = self._last_row_seconds
             sentences.append(

@@ -80,7 +80,9 @@ def _walk(folder: str) -> Iterator[tuple[str, int]]:
     for entry in list(os.scandir(folder)):
         if entry.name != entry.name.encode(errors="replace").decode():
             raise SetupError(f"The name of {entry.path!a} is not UTF-8. Rename it, for example with convmv.")
-        if entry.is_dir():
+        if entry.is_symlink() and Path(folder).resolve().is_relative_to(os.path.realpath(entry)):
+            yield entry.path, 0  # a link to a folder above it would be followed for ever
+        elif entry.is_dir():
             yield from _walk(entry.path)
         else:
             yield entry.path, entry.stat().st_size if entry.is_file() else 0

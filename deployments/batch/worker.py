@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any, cast
 
 import pyarrow
@@ -27,7 +28,7 @@ from engine.tokenizer import Tokenizer
 class Worker:
     """Ray Data calls it on many threads, each with a small block of rows, and they all share one event loop.
 
-    The replicas therefore batch continuously across blocks, and one long answer holds up only its own block.
+    The replicas therefore batch continuously across blocks, and each answer is passed on when it ends.
     """
 
     def __init__(self, settings: Settings, config: EngineConfig, task: Task, replicas: Sequence[Any]) -> None:
@@ -46,15 +47,15 @@ class Worker:
         self._answerer = Answerer(Service(settings, spec, tokenizer, model, requests.RequestObserver(Tally())), task)
         await pool.wait_for_one()  # a first download may take longer than a request would wait
 
-    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
-        rows = [self._row(**fields) for fields in block.to_pylist()]
-        return pyarrow.Table.from_pylist(asyncio.run_coroutine_threadsafe(self._answer(rows), self._loop).result())
+    def __call__(self, block: pyarrow.Table) -> Iterator[pyarrow.Table]:
+        answers = [self._answer(self._row(**fields)) for fields in block.to_pylist()]
+        running = {asyncio.run_coroutine_threadsafe(answer, self._loop) for answer in answers}
+        while running:
+            ended, running = wait(running, return_when=FIRST_COMPLETED)
+            yield pyarrow.Table.from_pylist([each.result() for each in ended])
 
-    async def _answer(self, rows: list[Row]) -> list[dict[str, Any]]:
-        async def answer(row: Row) -> dict[str, Any]:
-            try:
-                return (await self._answerer.answer(row))._asdict() | {"problem": ""}
-            except Unavailable as error:  # not raised, since Ray Data is told to carry on after a block that fails
-                return {"line": "", "pages": 0, "problem": str(error)}
-
-        return await asyncio.gather(*map(answer, rows))
+    async def _answer(self, row: Row) -> dict[str, Any]:
+        try:
+            return (await self._answerer.answer(row))._asdict() | {"problem": ""}
+        except Unavailable as error:  # not raised, since Ray Data is told to carry on after a block that fails
+            return {"line": "", "pages": 0, "problem": str(error)}

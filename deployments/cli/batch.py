@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", metavar="INPUT", help="A JSONL file in OpenAI's batch format, or a folder of pictures and PDFs.")
     add("output", metavar="OUTPUT", help="The folder for the answers. Give the same one again to finish a job.")
     add("--prompt", help="The question for each page of a folder. The page goes at <image>, or else before the text.")
-    add("--dpi", type=_positive, help="The resolution at which a folder's PDFs are rendered. Default: 150.")
+    add("--dpi", type=_dpi, help="The resolution at which a folder's PDFs are rendered. Default: 150.")
     add("--body", type=_object, metavar="JSON", help='Fields for every request, such as {"max_tokens": 4096}.')
     add(
         "--ray-address",
@@ -39,13 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _positive(text: str) -> float:
+def _dpi(text: str) -> float:
     try:
-        if 0 < (number := float(text)) < math.inf:
+        if 1 <= (number := float(text)) <= 2400:
             return number
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError("should be a number above 0")
+    raise argparse.ArgumentTypeError("should be a number from 1 to 2400")
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -59,6 +58,8 @@ def run_batch(args: argparse.Namespace, settings: Settings) -> None:
     if not (find_spec("pyarrow") and find_spec("pandas")):
         raise SetupError("qwen2vl batch needs Ray Data. Install this package with its extra, as in `.[batch]`.")
     stop_on_signals()
+    # After Ctrl-C, Ray Data's threads still call Ray, which would then join any other cluster on this machine.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     paths = [os.path.expanduser(path) for path in (args.input, args.output)]
     with nullcontext() if args.ray_address else _private_environment():
         # Ray reads its variables when it is imported, so these imports come after they are set.
@@ -66,12 +67,13 @@ def run_batch(args: argparse.Namespace, settings: Settings) -> None:
         from deployments.batch.job import Job
         from deployments.batch.output import OutputFolder
         from deployments.batch.storage import Location, plain_storage_errors
+        from engine.media.documents.pdf import DEFAULT_DPI
 
-        body = args.body or {}
+        body, dpi = args.body or {}, None if args.dpi == DEFAULT_DPI else args.dpi
         if args.prompt is not None:
             body = (_PAGE_BODY if body.get("repetition_detection", "auto") else {}) | body
         with plain_storage_errors(), OutputFolder(Location.of(paths[1])) as output:
-            job = Job(settings, Task(Location.of(paths[0]), body, args.prompt, args.dpi), output)
+            job = Job(settings, Task(Location.of(paths[0]), body, args.prompt, dpi), output)
             if job.rows_left:
                 try:
                     if args.ray_address:

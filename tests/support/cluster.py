@@ -86,7 +86,7 @@ class Nodes:
         """The application's status, and all of Serve's messages about it."""
         application = self._application()
         parts = [application, *application["deployments"].values()]
-        return str(application["status"].value), " ".join(part.get("message", "") for part in parts)
+        return application["status"].value, ascii([part.get("message") for part in parts])
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
 from engine.config import EngineConfig
 from engine.errors import SetupError
+from scripts.models.standin import write_standin
 from tests.support.api import LocalModel
 from tests.support.batches import chat_line, scan, text_of, write_files, written
 from tests.support.chats import data_url, image_part, png
@@ -119,14 +120,22 @@ def test_a_bad_file_gives_an_error_row(run, tmp_path):
         "n.txt": b"Hi",
     }
     (write_files(tmp_path / "in", files) / "link.pdf").symlink_to("nowhere")
+    (tmp_path / "in" / "loop").symlink_to(".")
     job = run(tmp_path / "in", "Read.", GREEDY, max_download_bytes=100_000)
 
     errors = {row["custom_id"]: row["error"] and row["error"]["message"] for row in written(tmp_path / "out")}
     assert errors.pop("good.png#1") is None
-    assert list(errors) == ["big.png", "cut.pdf", "empty.png", "link.pdf", "n.txt#1"]
+    assert list(errors) == ["big.png", "cut.pdf", "empty.png", "link.pdf", "loop", "n.txt#1"]
     assert all(name.removesuffix("#1") in message for name, message in errors.items())
     assert "--max-download-bytes" in errors["big.png"]
-    assert "5 failed (invalid_request_error: 5)" in job.progress.summary()
+    assert "6 failed (invalid_request_error: 6)" in job.progress.summary()
+
+
+def test_a_file_that_was_past_a_limit_does_not_make_the_input_another(run, tmp_path):
+    folder = write_files(tmp_path / "in", {"a.png": png(56, 56), "big.png": png(280, 280)})
+    run(folder, "Read.", GREEDY, most=1, max_download_bytes=100_000)
+    run(folder, "Read.", GREEDY)
+    assert "in a job of its own" in written(tmp_path / "out")[1]["error"]["message"]
 
 
 def test_lines_reach_their_routes_with_the_default_body_under_their_own(run, lines, api, tmp_path):
@@ -138,13 +147,22 @@ def test_lines_reach_their_routes_with_the_default_body_under_their_own(run, lin
     requests = [
         json.dumps({"custom_id": url, "method": "POST", "url": url, "body": body}) for url, body in bodies.items()
     ]
-    run(lines(*requests), body={"temperature": 0, "max_tokens": 2})
+    run(lines(*requests), body={"temperature": 0, "max_completion_tokens": 2})
 
     completion, response, chat = (row["response"]["body"] for row in written(tmp_path / "out"))
     expected = served(api, "/v1/completions", bodies["/v1/completions"] | {"temperature": 0})
     assert completion["choices"] == expected["choices"]
     assert response["object"] == "response"
     assert chat["usage"]["completion_tokens"] == 4
+
+
+def test_a_lines_own_length_and_nulls_win_and_repairs_are_counted(run, lines, tmp_path):
+    stuck = {"max_tokens": 9, "allowed_token_ids": [40]}
+    asked = lines(chat_line("a", **stuck), chat_line("b", **stuck, repetition_detection=None, repetition_retries=None))
+    rule = {"repetition_detection": {"max_pattern_size": 1, "min_count": 3}, "repetition_retries": 1}
+    job = run(asked, body=rule | {"max_completion_tokens": 20})
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in written(tmp_path / "out")] == [3, 9]
+    assert "1 answers looped" in job.progress.summary()
 
 
 def test_a_bad_line_gives_an_error_row_that_names_the_cause(run, lines, tmp_path):
@@ -248,7 +266,7 @@ def test_version_1_of_the_folder_opens(run, lines, tiny, tmp_path):
 
 
 def test_a_folder_from_other_input_or_settings_is_refused(run, tmp_path):
-    folder = write_files(tmp_path / "in", {"a.png": png(56, 56), "b.bmp": b"1234"})
+    folder = write_files(tmp_path / "in", {"a.png": png(56, 56), "b.png": png(56, 56, 1)})
     run(folder, "Read.", GREEDY, most=1)
     for change, cause in [
         ({"prompt": "Say."}, '--prompt was "Read.", and is now "Say."'),
@@ -258,16 +276,31 @@ def test_a_folder_from_other_input_or_settings_is_refused(run, tmp_path):
     ]:
         with pytest.raises(SetupError, match=cause):
             run(folder, **{"prompt": "Read.", "body": GREEDY} | change)
-    for files in ({"b.bmp": b"1235"}, {"b.bmp": b"1234", "c.png": png(56, 56)}):
+    for files in ({"b.png": png(56, 56, 2)}, {"b.png": png(56, 56, 1), "c.png": png(56, 56)}):
         with pytest.raises(SetupError, match="made from other input"):
             run(write_files(folder, files), "Read.", GREEDY)
     assert len(written(tmp_path / "out")) == 1
 
 
+def test_a_model_that_was_trained_further_in_its_folder_is_refused(tiny, lines, tmp_path):
+    model, task = shutil.copytree(tiny, tmp_path / "model"), Task(Location.of(str(lines(chat_line("a")))))
+
+    def start():
+        with OutputFolder(Location.of(str(tmp_path / "out"))) as output:
+            Job(Settings(model_id=str(model)), task, output)
+
+    start()
+    (model / "README.md").write_text("Notes.")
+    start()
+    write_standin("tiny", model, seed=1)
+    with pytest.raises(SetupError, match="other files of the model"):
+        start()
+
+
 def test_every_engine_setting_is_known_to_shape_answers_or_not():
     harmless = """device num_shard attention_backend cuda_graphs cuda_memory_fraction max_batch_prefill_tokens
     max_batch_total_tokens max_batch_size speculate speculative_method prefix_caching max_cached_image_tokens
-    max_recurrent_states""".split()
+    max_recurrent_states allow_runtime_lora_updating max_loras max_lora_rank""".split()
     assert {field.name for field in fields(EngineConfig)} - set(SHAPING_SETTINGS) == set(harmless)
     assert set(SHAPING_SETTINGS) <= Settings.model_fields.keys()
 
@@ -281,6 +314,7 @@ def test_mistakes_are_refused_before_the_output_is_touched(run, lines, tmp_path)
         ((folder,), "--prompt"),
         ((lines(chat_line("a")), "Read."), "--prompt is for pictures"),
         ((folder, "Read.", {"temperature": -1}), "--body is not valid.*temperature"),
+        ((folder, "Read.", {"max_token": 4}), "Did you mean max_tokens"),
         ((folder, "Read.", {"stream": True}), "stream must be false"),
     ]:
         with pytest.raises(SetupError, match=cause):
