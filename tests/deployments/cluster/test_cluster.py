@@ -126,8 +126,9 @@ def test_an_update_to_a_model_across_two_nodes_lets_a_stream_finish(deployed, ti
 
     def update():
         old_shard.suspend()  # so that the stream is still open when Serve stops its replicas
+        earlier = len(server.log)
         nodes.deploy(config)
-        wait_for(lambda: "Stopping 1 replicas of Deployment(name='Scheduler'" in server.log)
+        wait_for(lambda: "Stopping 1 replicas of Deployment(name='Scheduler'" in server.log[earlier:])
         old_shard.resume()
 
     assert streamed_text(server, request, update) == calm
