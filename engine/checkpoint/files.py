@@ -166,7 +166,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
         if required:
             raise SetupError(f"{path.parent} has no {path.name}.") from None
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SetupError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object.")

@@ -63,7 +63,13 @@ def folder_files(folder: Path, source: str) -> AdapterFiles:
 
 def hub_files(name: str, place: str, spec: ModelSpec, max_rank: int, patience: float | None = None) -> AdapterFiles:
     """Downloads `place`, a Hub id with an optional @REVISION. A branch is looked up again each time."""
+    from huggingface_hub.utils import validate_repo_id  # slow to import
+
     repo, _, revision = place.partition("@")
+    try:
+        validate_repo_id(repo)
+    except ValueError:
+        raise SetupError(f"{repo:.200} is not a folder, nor a Hub id, which has the form OWNER/NAME.") from None
     snapshot = Snapshot(repo, resolve(repo, revision, patience), patience)
     for file, size in snapshot.missing([CONFIG, WEIGHTS]).items():
         _size_check(name, file, spec, max_rank)(size)

@@ -164,6 +164,7 @@ def config(**changes):
         (lambda folder: (folder / WEIGHTS).write_bytes(bytes(2**25)), "more than .* bytes, so it holds whole layers"),
         (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "is a pickle"),
         (lambda folder: (folder / "adapter_config.json").write_text("[]"), "must hold a JSON object"),
+        (lambda folder: (folder / "adapter_config.json").write_text("[" * 10**5), "cannot be read as JSON"),
     ],
 )
 def test_a_bad_adapter_is_refused_and_leaves_nothing(live, folders, tmp_path, monkeypatch, spoil, message):

@@ -154,6 +154,8 @@ def test_a_branch_on_the_hub_is_looked_up_at_each_load(served, clients, monkeypa
             clients[0].load("a", "someone/lora", load_inplace=True).raise_for_status()
             assert clients[1].get("/v1/models/a").json()["root"] == f"someone/lora@{commit}"
         clients[1].assert_agrees("a", CHATS["text"], served.expected["some"])
+        for place, message in (("someone/lora@v9", "no revision v9"), ("someone/" + "x" * 99, "nor a Hub id")):
+            assert_refused(clients[0].load("b", place), 400, message)
         hub.failure_rate, hub.retry_after = 1, 600
         assert_refused(clients[0].load("b", "someone/other"), 503, "Hugging Face Hub failed")
 
