@@ -2,16 +2,20 @@
 
 import logging
 import os
+import runpy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, cast
 
 import ray
+from fastapi import FastAPI
 from ray import serve
 from ray.serve import Application, Deployment
 from ray.serve.config import AutoscalingConfig
 
-from deployments.api.routes import create_api
 from deployments.cluster.policy import autoscaling_config
 from deployments.cluster.previous import initial_replicas, previous_counts
 from deployments.encoder.deployment import EncoderDeployment, encoder_autoscaling
@@ -96,7 +100,13 @@ def bind(settings: Settings, config: EngineConfig, start_attempts: int = 3) -> A
         ray_actor_options={"num_cpus": cpu_share(settings.ingress_replicas[1])},
         **_scaling(settings.ingress_replicas, lambda: _ingress_autoscaling(settings, previous.ingresses)),
     )
-    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics, encoders), metrics, create_api)
+    return ingress.bind(settings, config, scheduler.bind(settings, config, metrics, encoders), metrics, _create_api)
+
+
+def _create_api(*args: Any) -> FastAPI:
+    from deployments.api.routes import create_api  # slow to import, and only an ingress needs it
+
+    return create_api(*args)
 
 
 def serve_logging(settings: Settings) -> dict[str, Any]:
@@ -175,10 +185,12 @@ def engine_config(settings: Settings, gpus: int) -> EngineConfig:
 
 def visible_gpus() -> int:
     """The GPUs of this machine or, once connected to Ray, of the cluster's largest node."""
-    import torch  # here, so that the processes which only import this module stay small
-
-    if torch.version.cuda is None:
+    # Importing torch takes seconds, so whether it was built for CUDA is read from its one small file.
+    folder = Path(cast(str, cast(ModuleSpec, find_spec("torch")).origin)).parent
+    if runpy.run_path(str(folder / "version.py"))["cuda"] is None:
         return 0
     if ray.is_initialized():  # Ray may hide the GPUs from the task that builds the application
         return int(max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+    import torch
+
     return torch.cuda.device_count()

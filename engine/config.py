@@ -107,6 +107,10 @@ class EngineConfig:
         return self.max_loras if self.allow_runtime_lora_updating else 0
 
     @property
+    def may_use_native_kernels(self) -> bool:
+        return self.device == "cpu" and self.dtype in ("auto", "float32") and self.attention_backend != "torch"
+
+    @property
     def required_length(self) -> int:
         """The request length that the user asked for. A cache that cannot hold it is an error."""
         return self.max_total_tokens or (self.max_input_tokens or 1) + 1

@@ -110,6 +110,7 @@ class Engine:
     """The server's step loop and runners, driven by the caller."""
 
     def __init__(self, config: EngineConfig, weights: OpenWeights = open_files) -> None:
+        config = config.pinned()
         self.spec = config.read_spec()
         self.tokenizer = Tokenizer.from_config(config)
         self._builder = RequestBuilder(self.spec, self.tokenizer)

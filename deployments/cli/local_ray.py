@@ -6,10 +6,11 @@ import signal
 import site
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import DEFAULT, patch
 
 import psutil
 from huggingface_hub import constants
@@ -73,10 +74,10 @@ def _in_the_real_home() -> dict[str, str]:
 
 
 @contextmanager
-def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
+def local_ray(echo_logs: bool = True, variables: Mapping[str, str] | None = None) -> Iterator[Callable[[], bool]]:
     """Runs Ray for the length of the block, and leaves no process behind.
 
-    It yields a function that says whether Ray is alive.
+    It yields a function that says whether Ray is alive. `variables` are for Ray's processes, and not for this one.
     """
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
@@ -90,7 +91,8 @@ def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
         # Starting it from another folder would also avoid that, but would break every relative path in a variable.
         job = ray.job_config.JobConfig(_client_job=not runs_from_working_directory())
         try:
-            ray.init(address="local", include_dashboard=False, log_to_driver=echo_logs, job_config=job)
+            with _starting_ray(variables or {}):
+                ray.init(address="local", include_dashboard=False, log_to_driver=echo_logs, job_config=job)
         except Exception as error:  # one of its timeouts is a bare Exception
             if signalled:
                 raise KeyboardInterrupt from None
@@ -104,9 +106,23 @@ def local_ray(echo_logs: bool = True) -> Iterator[Callable[[], bool]]:
         _handle_signals(signal.SIG_IGN)
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
+        for process in started:  # such as a download, which then removes its unfinished files
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
         for process in psutil.wait_procs(started, timeout=3)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+@contextmanager
+def _starting_ray(variables: Mapping[str, str]) -> Iterator[None]:
+    from ray._private.node import Node
+
+    if runs_from_working_directory():  # a worker preloads modules before it has the job's path
+        variables = {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [os.getcwd(), os.getenv("PYTHONPATH")]))}
+    # With one node and no dashboard, these two processes have nothing to do. `ray.init` has no switch for them.
+    with patch.dict(os.environ, variables), patch.multiple(Node, start_monitor=DEFAULT, start_api_server=DEFAULT):
+        yield
 
 
 def ray_failure(what: str, error: Exception) -> SetupError:

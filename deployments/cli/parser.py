@@ -15,6 +15,7 @@ from deployments.cli import batch, plan
 from deployments.cli.bench.command import add_bench_arguments, run_bench
 from deployments.cli.bench.measure import BenchError
 from deployments.cli.local_ray import loopback_environment, stop_on_signals
+from deployments.cli.quick_imports import quick_imports
 from deployments.settings import Settings
 from deployments.settings.definition import JSON_SETTINGS, flag_name
 from deployments.settings.redaction import name_only, without_secrets
@@ -22,6 +23,7 @@ from deployments.settings.sources import read_config_file, read_launch, variable
 from deployments.settings.tgi_flags import add_tgi_flags, use_hub_cache
 from deployments.settings.vllm_syntax import add_vllm_flags, plain_flags
 from deployments.telemetry.logs import configure_logging, write_only_json
+from deployments.telemetry.stages import Stages
 from engine.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -134,14 +136,15 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    settings = _settings(args)
+    stages, settings = Stages(), _settings(args)
     stop_on_signals()
     with loopback_environment() as environment:
         os.environ.update(environment)
         # Ray reads its variables when it is imported, so this import comes after they are set.
-        from deployments.cli.serve import run_server
+        with quick_imports():
+            from deployments.cli.serve import run_server
 
-        run_server(settings)
+        run_server(settings, stages)
 
 
 def _batch(args: argparse.Namespace) -> None:

@@ -7,10 +7,12 @@ import re
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import ray
-import torch
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -18,16 +20,18 @@ from ray.serve.exceptions import RayServeException
 from deployments.app import bind, engine_config, reserved_cpus, serve_logging, visible_gpus
 from deployments.cli.local_ray import local_ray, ray_failure
 from deployments.ingress.adapters.registry import local_store
+from deployments.replica.head_start import start_compiling, start_download
 from deployments.settings import Settings
 from deployments.settings.sources import SERVE_VARIABLES
 from deployments.telemetry import status
+from deployments.telemetry.stages import Stages
 from engine.checkpoint.adapters import read_adapters
 from engine.checkpoint.weights import Weights
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from engine.planning.advice import require_fit
+from engine.planning.host import surely_fits_on_the_cpu
 from engine.prompt.template import ChatTemplate
-from engine.runtime.memory import find_hardware
 from engine.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -36,26 +40,35 @@ _APPLICATION = "qwen2vl"
 _FAILING_SECONDS = 8  # the time that waiting requests get to learn that the model has failed
 
 
-def run_server(settings: Settings) -> None:
+def run_server(settings: Settings, stages: Stages | None = None) -> None:
     """Runs until interrupted. All that can be checked without Ray is checked first."""
     with local_store(settings) as settings:
-        _run(settings)
+        _run(settings, stages or Stages())
 
 
-def _run(settings: Settings) -> None:
+def _run(settings: Settings, stages: Stages) -> None:
+    stages.ended("imports")
     settings = settings.model_copy(update={"hostname": listening_address(settings.hostname, settings.port)})
     gpus = visible_gpus()
     config = engine_config(settings, gpus)
     _check_encoder_gpus(settings, config, gpus)
-    check_setup(config, gpus, settings.replicas[1])
+    download = _check_and_begin(config, gpus, settings.replicas[1])
+    stages.ended("checks")
 
-    with local_ray() as ray_is_alive, _plain_failures():
+    variables = _serve_variables() | {"RAY_preload_python_modules": "deployments.cli.worker_preload"}
+    with local_ray(variables=variables) as ray_is_alive, _plain_failures():
         _check_reservations(settings, config)
-        start_serve(settings)
+        stages.ended("Ray")
+        _start_serve(settings)
+        stages.ended("Serve")
+        Weights(download.result(), config.read_spec())
+        stages.ended("rest of the download")
         try:
             serve.run(bind(settings, config, start_attempts=1), name=_APPLICATION)
         except RuntimeError as error:
             raise SetupError(_cause(str(error))) from None
+        stages.ended("replicas")
+        logger.info("Started in %s.", stages)
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         logger.info("Serving %s at http://%s:%d/v1", settings.model_id, host, settings.port)
         status.report(status.Serving())
@@ -85,12 +98,17 @@ def _plain_failures() -> Iterator[None]:
 
 
 def start_serve(settings: Settings) -> None:
-    variables = {name: os.environ.get(name, value) for name, value in SERVE_VARIABLES.items()}
-    serve.start(
-        http_options={"host": settings.hostname, "port": settings.port},
-        logging_config=serve_logging(settings),
-        controller_options={"runtime_env": {"env_vars": variables}},
-    )
+    """For a Ray that was started without Serve's variables. A runtime environment slows the start of each actor."""
+    _start_serve(settings, controller_options={"runtime_env": {"env_vars": _serve_variables()}})
+
+
+def _start_serve(settings: Settings, **options: Any) -> None:
+    address = {"host": settings.hostname, "port": settings.port}
+    serve.start(http_options=address, logging_config=serve_logging(settings), **options)
+
+
+def _serve_variables() -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in SERVE_VARIABLES.items()}
 
 
 def _drain(seconds: float) -> None:
@@ -114,24 +132,40 @@ def _first_start() -> bool | None:
 
 def check_setup(config: EngineConfig, gpus: int, replicas: int) -> None:
     """Checks the hardware and the checkpoint, and downloads the weights."""
+    Weights(_check_and_begin(config, gpus, replicas).result(), config.read_spec())
+
+
+def _check_and_begin(config: EngineConfig, gpus: int, replicas: int) -> Future[list[Path]]:
+    """Checks all that needs no download, and leaves the download and the compiling to run."""
     check_hardware(config, gpus, replicas)
     spec = config.read_spec()
     if config.chat_template or config.default_chat_template_kwargs:
         ChatTemplate(Tokenizer.from_config(config))
     read_adapters(config.lora_adapters, spec)
-    Weights(config.checkpoint.weight_files(), spec)
+    if os.path.isdir(config.model_id):
+        Weights(config.checkpoint.weight_files(), spec)
+    start_compiling(config)
+    return start_download(config)
 
 
 def check_hardware(config: EngineConfig, gpus: int, replicas: int = 1) -> None:
     """Refuse what cannot fit on this machine, from the config alone."""
+    spec, sharers = config.read_spec(), config.num_shard * replicas
+    # The exact check takes seconds, and waits for the compiler. Only it can tell whether int8 is possible.
+    if config.device == "cpu" and config.quantize != "int8" and surely_fits_on_the_cpu(config, spec, sharers):
+        return
+    import torch
+
+    from engine.runtime.memory import find_hardware
+
     if config.device == "cpu":
-        hardware = find_hardware(config, torch.device("cpu"), sharers=config.num_shard * replicas)
+        hardware = find_hardware(config, torch.device("cpu"), sharers)
     else:
         _check_gpus(config, gpus, replicas)
         # Ray picks the cards. Each shard checks its own again, so the largest is the one to judge by here.
         cards = (find_hardware(config, torch.device("cuda", index), 1, in_use=False) for index in range(gpus))
         hardware = max(cards, key=lambda card: card.memory)
-    require_fit(config, config.read_spec(), hardware)
+    require_fit(config, spec, hardware)
 
 
 def listening_address(host: str, port: int) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable
 
 import ray
@@ -11,9 +10,10 @@ from deployments.replica import watchdog
 from deployments.replica.replica import Replica, model_name
 from deployments.replica.shard_group import ShardGroup
 from deployments.settings import Settings
+from deployments.telemetry.stages import Stages
 from engine.config import EngineConfig
 from engine.scheduling.scheduler import Scheduler
-from engine.tokenizer import Tokenizer
+from engine.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +22,14 @@ class ReplicaActor:
     """The base of the server's replicas and of a batch job's. It must run in the first bundle of a placement group."""
 
     async def _start(self, settings: Settings, config: EngineConfig, name: str, replicas: int) -> None:
-        started = time.monotonic()
+        stages = Stages()
         self._shards = shards = ShardGroup(config, settings.json_output)
-        limits, tokenizer = await asyncio.gather(
-            shards.start(replicas, settings.cpus_per_shard), asyncio.to_thread(Tokenizer.from_config, config)
+        limits, vocabulary = await asyncio.gather(
+            shards.start(replicas, settings.cpus_per_shard, stages),
+            asyncio.to_thread(lambda: Vocabulary.load(config.checkpoint.metadata_folder())),
         )
-        load_seconds = time.monotonic() - started
-        self._replica = Replica(name, model_name(config), Scheduler(limits), tokenizer, shards, load_seconds)
+        logger.info("The replica started in %s.", stages)
+        self._replica = Replica(name, model_name(config), Scheduler(limits), vocabulary, shards, stages.seconds)
         watching = watchdog.watch(shards.ping, lambda: shards.running_step, settings.stuck_after(config))
         self._tasks = [asyncio.create_task(self._end_on_error(work)) for work in (self._replica.run(), watching)]
 

@@ -18,6 +18,7 @@ from engine.output.detokenizer import Detokenizer
 from engine.scheduling.scheduler import Scheduler
 from engine.tokenizer import Tokenizer
 from engine.types import AdapterLoad, Limits, Output, Request, StepPlan, StepResult
+from engine.vocabulary import Vocabulary
 
 
 class OtherModel(Exception):
@@ -63,7 +64,13 @@ class Replica:
     """It feeds calls to an `EngineCore`, and relays each step's tokens to the ingresses that made those calls."""
 
     def __init__(
-        self, name: str, model: str, scheduler: Scheduler, tokenizer: Tokenizer, shards: Shards, load_seconds: float
+        self,
+        name: str,
+        model: str,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer | Vocabulary,
+        shards: Shards,
+        load_seconds: float,
     ) -> None:
         self.model, self.observer = model, ReplicaObserver(scheduler, load_seconds)
         self._name, self._scheduler, self._tokenizer, self._shards = name, scheduler, tokenizer, shards

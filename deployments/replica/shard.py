@@ -6,6 +6,7 @@ import os
 import psutil
 import ray
 
+from deployments.replica.head_start import start_compiling, start_download
 from deployments.telemetry import status
 from deployments.telemetry.logs import configure_logging
 from deployments.transport.framing import Address
@@ -24,6 +25,9 @@ class Shard:
         configure_logging(json_output)
         self._config, self._rank = config, rank
         self._host = ray.util.get_node_ip_address()
+        start_download(config)  # `load` waits for both, and reports any failure
+        start_compiling(config)
+        import torch  # noqa: F401 (or the other ranks would begin to import it only when rank 0 has finished)
 
     @ray.method(concurrency_group="probe")
     def ping(self) -> int:
@@ -75,7 +79,7 @@ class Shard:
         limits = start(runner)
         kernels, graph_sizes, _ = in_use(runner)
         fell_back = any(part.fell_back for part in (runner.kernels, runner.precision, runner.group))
-        if config.device == "cpu" and config.dtype in ("auto", "float32") and config.attention_backend != "torch":
+        if config.may_use_native_kernels:
             fell_back |= not runner.precision.native
         status.report(status.ShardStarted(self._rank, kernels, graph_sizes, fell_back, runner.graphs.fell_back))
         return limits

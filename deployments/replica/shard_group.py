@@ -12,6 +12,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.replica.shard import Shard
+from deployments.telemetry.stages import Stages
 from deployments.transport.step_link import Links
 from engine.config import EngineConfig
 from engine.errors import SetupError
@@ -37,9 +38,10 @@ class ShardGroup:
             for rank, bundle in enumerate(group.bundle_specs[1:])
         ]
 
-    async def start(self, replicas: int, cpus_per_shard: float | None) -> Limits:
+    async def start(self, replicas: int, cpus_per_shard: float | None, stages: Stages) -> Limits:
         """Load the model. Shards share their host's cores and memory with those of the other `replicas`."""
         nodes, cores, gpus = zip(*await self._on_each(lambda shard, _: shard.host.remote()), strict=True)
+        stages.ended("shard processes")
         hosts = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         # Serve spreads replicas evenly over the nodes.
         replicas_per_host = math.ceil(replicas / max(1, sum(cpus > 0 for cpus in hosts.values())))
@@ -57,12 +59,14 @@ class ShardGroup:
             await self._on_each(
                 lambda shard, rank: shard.load.remote(store, threads[rank], ranks[nodes[rank]], visible[rank])
             )
+            stages.ended("weights")
             limits = await self._on_each(lambda shard, _: shard.start.remote())
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, SetupError) else error) from None
         await self._links.connect(await self._on_each(lambda shard, _: shard.listen.remote()))
         for shard in self._shards:
             shard.run.remote()
+        stages.ended("kernels and warm-up")
         return limits[0]
 
     def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:

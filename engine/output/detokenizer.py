@@ -5,6 +5,7 @@ from typing import Self
 
 from engine.tokenizer import Tokenizer
 from engine.types import Sampling
+from engine.vocabulary import Vocabulary
 
 
 class Detokenizer:
@@ -12,7 +13,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | Vocabulary,
         stop: tuple[str, ...] = (),
         skip_special_tokens: bool = True,
         include_stop: bool = False,
@@ -26,7 +27,7 @@ class Detokenizer:
         self.stop_string: str | None = None  # the one that was reached
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, params: Sampling) -> Self:
+    def of(cls, tokenizer: Tokenizer | Vocabulary, params: Sampling) -> Self:
         return cls(tokenizer, params.stop, params.skip_special_tokens, params.include_stop, params.min_tokens)
 
     @property

@@ -14,8 +14,8 @@ from engine.checkpoint.spec import ModelSpec
 from engine.errors import RequestError
 from engine.kernels.contract import NOT_FINITE
 from engine.kernels.transfer import upload
-from engine.tokenizer import Tokenizer
 from engine.types import NewRequest
+from engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -66,7 +66,7 @@ class Constraints:
     def decode(self, token_ids: list[int]) -> bytes:
         """The text of these tokens, as a grammar reads it."""
         if isinstance(self._tokenizer, str):
-            return b"".join(map(self._plain_tokenizer.token_bytes, token_ids))
+            return b"".join(map(self._vocabulary.token_bytes, token_ids))
         return self._tokenizer.decode_bytes(token_ids)
 
     def update(self, released: list[str], admitted: list[NewRequest]) -> None:
@@ -117,8 +117,8 @@ class Constraints:
                     matcher.advance([tokens[row]], self._threads)
 
     @cached_property
-    def _plain_tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._checkpoint.metadata_folder())
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self._checkpoint.metadata_folder())
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer | str":
@@ -126,9 +126,8 @@ class Constraints:
         try:
             from llguidance import LLTokenizer, TokenizerWrapper
 
-            tokenizer, size = Tokenizer(self._checkpoint.metadata_folder()), self._spec.text.vocab_size
-            eos = sorted(self._spec.eos_token_ids)
-            return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, size, eos[0])), eos_token=eos)
+            size, eos = self._spec.text.vocab_size, sorted(self._spec.eos_token_ids)
+            return LLTokenizer(TokenizerWrapper(_Tokens(self._vocabulary, size, eos[0])), eos_token=eos)
         except Exception as error:
             return f"llguidance cannot be set up for this model ({error})"
 
@@ -182,9 +181,9 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_id: int) -> None:
-        self.tokens = list(map(tokenizer.token_bytes, range(vocab_size)))
-        self.special_token_ids = list(filter(tokenizer.is_special, range(vocab_size)))
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_token_id: int) -> None:
+        self.tokens = list(map(vocabulary.token_bytes, range(vocab_size)))
+        self.special_token_ids = list(filter(vocabulary.is_special, range(vocab_size)))
         self.eos_token_id = eos_token_id
         self._id_of_byte = {token[0]: i for i, token in enumerate(self.tokens) if len(token) == 1}
 

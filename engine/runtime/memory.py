@@ -1,10 +1,8 @@
 """Finding out what memory there is, and how many tokens of KV cache it leaves."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
 
@@ -15,6 +13,7 @@ from engine.kernels.linear import packs_weights
 from engine.kernels.precision import select_precision
 from engine.planning import sizes
 from engine.planning.fit import GIB, Hardware, RankPlan, runtime_bytes, withheld_bytes
+from engine.planning.host import host_memory
 
 logger = logging.getLogger(__name__)
 
@@ -77,12 +76,3 @@ def explaining_out_of_memory(doing: str) -> Iterator[None]:
             f"The GPU ran out of memory while {doing}. Raise --num-shard, or lower --max-pixels, "
             "--max-batch-prefill-tokens or --cuda-memory-fraction."
         ) from None
-
-
-def host_memory() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)

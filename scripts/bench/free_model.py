@@ -128,7 +128,7 @@ class GeneratorIngress(Ingress):
 
 class FreeServer:
     def __init__(self, settings: Settings) -> None:
-        from deployments.cli.serve import start_serve  # it imports torch, which the replicas do without
+        from deployments.cli.serve import start_serve  # the replicas need none of the command line
 
         self.url = f"http://127.0.0.1:{settings.port}/v1/chat/completions"
         self._config = app.engine_config(settings, gpus=0)

@@ -5,6 +5,7 @@ The arguments are a repository, a commit and the names of files. It ends when it
 
 import json
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -39,18 +40,24 @@ def _report_if_busy(response: Any) -> None:
         _tell(status=response.status_code, retry_after=asked_to_wait(response))
 
 
-def _end_with_the_parent() -> NoReturn:
+def _stop() -> NoReturn:
     try:
-        os.read(sys.stdin.fileno(), 1)
         for file in psutil.Process().open_files():
             if file.path.endswith(".incomplete"):
                 Path(file.path).unlink(missing_ok=True)
+        _tell(error="The download was stopped.", kind="refused", retry_after=0)
     finally:
         os._exit(1)
 
 
+def _stop_with_the_parent() -> NoReturn:
+    os.read(sys.stdin.fileno(), 1)
+    _stop()
+
+
 def main(repo: str, commit: str, *names: str) -> None:
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda number, frame: _stop())
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     constants.DOWNLOAD_CHUNK_SIZE = 2**18  # a slow link would need minutes for each of the usual 10 MiB
     get_session().event_hooks["response"].append(_report_if_busy)
     _tell(received=0)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal, TypeVar
 
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
 from engine.errors import SetupError
 
@@ -53,6 +53,8 @@ def asked_to_wait(response: Any) -> float:
 
 def explain(error: BaseException, repo: str, revision: str) -> HubError:
     """Turns whatever the Hub's client raised into our own error. A message of a lasting fault is a whole sentence."""
+    from huggingface_hub import errors  # it imports an HTTP library, which a start from the cache does without
+
     if isinstance(error, HubError):
         return error
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:

@@ -7,7 +7,6 @@ folder named `qwen2vl` beside each repository's `snapshots`.
 import json
 import logging
 import re
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
 from engine.checkpoint.hub.download import Download
 from engine.checkpoint.hub.retries import BRIEF_SECONDS, HubError, Retries
+from engine.disk_cache import write_whole
 from engine.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,9 @@ class Snapshot:
 
     def _list(self) -> dict[str, int]:
         """Empty if the list cannot be had, and the cached files are to be taken for all."""
-        with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a list, and transformers does not
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        with suppress(CachedRepoTreeNotFoundError):  # `hf download` leaves a list, and transformers does not
             return {
                 file.path: file.size for file in huggingface_hub.get_cached_repo_tree(self.repo, revision=self.commit)
             }
@@ -197,7 +199,4 @@ def _write(path: Path, text: str) -> None:
     """Other processes see the old text or the new. A read-only cache is left as it is."""
     if _read(path) != text:
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-            unfinished.write_text(text)
-            unfinished.replace(path)
+            write_whole(path, text.encode())

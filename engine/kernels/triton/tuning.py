@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 import triton
 
+from engine.disk_cache import cache_folder, write_whole
 from engine.kernels.triton.launch import compile_only
 
 logger = logging.getLogger(__name__)
@@ -54,10 +55,7 @@ def tuning(device: torch.device) -> Iterator[None]:
     if len(_chosen) > known:
         logger.info("Tuned %d kernel shapes for this card. Later starts read them from %s.", len(_chosen) - known, path)
         with suppress(OSError):  # with a read-only home, each start tunes again
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_suffix(f".{os.getpid()}")
-            unfinished.write_text(json.dumps(_read(path) | _chosen, indent=1))  # other shards write it too
-            unfinished.replace(path)
+            write_whole(path, json.dumps(_read(path) | _chosen, indent=1).encode())  # other shards write it too
 
 
 def _fastest(candidates: Sequence[Tuned], run: Callable[[Tuned], torch.Tensor]) -> int:
@@ -106,7 +104,7 @@ def _path(device: torch.device) -> Path:
     """The file's name hashes the GPU, Triton's version and this folder's source, so machines can share a cache."""
     sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
     name = hashlib.sha256(repr((torch.cuda.get_device_name(device), triton.__version__, sources)).encode()).hexdigest()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qwen2vl", f"{name[:24]}.json")
+    return cache_folder() / f"{name[:24]}.json"
 
 
 def _read(path: Path) -> dict[str, int]:

@@ -40,7 +40,7 @@ def refusal(tiny, monkeypatch):
     """Runs `qwen2vl serve` in this process, and returns the message with which it exits."""
     monkeypatch.setattr(parser, "stop_on_signals", lambda: None)
     monkeypatch.setattr(parser, "configure_logging", lambda: None)
-    monkeypatch.setattr(serve, "local_ray", lambda: pytest.fail("Ray would have started."))
+    monkeypatch.setattr(serve, "local_ray", lambda variables: pytest.fail("Ray would have started."))
 
     def run(flags, port):
         with patch.dict(os.environ), pytest.raises(SystemExit, match=r"^qwen2vl: ") as ended:
@@ -87,7 +87,7 @@ def test_a_timeout_in_serves_start_ends_in_a_plain_message(tiny, monkeypatch, er
     def time_out(**options):
         raise error
 
-    monkeypatch.setattr(serve, "local_ray", nullcontext)
+    monkeypatch.setattr(serve, "local_ray", lambda variables: nullcontext())
     monkeypatch.setattr(serve, "listening_address", lambda host, port: host)
     monkeypatch.setattr(serve.ray, "cluster_resources", lambda: {"CPU": 8})
     monkeypatch.setattr(serve.serve, "start", time_out)

@@ -15,7 +15,7 @@ from engine.checkpoint.quant.weight import QuantType
 from engine.errors import SetupError
 from engine.kernels import precision
 from engine.kernels.contract import DeltaWeights, StateLayout
-from engine.kernels.native import library, linear, ops
+from engine.kernels.native import compiler, library, linear, ops
 from engine.kernels.native.linear import NativeLinear
 from engine.kernels.native.recording import record
 from engine.kernels.precision import select_precision
@@ -301,9 +301,9 @@ def test_int8_says_what_is_in_its_way(make_engine, setting):
         make_engine(quantize="int8", **setting)
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_working_compiler_torch_gives_the_same_answers(make_engine, reference, monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CXX", compiler)
+@pytest.mark.parametrize("cxx", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_torch_gives_the_same_answers(make_engine, reference, monkeypatch, caplog, cxx):
+    monkeypatch.setenv("CXX", cxx)
     monkeypatch.setattr(linear, "library", library.library.__wrapped__)
     precision.native_problem.cache_clear()
     try:
@@ -323,7 +323,7 @@ def test_the_library_is_kept_and_a_damaged_one_or_an_unusable_folder_is_survived
     (sources / "kernels.cpp").write_text('extern "C" __attribute__((visibility("default"))) int f() { return 7; }')
     (tmp_path / "cxx").write_text(f'#!/bin/sh\necho "$@" >> {log}\nexec c++ "$@"\n')
     (tmp_path / "cxx").chmod(0o755)
-    monkeypatch.setattr(library, "_SOURCES", sources)
+    monkeypatch.setattr(compiler, "_SOURCES", sources)
     monkeypatch.setattr(library, "_SIGNATURES", {})
     monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
 

@@ -13,8 +13,8 @@ import torch
 from engine.local import Engine, EngineConfig, Options
 from engine.prompt.grammar.rules import compile_rules, regex_rule
 from engine.runtime import constraints
-from engine.tokenizer import Tokenizer
 from engine.types import Sampling
+from engine.vocabulary import Vocabulary
 from tests.support import sampling
 from tests.support.chats import CHATS
 from tests.support.steering import wanting
@@ -128,7 +128,7 @@ def test_without_llguidance_only_a_grammar_is_refused(tiny, spec, monkeypatch):
 
 
 def test_the_vocabulary_is_the_tokenizers(tiny, reference):
-    vocabulary = constraints._Tokens(Tokenizer(tiny), 1100, 0)
+    vocabulary = constraints._Tokens(Vocabulary.load(tiny), 1100, 0)
     tokens, special = vocabulary.tokens, vocabulary.special_token_ids
     text = "é世\x00 \x7f\xad<|video_pad|>"  # tokenizer.json lacks that token
     ids = reference.tokenizer.encode(text)
