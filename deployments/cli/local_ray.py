@@ -120,9 +120,16 @@ def _starting_ray(variables: Mapping[str, str]) -> Iterator[None]:
 
     if runs_from_working_directory():  # a worker preloads modules before it has the job's path
         variables = {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [os.getcwd(), os.getenv("PYTHONPATH")]))}
-    # With one node and no dashboard, these two processes have nothing to do. `ray.init` has no switch for them.
-    with patch.dict(os.environ, variables), patch.multiple(Node, start_monitor=DEFAULT, start_api_server=DEFAULT):
-        yield
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        # With one node and no dashboard, these two processes have nothing to do. `ray.init` has no switch for them.
+        with patch.multiple(Node, start_monitor=DEFAULT, start_api_server=DEFAULT):
+            yield
+    finally:  # what Ray itself has set must stay
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def ray_failure(what: str, error: Exception) -> SetupError:

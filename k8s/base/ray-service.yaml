@@ -59,13 +59,14 @@ spec:
               image: qwen2vl-serve
               securityContext: *unprivileged
               # KubeRay runs this in the shell that then starts Ray. Many shared volumes ignore fsGroup, and only root
-              # could change their owner.
+              # could change their owner. Compiled kernels go beside the model, so that later pods reuse them.
               args: &choose-cache
                 - >-
                   mkdir -p "$HF_HOME/hub" && [ -w "$HF_HOME" ] && [ -w "$HF_HOME/hub" ] || {
                   echo '{"level": "WARNING", "message": "This pod cannot write to the model cache, so it downloads the
                   model to its own disk. Make the volume writable for user 1000."}' >&2;
-                  export HF_HOME="$HOME/models"; }
+                  export HF_HOME="$HOME/models"; };
+                  export XDG_CACHE_HOME="$HF_HOME/compiled" CUDA_CACHE_PATH="$HF_HOME/compiled/cuda"
               env:
                 # Every pod has the key, so that the application has one wherever Ray builds it.
                 - &api-key
@@ -141,6 +142,9 @@ spec:
                   - *api-key
                   - *hub-token
                   - *hub-cache
+                  # Triton's own folder is not safe to share, so it stays in HOME and is filled from XDG_CACHE_HOME.
+                  - {name: TRITON_CACHE_MANAGER, value: "triton.runtime.cache:RemoteCacheManager"}
+                  - {name: TRITON_REMOTE_CACHE_BACKEND, value: "engine.kernels.triton.shared_cache:SharedFolder"}
                   - *no-usage-reports
                   - *log-to-stderr
                   - *quiet-core

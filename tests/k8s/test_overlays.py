@@ -4,7 +4,9 @@ import math
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import PurePosixPath
+from pkgutil import resolve_name
 
 import pytest
 from ray._common.utils import import_attr
@@ -21,6 +23,7 @@ from tests.k8s.render import (
     OVERLAYS,
     ROOT,
     container,
+    container_command,
     manifests,
     node_resources,
     of_kind,
@@ -225,6 +228,16 @@ def test_every_pod_has_the_same_image_the_key_the_cache_and_shared_memory(overla
         assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
         assert not variables(pod)["API_KEY"]["valueFrom"]["secretKeyRef"].get("optional")  # or it could start open
         assert variables(pod)["RAY_USAGE_STATS_ENABLED"]["value"] == "0"
+
+
+def test_compiled_kernels_go_beside_the_model(tmp_path):
+    pod = pods("one-gpu")["model"]
+    command = container_command(pod, "printenv XDG_CACHE_HOME CUDA_CACHE_PATH")
+    folders = subprocess.check_output(command, env={"HF_HOME": str(tmp_path)}, text=True).split()
+    assert [PurePosixPath(folder).is_relative_to(tmp_path) for folder in folders] == [True, True]
+    cache = pytest.importorskip("triton.runtime.cache")
+    assert resolve_name(variables(pod)["TRITON_CACHE_MANAGER"]["value"]) is cache.RemoteCacheManager
+    assert issubclass(resolve_name(variables(pod)["TRITON_REMOTE_CACHE_BACKEND"]["value"]), cache.RemoteCacheBackend)
 
 
 def test_the_image_has_the_user_the_ray_and_the_demo_model_that_the_manifests_expect():
