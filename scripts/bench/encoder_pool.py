@@ -23,7 +23,7 @@ import PIL.Image
 
 from deployments.cli.local_ray import local_ray, loopback_environment
 from deployments.cli.server_process import free_port
-from deployments.settings import Settings
+from deployments.settings.sources import load_settings
 from scripts.bench.streaming import SIGN
 
 _ANSWER_TOKENS = 8  # for a picture
@@ -83,7 +83,7 @@ async def measure(url: str, streams: int, pictures: list[bytes], pauses: list[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-batch-prefill-tokens", type=int, default=Settings().max_batch_prefill_tokens)
+    parser.add_argument("--max-batch-prefill-tokens", type=int, help="Default: the server's.")
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--pictures", type=int, default=16)
     parser.add_argument("--pictures-per-second", type=float, default=0.5, help="Arrivals are Poisson.")
@@ -99,13 +99,13 @@ def main() -> None:
         from scripts.models.standin import write_standin
 
         write_standin("tiny", Path(folder))
-        budget, port = args.max_batch_prefill_tokens, free_port()
-        settings = Settings(model_id=folder, device="cpu", port=port, max_batch_prefill_tokens=budget)
+        flags = {"model_id": folder, "device": "cpu", "max_batch_prefill_tokens": args.max_batch_prefill_tokens}
+        settings = load_settings(flags | {"port": free_port()}, {}, {})
         with local_ray(echo_logs=False):
             start_serve(settings)
             for side in ("default", "pool"):
                 with sleeping_application(settings.model_copy(update={"disaggregated_encoder": side == "pool"})):
-                    run = measure(f"http://127.0.0.1:{port}", args.streams, pictures, pauses.tolist())
+                    run = measure(f"http://127.0.0.1:{settings.port}", args.streams, pictures, pauses.tolist())
                     results[side] = asyncio.run(run)
                 print(f"{side}: {results[side]}", flush=True)
     print(f"p99 gap, pool over default: {results['pool']['p99_gap_ms'] / results['default']['p99_gap_ms']:.2f}")

@@ -15,6 +15,7 @@ import torch
 from ray.exceptions import RayActorError, RayTaskError
 
 from deployments import app
+from deployments.batch.job import Job
 from deployments.cli import serve
 from deployments.encoder.encoder import Encoder
 from deployments.replica import prefetch, remote_encoder
@@ -349,5 +350,7 @@ def test_encoders_get_their_own_gpus(tiny):
 def test_settings_that_would_do_nothing_are_refused(tiny):
     with pytest.raises(SetupError, match=r"--max-encoder-replicas is 2: .* without --disaggregated-encoder"):
         load_settings({"max_encoder_replicas": 2}, {}, {})
+    with pytest.raises(SetupError, match="is for qwen2vl serve"):
+        Job(Settings(model_id=str(tiny), disaggregated_encoder=True), task=None, output=None)
     with pytest.raises(SetupError, match="takes no images"):
         app.engine_config(Settings(model_id=str(tiny), disaggregated_encoder=True, language_model_only=True), gpus=0)
