@@ -18,9 +18,11 @@ from deployments.ingress.adapters.registry import Registry, prepare_store
 from deployments.settings import Settings
 from deployments.settings.sources import read_launch
 from engine.errors import SetupError
+from tests.support import retrieval
 from tests.support.adapters import KEY, AdapterClient, merged, write_adapter
 from tests.support.api import local_api
 from tests.support.chats import CHATS
+from tests.support.checkpoints import load
 from tests.support.http import wait_for
 from tests.support.hub import using_a_mock_hub
 
@@ -95,6 +97,19 @@ def test_every_route_takes_the_name_and_refuses_another(served, clients):
         )
         assert [request.stored_adapter.name for request in requests[sent:]] == ["mine"] * 6 * (status == 200)
     assert_refused(client.ask("other", adapter_id="mine"), 400, "two different adapters")
+
+
+def test_a_retrieval_model_takes_them_too(standin, tmp_path):
+    settings = ON | {"allowed_lora_path": str(tmp_path), "lora_store": str(tmp_path)}
+    settings["lora_store"] = prepare_store(Settings(**settings)).lora_store
+    write_adapter(base := standin("qwen3_vl"), tmp_path / "all", target_modules="all-linear")
+    engine = load(retrieval.write_embedder(base, tmp_path / "model"), task="embed", allow_runtime_lora_updating=True)
+    with local_api(engine, **settings) as api, AdapterClient(api.url) as client:
+        client.load("mine", "all").raise_for_status()
+        reply = client.post("/v1/embeddings", json={"model": "mine", "input": "Words"}).json()
+    assert reply["model"] == "mine"
+    expected = retrieval.embedding(merged(base, tmp_path / "all"), ["Words"])
+    assert reply["data"][0]["embedding"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_it_is_off_unless_enabled_and_needs_the_key(api, served):
