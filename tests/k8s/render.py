@@ -40,7 +40,10 @@ def ray_service(overlay: str) -> dict:
 
 
 def serve_config(overlay: str) -> dict:
-    return yaml.safe_load(ray_service(overlay)["spec"]["serveConfigV2"])
+    """Without `previous_server_url`, so that a test which deploys it looks up no host."""
+    config = yaml.safe_load(ray_service(overlay)["spec"]["serveConfigV2"])
+    del config["applications"][0]["args"]["previous_server_url"]
+    return config
 
 
 def pods(overlay: str) -> dict[str, dict]:

@@ -9,12 +9,15 @@ from pathlib import PurePosixPath
 from pkgutil import resolve_name
 
 import pytest
+import yaml
 from ray._common.utils import import_attr
 from ray.serve._private import constants
+from ray.serve.config import HTTPOptions
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.app import build, bundles
 from deployments.proxy import middleware as proxy
+from deployments.proxy.middleware import CONNECTION_SECONDS
 from deployments.settings.definition import Settings, to_engine_config
 from deployments.settings.sources import check_serve_args, load_settings, variable_name
 from tests.k8s.render import (
@@ -156,7 +159,11 @@ def test_an_update_has_room_for_new_replicas_and_time_for_open_streams(overlay):
     spec, settings = ray_service(overlay)["spec"], settings_of(overlay)
     groups = {group["groupName"]: group for group in spec["rayClusterConfig"]["workerGroupSpecs"]}
 
-    assert spec["rayClusterDeletionDelaySeconds"] > settings.graceful_termination_timeout
+    moved_within = CONNECTION_SECONDS + HTTPOptions().keep_alive_timeout_s
+    assert spec["rayClusterDeletionDelaySeconds"] > moved_within + settings.graceful_termination_timeout
+    service, namespace = spec["serveService"], ray_service(overlay)["metadata"]["namespace"]
+    url = f"http://{service['metadata']['name']}.{namespace}.svc:{service['spec']['ports'][0]['port']}"
+    assert yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"]["previous_server_url"] == url
     for group, deployment, most in (
         ("ingress", "Ingress", settings.ingress_replicas[1]),
         ("model", "Scheduler", settings.replicas[1] * PODS_PER_REPLICA[overlay]),

@@ -34,12 +34,13 @@ spec:
           max_cached_pixel_bytes: 64 MiB
           max_render_bytes: 256 MiB
           max_render_processes: 1
+          previous_server_url: http://qwen2vl.qwen2vl.svc:8000  # an update starts with as many replicas as are running
           graceful_termination_timeout: 120
           json_output: true
         deployments:
           - name: Ingress
             ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
-            max_surge_percent: 25
+            max_surge_percent: 100
           - name: Scheduler
             placement_group_strategy: STRICT_PACK  # all of a replica in one pod
-            max_surge_percent: 25
+            max_surge_percent: 100

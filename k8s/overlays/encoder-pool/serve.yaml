@@ -32,15 +32,16 @@ spec:
           min_ingress_replicas: 2
           max_ingress_replicas: 4
           max_render_processes: 4  # an ingress pod has the CPUs and the memory for four
+          previous_server_url: http://qwen2vl.qwen2vl.svc:8000  # an update starts with as many replicas as are running
           graceful_termination_timeout: 120
           json_output: true
         deployments:
           - name: Ingress
             ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
-            max_surge_percent: 25
+            max_surge_percent: 100
           - name: Scheduler
             placement_group_strategy: STRICT_PACK  # all of a replica in one pod
-            max_surge_percent: 25
+            max_surge_percent: 100
           - name: Encoder
             ray_actor_options: {num_cpus: 0, num_gpus: 1, resources: {encoder: 1}}
-            max_surge_percent: 25
+            max_surge_percent: 100

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from deployments.cli.server_process import alive
 from engine.local import Options
 from tests.k8s.render import DEMO_MODEL, node_resources, serve_config
 from tests.support.chats import CHATS
@@ -104,10 +105,13 @@ def test_under_load_failed_updates_and_a_change_of_model_lose_no_request(deploye
         assert server.metrics()["qwen2vl_update_failed"] == (status == "DEPLOY_FAILED")
 
     with load(server, clients=2, or_else=new) as answered:
-        serving = [nodes.replicas(name) for name in ("Ingress", "Scheduler")]
         update(tmp_path / "misspelt", "DEPLOY_FAILED", "misspelt is not a folder")
+        [shard] = server.shards()
+        shard.kill()  # Serve still heals after a config that could not be built
+        assert streamed_text(server, sampled(0, max_tokens=60)) != new[0]
+        serving = server.shards() + server.actors("Ingress")
         update(damaged, "DEPLOY_FAILED", "safetensors")
-        assert [nodes.replicas(name) for name in ("Ingress", "Scheduler")] == serving
+        assert alive(serving) == serving
         answered.clear()
         wait_for(lambda: len(set(answered)) == 2)
         update(tiny, "RUNNING")
