@@ -19,7 +19,7 @@ from engine.types import Features, Image
 
 logger = logging.getLogger(__name__)
 
-MAX_TRIES = 2  # so that an image which kills encoders cannot kill the whole pool
+MAX_TRIES = 2  # so that an image which kills encoders kills no more than this
 PING_SECONDS = 1.0  # between pings, and the time after which another encoder is asked too
 _ENCODERS_ASKED = 3
 
