@@ -147,7 +147,8 @@ def main() -> None:
         write_adapter(folder / "2", folder / "adapter", folder / "merged")
         for weights in shutil.copytree(folder / "2", folder / "damaged").glob("*.safetensors"):
             weights.write_bytes(weights.read_bytes()[:1000])
-        os.environ.update(loopback | hub.environment(folder / "cache"))
+        timeouts = {"HF_HUB_ETAG_TIMEOUT": "10", "HF_HUB_DOWNLOAD_TIMEOUT": "10"}  # the defaults
+        os.environ.update(loopback | hub.environment(folder / "cache") | timeouts)
         with local_ray(echo_logs=False):
             problems = asyncio.run(soak(hub, folder, free_port(), args))
     print(*problems or ["Passed."], sep="\n")
