@@ -98,6 +98,7 @@ def test_a_request_leaves_a_line_a_trace_and_metrics(operated, client, collector
     *inner, outer = spans()
     assert (outer.name, outer.parent_span_id.hex()) == ("POST /v1/chat/completions", PARENT)
     assert [(span.name, span.parent_span_id) for span in inner] == [(stage, outer.span_id) for stage in stages]
+    assert {each.key: each.value.int_value for each in outer.attributes}["gen_ai.usage.output_tokens"] == 9
 
     wait_for(lambda: operated.metrics()["qwen2vl_generated_tokens_total"] == 2 + 9)
     expected = {
