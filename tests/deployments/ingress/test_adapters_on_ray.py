@@ -5,7 +5,7 @@ import shutil
 from deployments.cli.server_process import qwen2vl_serve
 from tests.support.adapters import KEY, AdapterClient, merged, write_adapter
 from tests.support.chats import CHATS
-from tests.support.http import sampled
+from tests.support.http import sampled, wait_for
 
 
 def test_a_stream_keeps_its_adapter_through_a_reload_and_the_loss_of_its_replica(tiny, tmp_path):
@@ -19,11 +19,10 @@ def test_a_stream_keeps_its_adapter_through_a_reload_and_the_loss_of_its_replica
         newer = merged(tiny, write_adapter(tiny, tmp_path / "newer", target_modules=["q_proj", "qkv"]))
         server.wait_until_serving()
         client.load("mine", folder).raise_for_status()
-        request = sampled(seed=1, max_tokens=300)
+        request, shards = sampled(seed=1, max_tokens=500), server.shards()
         calm = client.ask("mine", **request).json()["choices"][0]["message"]["content"]
 
         def reload_and_kill():
-            shards = server.shards()
             for shard in shards:
                 shard.suspend()  # so that the stream cannot end first
             shutil.copytree(tmp_path / "newer", folder, dirs_exist_ok=True)
@@ -35,6 +34,6 @@ def test_a_stream_keeps_its_adapter_through_a_reload_and_the_loss_of_its_replica
         assert client.streamed_text("mine", request, reload_and_kill) == calm
         for _ in range(6):  # Serve's proxy picks an ingress at random
             client.assert_agrees("mine", CHATS["one image"], newer)
-        assert server.metrics()["qwen2vl_resumes_total"] >= 1
+        wait_for(lambda: server.metrics()["qwen2vl_resumes_total"], 30)  # the other ingress reports once a second
         client.unload("mine").raise_for_status()
         assert {client.ask("mine").status_code for _ in range(6)} == {404}
