@@ -41,7 +41,7 @@ class Application:
 
         from deployments.cli.serve import start_serve
 
-        start_serve(Settings(port=port))
+        start_serve(Settings.model_validate({"port": port}))
         self._serve: Any = _get_global_client()
 
     async def deploy(self, outcome: str = "RUNNING", **args: Any) -> None:
@@ -120,7 +120,7 @@ async def soak(hub: MockHub, folder: Path, port: int, args: argparse.Namespace) 
         moved = hub.push("soak/first", folder / "1")
         update, fail = (partial(partial, application.deploy, outcome) for outcome in ("RUNNING", "DEPLOY_FAILED"))
         print("| Event | Seconds | Requests | Lost or wrong | Longest request, s |\n| --- | --- | --- | --- | --- |")
-        for name, event, changes_answers in [
+        events: list[tuple[str, Callable[[], Awaitable[None]], bool]] = [
             ("`main` has moved, and a replica is killed", application.kill_a_replica, False),
             ("Another revision", update(**first, revision=moved), True),
             ("Another batch size", update(**first, revision=moved, max_batch_size=16), False),
@@ -128,7 +128,8 @@ async def soak(hub: MockHub, folder: Path, port: int, args: argparse.Namespace) 
             ("Another model", update(**second), True),
             ("A model whose weights do not load", fail(model_id="soak/damaged"), False),
             ("The model before it, with an adapter", update(**adapted), False),
-        ]:
+        ]
+        for name, event, changes_answers in events:
             await run.under_load(name, event, changes_answers)
     print(f"\nThe Hub got {len(hub.requests)} requests.")
     return run.problems
