@@ -6,6 +6,7 @@ import signal
 import site
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ _QUIETER = {
     "RAY_prestart_worker_first_driver": "0",  # or Ray starts a worker for each core, only to stop them unused
     "RAY_enable_worker_prestart": "0",
 }
+_NODE_SECONDS = 5
 _UNDER_HOME = {
     "XDG_CACHE_HOME": "~/.cache",
     "XDG_CONFIG_HOME": "~/.config",
@@ -118,13 +120,20 @@ def local_ray(echo_logs: bool = True, variables: Mapping[str, str] | None = None
 def _starting_ray(variables: Mapping[str, str]) -> Iterator[None]:
     from ray._private.node import Node
 
+    def start_raylet(node: Node, *args: Any, start: Any = Node.start_raylet, **kwargs: Any) -> None:
+        """Ray would look only once a second for the node to be up."""
+        start(node, *args, **kwargs)
+        deadline = time.monotonic() + _NODE_SECONDS
+        while not node.get_gcs_client().get_all_node_info(_NODE_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     if runs_from_working_directory():  # a worker preloads modules before it has the job's path
         variables = {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [os.getcwd(), os.getenv("PYTHONPATH")]))}
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         # With one node and no dashboard, these two processes have nothing to do. `ray.init` has no switch for them.
-        with patch.multiple(Node, start_monitor=DEFAULT, start_api_server=DEFAULT):
+        with patch.multiple(Node, start_monitor=DEFAULT, start_api_server=DEFAULT, start_raylet=start_raylet):
             yield
     finally:  # what Ray itself has set must stay
         for name in variables:

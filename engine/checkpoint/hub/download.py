@@ -84,10 +84,15 @@ class Download:
                 if on_disk != before:
                     deadline = max(deadline, now + stall)
                     self._note_gain(on_disk)
-                    total = sum(self._sizes.values())
-                    self._progress.report("Downloading: %.0f of %.0f MB", min(on_disk, total) / 1e6, total / 1e6)
+                    self._report(on_disk)
         self._without_xet = True
         raise HubError(f"nothing arrived for {stall:g} s", "busy")
+
+    def _report(self, on_disk: int) -> None:
+        if total := sum(self._sizes.values()):
+            self._progress.report("Downloading: %.0f of %.0f MB", min(on_disk, total) / 1e6, total / 1e6)
+        else:  # some mirrors list no sizes
+            self._progress.report("Downloading: %.0f MB", on_disk / 1e6)
 
     def _note_gain(self, on_disk: int) -> None:
         """Only getting further than before counts, or a download that always breaks at one place would never end."""
