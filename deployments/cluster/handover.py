@@ -12,14 +12,16 @@ If the new model never loads, neither step happens, and the old ingresses and re
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_SETTLE_SECONDS = 1.5  # longer than the proxies take to hear of a change, and an ingress to report its requests
+_SETTLE_SECONDS = 2  # longer than the proxies take to hear of a change, and an ingress to report its requests
+_STRAGGLER_SECONDS = 10  # every new request is held meanwhile, so one slow upload must not be waited for
 _LOG_SECONDS = 30
+_LIVE = ("STARTING", "RUNNING")
 
 
 class Member(NamedTuple):
@@ -58,46 +60,58 @@ class View(NamedTuple):
         unfinished = deployments["Scheduler"]["status"] in ("UPDATING", "DEPLOY_FAILED")
         return cls(ingresses, replicas, unfinished or len({replica.version for replica in replicas}) > 1)
 
+    def others(self, model: str) -> list[Process]:
+        """The ingresses that are not known to have this model."""
+        return [ingress for ingress in self.ingresses if not ingress.has(model)]
+
     def others_serve(self, model: str) -> bool:
         return self.updating and any(r.state == "RUNNING" and not r.has(model) for r in self.replicas)
 
 
 def ingress_waits(view: View, model: str) -> bool:
-    loaded = any(r.has(model) and r.state in ("STARTING", "RUNNING") for r in view.replicas)
-    return view.others_serve(model) and not loaded
+    """If no old ingress is left, a new one that says why it cannot answer is better than none."""
+    loaded = any(r.has(model) and r.state in _LIVE for r in view.replicas)
+    return view.others_serve(model) and not loaded and any(i.state == "RUNNING" for i in view.ingresses)
 
 
-def replica_waits(view: View, model: str) -> bool:
-    def needs_old_replicas(ingress: Process) -> bool:
-        if ingress.state == "STARTING" or ingress.has(model):
-            return False
-        return ingress.state != "STOPPING" or bool(ingress.member and ingress.member.unsent)
+def old_ingresses_take_requests(view: View, model: str) -> bool:
+    return view.others_serve(model) and any(i.state not in ("STARTING", "STOPPING") for i in view.others(model))
 
-    return view.others_serve(model) and any(map(needs_old_replicas, view.ingresses))
+
+def stragglers(view: View, model: str) -> int:
+    """The requests in old ingresses that still need an old replica."""
+    return view.others_serve(model) and sum(i.member.unsent or 0 for i in view.others(model) if i.member)
+
+
+def is_stranded(view: View, model: str) -> bool:
+    """Whether every replica, running or starting, is known to have another model. Waiting for one is then useless."""
+    live = [replica for replica in view.replicas if replica.state != "STOPPING"]
+    return bool(live) and all(replica.member and not replica.has(model) for replica in live)
 
 
 async def wait_as_ingress(look: Callable[[], Awaitable[View]], model: str) -> None:
     message = "This ingress takes no requests until a replica of its model has loaded. The old version is serving."
-    await _wait_while(lambda view: ingress_waits(view, model), look, message)
+    async for view, _ in _views(look, message):
+        if not ingress_waits(view, model):
+            return
 
 
 async def wait_as_replica(look: Callable[[], Awaitable[View]], model: str) -> None:
+    """A queue in the old ingresses is waited for as long as it shrinks."""
     message = "The new model has loaded, and takes over once Serve has replaced the old ingresses."
-    if (await look()).others_serve(model):
-        await _wait_while(lambda view: replica_waits(view, model), look, message, _SETTLE_SECONDS)
-
-
-async def _wait_while(
-    waits: Callable[[View], bool], look: Callable[[], Awaitable[View]], message: str, settle: float = 0
-) -> None:
-    """Returns once `waits` has been false for `settle` seconds."""
-    logged = clear_since = time.monotonic()
-    while True:
-        waiting, now = waits(await look()), time.monotonic()
-        if waiting:
-            clear_since = now
-        elif now - clear_since >= settle:
+    changed, before = time.monotonic(), 0
+    async for view, now in _views(look, message):
+        left = stragglers(view, model)
+        if left != before or old_ingresses_take_requests(view, model):
+            changed, before = now, left
+        elif now - changed >= (_STRAGGLER_SECONDS if left else _SETTLE_SECONDS):
             return
+
+
+async def _views(look: Callable[[], Awaitable[View]], message: str) -> AsyncIterator[tuple[View, float]]:
+    logged = time.monotonic()
+    while True:
+        yield await look(), (now := time.monotonic())
         if now - logged >= _LOG_SECONDS:
             logged = now
             logger.info(message)

@@ -11,11 +11,11 @@ from fastapi import FastAPI
 from ray._common.utils import get_system_memory  # it knows a container's limit
 from ray.serve.handle import DeploymentHandle
 
-from deployments.cluster.handover import Member, wait_as_ingress
+from deployments.cluster.handover import Member, is_stranded, wait_as_ingress
 from deployments.ingress.remote_model import RemoteModel
 from deployments.ingress.service import Service
 from deployments.settings import Settings
-from deployments.telemetry.collector import Reporter, look
+from deployments.telemetry.collector import Reporter, look, may_be_updating
 from deployments.telemetry.logs import configure_logging
 from deployments.telemetry.metrics import Tally
 from deployments.telemetry.requests import RequestObserver
@@ -23,6 +23,7 @@ from engine.config import EngineConfig
 from engine.tokenizer import Tokenizer
 
 _CUTTING_SECONDS = 1
+_WATCH_SECONDS = 1
 
 # The API is handed in, so that nothing in this package knows a wire format. It is also given a way to read the metrics.
 CreateApi = Callable[[Service, Callable[[], Awaitable[bytes | None]]], FastAPI]
@@ -51,7 +52,9 @@ class Ingress:
         tally = Tally()
         self._observer = observer = RequestObserver(tally, self._tracer)
         self._service = Service(settings, spec, tokenizer, model, observer, get_system_memory())
-        await wait_as_ingress(partial(look, metrics), model.name)
+        if await may_be_updating():
+            await wait_as_ingress(partial(look, metrics), model.name)
+        self._watching = asyncio.create_task(self._notice_if_stranded(metrics))
         self._reporter = Reporter(metrics, tally, self._gauges, self._member)
         self._api = create_api(self._service, self._reporter.scrape)
         # A full collection holds up every stream. So it is spared all that was imported, and is made rarer, as Serve
@@ -70,6 +73,14 @@ class Ingress:
         # A retrieval request sends its prompts a few at a time.
         sent = 0 if self._service.spec.pooling else self._model.sent_for_good
         return Member(self._model.name, self._observer.open - sent)
+
+    async def _notice_if_stranded(self, metrics: DeploymentHandle) -> None:
+        """An update, or the undoing of one, can leave this ingress with requests that no replica will ever take."""
+        status = self._model.status
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            waits = bool(self._observer.open) and status.in_doubt
+            status.stranded = waits and is_stranded(await look(metrics), self._model.name)
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new requests, and give the open ones this long. True if all of them ended."""

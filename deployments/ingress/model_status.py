@@ -34,6 +34,11 @@ class ModelStatus:
         self._last_token_time = -math.inf
         self._asking: asyncio.Task[Limits | None] | None = None
         self._failed_to_start = False
+        self.stranded = False  # whether all the replicas have another model
+
+    @property
+    def in_doubt(self) -> bool:
+        return self._limits_time is None
 
     def heard_token(self) -> None:
         self._last_token_time = time.monotonic()
@@ -84,6 +89,8 @@ class ModelStatus:
     def raise_if_waiting_is_useless(self, deadline: float) -> None:
         if self._failed_to_start:
             raise unavailable(FAILED_TO_START)
+        if self.stranded:
+            raise unavailable("An update has changed the model since this request arrived. Send it again.")
         if time.monotonic() > deadline:
             raise unavailable(f"No model replica was ready within {self._patience:g} seconds (--replica-wait-timeout).")
 

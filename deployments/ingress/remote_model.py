@@ -86,7 +86,7 @@ class RemoteModel:
 
     def __init__(self, scheduler: DeploymentHandle, settings: Settings, config: EngineConfig) -> None:
         self._scheduler, self.name = scheduler, model_name(config)
-        self._status = ModelStatus(partial(self._call, "limits"), settings)
+        self.status = ModelStatus(partial(self._call, "limits"), settings)
         self._attempts: dict[str, _Attempt] = {}
         self._receiver = relay.Receiver(self._deliver, self._attempts.__contains__)
         self._own_context = contextvars.copy_context()
@@ -97,10 +97,10 @@ class RemoteModel:
         self._address = await self._receiver.listen(host)
 
     async def probe(self) -> Limits | None:
-        return await self._status.probe()
+        return await self.status.probe()
 
     async def limits(self) -> Limits:
-        return await self._status.limits()
+        return await self.status.limits()
 
     @property
     def sent_for_good(self) -> int:
@@ -119,7 +119,7 @@ class RemoteModel:
 
     async def generate(self, request: Request, stream: bool, record: Record) -> AsyncGenerator[list[Output], None]:
         """When a replica is lost, the request goes to another with the tokens that have arrived."""
-        losses, resumes, deadline = 0, 0, self._status.deadline()
+        losses, resumes, deadline = 0, 0, self.status.deadline()
         while True:
             attempt = _Attempt(request, stream, record)
             try:
@@ -129,16 +129,16 @@ class RemoteModel:
                 return
             except (RayError, RayServeException) as error:
                 cause = error.cause if isinstance(error, RayTaskError) else error
-                self._status.doubt_limits()
+                self.status.doubt_limits()
                 losses = _losses_after(attempt, losses, cause)
                 if isinstance(cause, OtherModel):
-                    self._status.raise_if_waiting_is_useless(deadline)
+                    self.status.raise_if_waiting_is_useless(deadline)
                 elif resumes == MAX_RESUMES:
                     raise unavailable(
                         f"This request lost its model replica {resumes + 1} times.", retry=False
                     ) from None
                 else:
-                    resumes, deadline = resumes + 1, self._status.deadline()
+                    resumes, deadline = resumes + 1, self.status.deadline()
                     record.resumes += 1
                     record.enter("resume")
             output_ids = (*request.output_ids, *(o.token_id for o in attempt.outputs if o.token_id is not None))
@@ -163,9 +163,9 @@ class RemoteModel:
                     )
                 # Serve does not tell a waiting call that no replica will come, so a new call has to find that out.
                 if not (attempt.queued or returned.done()):
-                    await self._status.ask()
+                    await self.status.ask()
                     if not attempt.queued:
-                        self._status.raise_if_waiting_is_useless(deadline)
+                        self.status.raise_if_waiting_is_useless(deadline)
                 if attempt.ever_queued:
                     new, sent = attempt.outputs[sent:], len(attempt.outputs)
                     yield new
@@ -201,7 +201,7 @@ class RemoteModel:
 
     def _deliver(self, request_id: str, event: relay.Update) -> None:
         if isinstance(event, Output):
-            self._status.heard_token()
+            self.status.heard_token()
         if attempt := self._attempts.get(request_id):
             attempt.hear(event)
 

@@ -11,7 +11,7 @@ from deployments.replica.actor import ReplicaActor
 from deployments.replica.prefetch import Prefetcher
 from deployments.replica.remote_encoder import RemoteEncoder, encoder_name
 from deployments.settings import Settings
-from deployments.telemetry.collector import Reporter, look
+from deployments.telemetry.collector import Reporter, look, may_be_updating
 from deployments.telemetry.logs import configure_logging
 from deployments.transport import relay
 from engine.config import EngineConfig
@@ -30,7 +30,8 @@ class ReplicaDeployment(ReplicaActor):
             pool, calls = RemoteEncoder(encoders, encoder_name(config)), settings.encoder_replicas[1] + 1
             self._replica.prefetcher = Prefetcher(pool, settings.max_prefetched_image_tokens, calls, observer.tally)
         self._reporter = Reporter(metrics, observer.tally, observer.gauges, lambda: Member(model))
-        await wait_as_replica(partial(look, metrics), model)
+        if await may_be_updating():
+            await wait_as_replica(partial(look, metrics), model)
 
     async def generate(self, *args: Any, **kwargs: Any) -> relay.Returned:
         return await self._replica.generate(*args, **kwargs)

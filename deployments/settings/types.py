@@ -74,6 +74,12 @@ def as_object(value: Any) -> dict[str, Any]:
     return value
 
 
+def _folder(path: str) -> str:
+    if "://" in path:
+        raise ValueError("should be a folder, not a URL")
+    return path and absolute(path)  # an empty one is not the working one
+
+
 def _template_text(value: str) -> str:
     """A file is read here, once, so that no other node needs it."""
     if os.path.isfile(path := os.path.expanduser(value)):
@@ -102,4 +108,4 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 Adapters = Annotated[tuple[str, ...], BeforeValidator(_as_adapters)]
 JsonObject = Annotated[str, BeforeValidator(lambda value: json.dumps(as_object(value)))]
 Template = Annotated[str, StringConstraints(strip_whitespace=False), AfterValidator(_template_text)]
-Folder = Annotated[str, AfterValidator(lambda path: path and absolute(path))]  # an empty one is not the working one
+Folder = Annotated[str, AfterValidator(_folder)]

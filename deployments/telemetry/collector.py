@@ -24,37 +24,51 @@ from deployments.telemetry.metrics import Report, Sums, Tally
 _REPORTS_PER_SECOND = 100  # this limit is for all the replicas of a deployment together
 _QUIET_PERIODS = 4  # a replica with no news stays silent for this many periods
 _SCRAPE_SECONDS = 5
+_FRESH_SECONDS = 0.5
 _ASK_SECONDS = 2  # for Serve's controller or this deployment, either of which may be restarting
 
 
 class Metrics:
     def __init__(self) -> None:
         self._sums = Sums()
+        self._asking: asyncio.Task[dict[str, Any]] | None = None
+        self._asked = -math.inf
 
     async def add(self, report: Report) -> None:
         self._sums.add(report)
 
-    async def members(self) -> dict[str, Member]:
-        return self._sums.members()
+    async def view(self) -> View:
+        return View.of((await self._application())["deployments"], self._sums.members())
 
     async def render(self) -> bytes:
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(_ASK_SECONDS):
-                failed = (await _application())["status"] == "DEPLOY_FAILED"
+                failed = (await self._application())["status"] == "DEPLOY_FAILED"
             self._sums.add(Report("controller", {}, {"qwen2vl_update_failed": failed}, math.inf))
         return self._sums.render()
 
+    async def _application(self) -> dict[str, Any]:
+        """All callers share one question, since the controller's answer lists every replica."""
+        if not self._asking or (self._asking.done() and time.monotonic() - self._asked > _FRESH_SECONDS):
+            self._asking, self._asked = asyncio.create_task(_application()), time.monotonic()
+        return await asyncio.shield(self._asking)
+
+
+async def may_be_updating() -> bool:
+    """Whether replicas of an earlier config may be serving. An ordinary start thus never waits for `Metrics`."""
+    try:
+        deployments = (await _application())["deployments"]
+    except RayError:
+        return True
+    return not deployments or View.of(deployments, {}).others_serve(model="")
+
 
 async def look(metrics: DeploymentHandle) -> View:
-    """The application's ingresses and model replicas. What they report is asked for only during an update."""
+    """The application's ingresses and model replicas, once Serve's controller and `Metrics` can both answer."""
     while True:
         with suppress(TimeoutError, RayError, RayServeException):
-            deployments = (await _application())["deployments"]
-            view = View.of(deployments, {})
-            if deployments and not (view.updating and any(replica.state == "RUNNING" for replica in view.replicas)):
-                return view
             async with asyncio.timeout(_ASK_SECONDS):
-                return View.of(deployments, await metrics.members.remote())
+                return await metrics.view.remote()
         await asyncio.sleep(1)
 
 

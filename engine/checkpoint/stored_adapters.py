@@ -70,7 +70,7 @@ def hub_files(name: str, place: str, spec: ModelSpec, max_rank: int, patience: f
         validate_repo_id(repo)
     except ValueError:
         raise SetupError(f"{repo:.200} is not a folder, nor a Hub id, which has the form OWNER/NAME.") from None
-    snapshot = Snapshot(repo, resolve(repo, revision, patience), patience)
+    snapshot = Snapshot(repo, resolve(repo, revision, patience, or_cached=False), patience)
     for file, size in snapshot.missing([CONFIG, WEIGHTS]).items():
         _size_check(name, file, spec, max_rank)(size)
     snapshot.fetch([CONFIG, WEIGHTS])

@@ -63,8 +63,9 @@ spec:
               args: &choose-cache
                 - >-
                   mkdir -p "$HF_HOME/hub" && [ -w "$HF_HOME" ] && [ -w "$HF_HOME/hub" ] || {
-                  echo '{"level": "WARNING", "message": "This pod cannot write to the model cache, so it downloads the
-                  model to its own disk. Make the volume writable for user 1000."}' >&2;
+                  echo '{"level": "WARNING", "message": "This pod cannot write to the model cache. It reads the models
+                  that are there, or if there are none, downloads to its own disk."}' >&2;
+                  compgen -G "$HF_HOME/hub/models--*" >/dev/null && export HF_HUB_CACHE="$HF_HOME/hub";
                   export HF_HOME="$HOME/models"; };
                   export XDG_CACHE_HOME="$HF_HOME/compiled" CUDA_CACHE_PATH="$HF_HOME/compiled/cuda"
               env:

@@ -57,6 +57,19 @@ def test_a_pod_that_cannot_write_to_the_cache_says_so_and_uses_its_own_disk(pod,
         assert (done.stdout, done.stderr) == (f"{folder}\n", "")
 
 
+def test_a_read_only_cache_that_is_filled_is_still_read():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "hub", "models--someone--model").mkdir(parents=True)
+        Path(folder).chmod(0o555)
+        shown = subprocess.check_output(
+            container_command(pods(PODS)["model"], "printenv HF_HUB_CACHE XDG_CACHE_HOME"),
+            env={"HF_HOME": folder, "HOME": "/home/ray"},
+            user=1000 if os.getuid() == 0 else None,
+            text=True,
+        )
+    assert shown.split() == [f"{folder}/hub", "/home/ray/models/compiled"]
+
+
 class Pods:
     """Stands in for KubeRay and the kubelet."""
 

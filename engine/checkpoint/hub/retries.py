@@ -35,6 +35,10 @@ class HubError(SetupError):
         self.kind, self.retry_after = kind, retry_after
 
 
+class NoSuchRevision(HubError):
+    pass
+
+
 def is_busy(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
@@ -70,7 +74,7 @@ def explain(error: BaseException, repo: str, revision: str) -> HubError:
             f"{repo} is not a folder, nor on the Hub: check the spelling, or set HF_TOKEN if it is private."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return HubError(f"{repo} has no revision {revision} on the Hub.")
+        return NoSuchRevision(f"{repo} has no revision {revision} on the Hub.")
     if is_busy(status):
         return HubError(f"it answered {status}", "busy", asked_to_wait(response))
     if status:

@@ -17,7 +17,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from engine.checkpoint.hub.download import Download
-from engine.checkpoint.hub.retries import BRIEF_SECONDS, HubError, Retries
+from engine.checkpoint.hub.retries import BRIEF_SECONDS, HubError, NoSuchRevision, Retries
 from engine.disk_cache import write_whole
 from engine.errors import SetupError
 
@@ -29,8 +29,8 @@ _REPOSITORY = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*")
 _WHOLE_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
-def resolve(repo: str, revision: str | None, patience: float | None = None) -> str:
-    """Asks the Hub for the revision's commit. If the Hub does not say, the commit that is cached for it is used."""
+def resolve(repo: str, revision: str | None, patience: float | None = None, or_cached: bool = True) -> str:
+    """Asks the Hub for the revision's commit. If the Hub does not say, `or_cached` uses the one that is cached."""
     revision, root = revision or "main", _root(repo)
     if _COMMIT.fullmatch(revision):
         return revision
@@ -40,14 +40,15 @@ def resolve(repo: str, revision: str | None, patience: float | None = None) -> s
     known = [Snapshot(repo, commit) for commit in map(_read, (latest, earlier)) if _COMMIT.fullmatch(commit)]
     # The branch may have moved to a commit whose download never finished.
     cached = max((each for each in known if each.has_config), key=lambda each: each.has_weights, default=None)
+    fallback = cached if or_cached or constants.HF_HUB_OFFLINE else None
     try:
-        commit, sizes = _describe(repo, revision, BRIEF_SECONDS if cached else patience)
+        commit, sizes = _describe(repo, revision, BRIEF_SECONDS if fallback and fallback.has_weights else patience)
     except HubError as failure:
-        if not cached:
+        if not fallback or isinstance(failure, NoSuchRevision):
             raise
         if not constants.HF_HUB_OFFLINE:
-            logger.warning("%s Its cached commit %s is used.", failure, cached.commit)
-        return cached.commit
+            logger.warning("%s Its cached commit %s is used.", failure, fallback.commit)
+        return fallback.commit
     Snapshot(repo, commit).note("files", sizes)
     if cached and cached.commit != commit:
         _write(earlier, cached.commit)

@@ -2,11 +2,16 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from deployments.cluster import handover
-from deployments.cluster.handover import Member, Process, View, ingress_waits, replica_waits
+from deployments.cluster.handover import Member, Process, View, ingress_waits, is_stranded
+
+
+def replica_waits(view, model):
+    return handover.old_ingresses_take_requests(view, model) or handover.stragglers(view, model)
 
 
 def process(state, model, unsent=0, reported=True):
@@ -53,8 +58,11 @@ def test_in_any_order_of_events_an_old_ingress_keeps_a_replica_and_the_update_en
 )
 def test_an_ingress_waits_only_where_the_old_version_can_serve(status, replicas, waits):
     listed = [{"replica_id": str(n), "state": state, "version": version} for n, (state, version) in enumerate(replicas)]
-    deployments = {"Ingress": {"replicas": []}, "Scheduler": {"status": status, "replicas": listed}}
+    old = {"replica_id": "old", "state": "RUNNING", "version": "v1"}
+    deployments = {"Ingress": {"replicas": [old]}, "Scheduler": {"status": status, "replicas": listed}}
     assert ingress_waits(View.of(deployments, {}), "new") == waits
+    old["state"] = "STOPPING"
+    assert not ingress_waits(View.of(deployments, {}), "new")
 
 
 def test_a_change_of_settings_alone_makes_nobody_wait():
@@ -83,3 +91,29 @@ def test_while_serve_lists_no_deployments_the_old_version_heals_and_the_new_one_
     view = View.of({}, members | {"loaded": Member("new")})
     assert replica_waits(view, "new")
     assert not replica_waits(view, "old")
+
+
+def test_a_queue_that_shrinks_is_waited_for_and_one_slow_request_is_not(monkeypatch):
+    clock, unsent = [0], [*range(30, 0, -1)]
+    monkeypatch.setattr(handover, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(handover, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    async def look():
+        clock[0] += 1
+        return View([process("STOPPING", "old", unsent.pop(0) if unsent else 1)], [process("RUNNING", "old")], True)
+
+    asyncio.run(handover.wait_as_replica(look, "new"))
+    assert clock == [30 + 10]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "stranded"),
+    [
+        ([], False),  # scaled to zero
+        ([process("STOPPING", "mine"), process("STARTING", "other", reported=False)], False),
+        ([process("RUNNING", "other"), process("STARTING", "mine")], False),
+        ([process("RUNNING", "other"), process("STOPPING", "mine")], True),
+    ],
+)
+def test_an_ingress_is_stranded_only_when_no_replica_can_turn_out_to_be_its_own(replicas, stranded):
+    assert is_stranded(View([], replicas, updating=False), "mine") == stranded

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from deployments.app import bind, engine_config
 from deployments.cli.server_process import free_port
+from deployments.cluster import previous
 from deployments.settings import Settings
 from deployments.telemetry.metrics import Report, Sums
 from tests.support.http import picture_host
@@ -24,7 +27,16 @@ def test_a_new_server_starts_as_large_as_the_one_that_it_replaces(tiny, before, 
         assert initial_counts(tiny, f"http://{host}/") == expected
 
 
-def test_without_such_a_server_it_starts_with_its_minimum(tiny):
+def test_a_server_that_fails_once_is_asked_again(tiny, monkeypatch):
+    files = {}
+    counts = b"qwen2vl_model_replicas 8\nqwen2vl_ingress_replicas 2\n"
+    monkeypatch.setattr(previous, "time", SimpleNamespace(sleep=lambda _: files.update({"/metrics": counts})))
+    with picture_host(files) as (host, _):
+        assert initial_counts(tiny, f"http://{host}") == (8, 2)
+
+
+def test_without_such_a_server_it_starts_with_its_minimum(tiny, monkeypatch):
+    monkeypatch.setattr(previous, "_PAUSE_SECONDS", 0)
     assert initial_counts(tiny, f"http://127.0.0.1:{free_port()}") == (None, None)
     for files in ({}, {"/metrics": b"<html>"}, {"/metrics": b"other_metric 1\n"}):
         with picture_host(files) as (host, _):

@@ -292,3 +292,11 @@ def test_a_replica_that_missed_a_cancel_is_told_to_drop_that_request_and_no_othe
         return await asyncio.wait_for(unwanted.get(), 30)
 
     assert asyncio.run(scenario()) == "leaves"
+
+
+def test_a_request_that_an_update_has_stranded_is_told_to_come_again():
+    model = remote()
+    model.status.stranded = True
+    with pytest.raises(ApiError, match="Send it again") as refusal:
+        asyncio.run(model.limits())
+    assert (refusal.value.status, refusal.value.retry) == (503, True)

@@ -15,6 +15,7 @@ from huggingface_hub import constants, scan_cache_dir, snapshot_download
 
 from engine.checkpoint.files import Checkpoint, parse_adapters
 from engine.checkpoint.hub import retries
+from engine.checkpoint.hub.snapshot import resolve
 from engine.config import EngineConfig
 from engine.errors import SetupError
 from tests.support.agreement import assert_batch_agrees
@@ -202,6 +203,18 @@ def test_a_cached_model_starts_soon_without_the_hub(hub, pauses, tiny, tmp_path,
     assert config.read_spec() == EngineConfig(str(tiny)).read_spec()
     assert len(config.checkpoint.weight_files()) == 2
     assert 0 < sum(pauses) < 10
+
+
+def test_the_cache_does_not_stand_in_for_a_deleted_branch_or_for_a_reload(hub, pauses, version):
+    hub.push(REPO, version("one"))
+    snapshot_download(REPO)
+    hub.failure_rate = 1
+    with pytest.raises(SetupError, match="it answered"):
+        resolve(REPO, "main", patience=60, or_cached=False)
+    hub.failure_rate = 0
+    hub.move(REPO, "main", "gone")
+    with pytest.raises(SetupError, match="has no revision main"):
+        Checkpoint(REPO).pinned()
 
 
 def test_without_the_hub_a_whole_commit_is_preferred_to_a_newer_part_of_one(hub, pauses, version):
