@@ -1,12 +1,11 @@
 """`Vocabulary`: the bytes of each token, for the processes that turn tokens into text and never text into tokens."""
 
 import hashlib
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-
-import msgpack
 
 import engine.tokenizer
 from engine.checkpoint.vocabulary import tokenizer_class
@@ -30,13 +29,13 @@ class Vocabulary:
     def load(cls, folder: Path) -> "Vocabulary":
         path = cache_folder() / f"{_digest(folder)}.vocabulary"
         with suppress(OSError, ValueError, TypeError):
-            tokens, special = msgpack.unpackb(path.read_bytes())
-            return cls(tokens, frozenset(special))
+            tokens, special = json.loads(path.read_bytes())
+            return cls([token.encode("latin-1") for token in tokens], frozenset(special))
         tokenizer = Tokenizer(folder)
         ids = range(max(tokenizer.backend.get_vocab().values()) + 1)
         tokens, special = list(map(tokenizer.token_bytes, ids)), list(filter(tokenizer.is_special, ids))
         with suppress(OSError):  # with a read-only home, each start loads the tokenizer
-            write_whole(path, msgpack.packb([tokens, special]))
+            write_whole(path, json.dumps([[token.decode("latin-1") for token in tokens], special]).encode())
         return cls(tokens, frozenset(special))
 
     def is_special(self, token_id: int) -> bool:

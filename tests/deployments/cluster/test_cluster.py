@@ -104,8 +104,8 @@ def test_under_load_failed_updates_and_a_change_of_model_lose_no_request(deploye
         wait_for(lambda: (now := nodes.status())[0] == status and because in now[1], every=0.5)
         assert server.metrics()["qwen2vl_update_failed"] == (status == "DEPLOY_FAILED")
 
+    update(tmp_path / "misspelt", "DEPLOY_FAILED", "misspelt is not a folder")  # this also stops the scaling
     with load(server, clients=2, or_else=new) as answered:
-        update(tmp_path / "misspelt", "DEPLOY_FAILED", "misspelt is not a folder")
         [shard] = server.shards()
         shard.kill()  # Serve still heals after a config that could not be built
         assert streamed_text(server, sampled(0, max_tokens=60)) != new[0]
