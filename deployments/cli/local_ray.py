@@ -85,6 +85,17 @@ def local_ray(echo_logs: bool = True, variables: Mapping[str, str] | None = None
         raise RuntimeError("Set the variables of loopback_environment() before importing Ray.")
     import ray
 
+    started: set[psutil.Process] = set()
+
+    def note_descendants() -> None:
+        """If the raylet dies, its workers are no longer our descendants, so they are remembered."""
+        started.difference_update([process for process in started if not process.is_running()])
+        started.update(psutil.Process().children(recursive=True))
+
+    def is_alive() -> bool:
+        note_descendants()
+        return all(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in vital)
+
     try:
         # An exception halfway through ray.init leaves its C++ side in a state that crashes the interpreter later.
         signalled: list[int] = []
@@ -103,15 +114,15 @@ def local_ray(echo_logs: bool = True, variables: Mapping[str, str] | None = None
         if signalled:
             raise KeyboardInterrupt
         vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
-        yield lambda: all(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in vital)
+        yield is_alive
     finally:
         _handle_signals(signal.SIG_IGN)
-        started = psutil.Process().children(recursive=True)
+        note_descendants()
         ray.shutdown()
         for process in started:  # such as a download, which then removes its unfinished files
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
-        for process in psutil.wait_procs(started, timeout=3)[1]:
+        for process in psutil.wait_procs(list(started), timeout=3)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 

@@ -24,7 +24,7 @@ def batch(*arguments):
 def test_a_job_survives_its_own_death_and_that_of_a_shard(tiny, engine, tmp_path):
     files = {f"{first:03}.tif": scan(range(first, first + 40), "TIFF") for first in range(0, PAGES, 40)}
     folder, out = write_files(tmp_path / "in", files | {"bad.pdf": b"%PDF-1.7"}), tmp_path / "out"
-    body = '{"max_tokens": 24, "temperature": 0, "repetition_detection": null}'
+    body = '{"max_tokens": 80, "temperature": 0, "repetition_detection": null}'
     with cluster(TOKEN) as (ray, nodes):
         nodes.add({"CPU": 2})
         flags = ["--model-id", tiny, "--dtype", "float32", "--max-batch-size", 1, "--ray-address", nodes.address()]
@@ -37,8 +37,9 @@ def test_a_job_survives_its_own_death_and_that_of_a_shard(tiny, engine, tmp_path
         wait_for(lambda: nodes.placement_groups() == ["REMOVED"] and not ray.shards())
 
         with batch(*arguments) as job:
-            wait_for(lambda: len(written(out)) > len(before) or job.process.poll() is not None, 180, every=0.05)
+            wait_for(ray.shards, 180)  # now, since finding it is slow on a busy machine and the job is short
             [shard] = ray.shards()
+            wait_for(lambda: len(written(out)) > len(before) or job.process.poll() is not None, 180, every=0.05)
             shard.kill()
             assert job.process.wait(180) == 0, job.log
             assert "The model replica failed, and will be replaced." in job.log
@@ -50,6 +51,6 @@ def test_a_job_survives_its_own_death_and_that_of_a_shard(tiny, engine, tmp_path
     assert [row["custom_id"] for row in pages] == [f"{n // 40 * 40:03}.tif#{n % 40 + 1}" for n in range(PAGES)]
     assert bad["custom_id"] == "bad.pdf"
     assert all(row in [*pages, bad] for row in before)
-    options = Options(max_tokens=24, temperature=0)
+    options = Options(max_tokens=80, temperature=0)
     expected = engine.generate([engine.request(user(png(84, 56, n), "Read."), options) for n in range(PAGES)])
     assert [text_of(row) for row in pages] == [each.text for each in expected]
