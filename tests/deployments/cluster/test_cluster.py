@@ -102,7 +102,7 @@ def test_under_load_failed_updates_and_a_change_of_model_lose_no_request(deploye
         config["applications"][0]["deployments"][1]["max_constructor_retry_count"] = 1
         nodes.deploy(config)
         wait_for(lambda: (now := nodes.status())[0] == status and because in now[1], every=0.5)
-        assert server.metrics()["qwen2vl_update_failed"] == (status == "DEPLOY_FAILED")
+        wait_for(lambda: server.metrics()["qwen2vl_update_failed"] == (status == "DEPLOY_FAILED"), 30)  # it is cached
 
     update(tmp_path / "misspelt", "DEPLOY_FAILED", "misspelt is not a folder")  # this also stops the scaling
     with load(server, clients=2, or_else=new) as answered:
