@@ -1,7 +1,9 @@
 """A real server in a child process, for `verify`, the demo, the benchmarks and the tests."""
 
+import errno
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -93,8 +95,15 @@ def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It is below the range that the system hands out, from which a starting Ray could take it before it is used."""
+    while True:
+        port = 20_000 + secrets.randbelow(10_000)
+        try:
+            with socket.create_server(("127.0.0.1", port)):
+                return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 @contextmanager
