@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
+from engine.disk_cache import move_into_place
 from engine.errors import SetupError
 
 _READ_AHEAD_BYTES = 2**23
@@ -68,11 +69,8 @@ class Location:
                 stream.write(data)
             return
         unfinished = Path(self.path).with_name(".unfinished")
-        with unfinished.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self.path)
+        unfinished.write_bytes(data)
+        move_into_place(unfinished, Path(self.path))
 
 
 def _walk(folder: str) -> Iterator[tuple[str, int]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,13 +31,12 @@ class Checkpoint:
 
     model_id: str
     revision: str | None = None
-    patience: float | None = field(default=None, compare=False)  # fewer seconds than usual to wait for a busy Hub
 
     def pinned(self) -> "Checkpoint":
         """Returns it with the commit that its revision stands for now. A folder or a commit stays as it is."""
         if self._is_folder():
             return self
-        return replace(self, revision=resolve(self.model_id, self.revision, self.patience))
+        return replace(self, revision=resolve(self.model_id, self.revision))
 
     def metadata_folder(self) -> Path:
         """A folder that holds the config and the tokenizer. Downloads no weights."""
@@ -103,7 +102,7 @@ class Checkpoint:
         return snapshot.folder
 
     def _snapshot(self) -> Snapshot | None:
-        return None if self._is_folder() else Snapshot(self.model_id, str(_pinned_once(self).revision), self.patience)
+        return None if self._is_folder() else Snapshot(self.model_id, str(_pinned_once(self).revision))
 
     def _is_folder(self) -> bool:
         if Path(self.model_id).is_dir():

@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 
 from deployments.settings import Settings
 from engine.checkpoint.files import parse_adapters
+from engine.disk_cache import write_whole
 from engine.errors import SetupError
 from engine.types import StoredAdapter
 
@@ -93,11 +94,7 @@ class Registry:
 
     def _write(self, adapters: dict[str, StoredAdapter]) -> None:
         entries = [asdict(adapter) | {"folder": Path(adapter.folder).name} for adapter in adapters.values()]
-        with (unfinished := self._file.with_suffix(".tmp")).open("w") as out:
-            json.dump({"format": FORMAT, "adapters": entries}, out, indent=1)
-            out.flush()
-            os.fsync(out.fileno())
-        unfinished.replace(self._file)
+        write_whole(self._file, json.dumps({"format": FORMAT, "adapters": entries}, indent=1).encode())
 
 
 def prepare_store(settings: Settings) -> Settings:

@@ -146,7 +146,7 @@ def test_the_hub_is_given_the_time_that_it_asks_for(hub, pauses, version):
     assert pauses == [200, 200]
     hub.failures = 1
     with pytest.raises(SetupError, match="asked for a wait of 200 s"):
-        Checkpoint(REPO, patience=30).pinned()
+        resolve(REPO, None, patience=30)
     assert len(pauses) == 2
 
 
